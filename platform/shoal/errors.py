@@ -1,0 +1,23 @@
+"""The errors that users meet. Each carries a message meant to be shown without a traceback."""
+
+
+class ShoalError(Exception):
+    exit_code = 1
+
+
+class JobError(ShoalError, ValueError):
+    """Bad input: the message names the key, its value and the remedy."""
+
+    exit_code = 2
+
+
+class MissingInput(JobError):
+    """A file or module that the job names is not on this machine."""
+
+
+class RunFailed(ShoalError):
+    """The run ended with an error that retrying did not cure."""
+
+
+class LeaseLost(ShoalError):
+    """Another coordinator took the run over, so this one must write nothing more."""

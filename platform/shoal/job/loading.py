@@ -1,0 +1,47 @@
+"""From a job file and its overrides to a `Job`."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from shoal.errors import JobError
+from shoal.job.paths import anchored, holds_path
+from shoal.job.schema import Job
+from shoal.job.tree import merged, with_value
+from shoal.job.yaml_text import parse_value, read_mapping
+
+Overrides = Mapping[str, Any] | Iterable[str]
+
+
+def load_job(path: str | os.PathLike[str], overrides: Overrides | None = None) -> Job:
+    """Reads a job file. `overrides` maps dotted keys to values, or lists `key=value` texts."""
+    tree = {"name": Path(path).stem} | _read(Path(path).absolute(), ())
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides or ())
+    for key, value in pairs:
+        tree = with_value(tree, key, anchored(value, Path.cwd(), key))
+    return Job(**tree)
+
+
+def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in extended_by:
+        circle = " -> ".join(file.name for file in (*extended_by, path))
+        raise JobError(f"extends goes in a circle ({circle}); remove one")
+    tree = anchored(read_mapping(path), path.parent)
+    match tree.pop("extends", None):
+        case None:
+            return tree
+        case str(base):
+            return merged(_read(path.parent / base, (*extended_by, path.resolve())), tree)
+        case other:
+            raise JobError(f"{path}: extends = {other!r}: should be the path of one job file")
+
+
+def _split(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not (key and equals):
+        raise JobError(f"{override!r} is not an override; write key=value, as in mesh.expert=2")
+    value = parse_value(text)
+    # A folder called 007 or a run called 1e3 is not a number.
+    is_text = key.split(".")[-1] == "name" or (holds_path(key) and not key.endswith(".eval"))
+    return key, text if is_text and isinstance(value, int | float) else value

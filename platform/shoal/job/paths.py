@@ -1,0 +1,63 @@
+"""Which values of a job are paths, and how they become absolute."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+SAMPLE = "sample:"
+SQLITE = "sqlite:///"
+
+
+def is_url(text: str) -> bool:
+    return re.match(r"[a-z][a-z0-9+.-]+://", text) is not None
+
+
+def _path(text: str, base: Path) -> str:
+    if not text or is_url(text):
+        return text
+    return os.path.normpath(base / os.path.expanduser(text))  # noqa: PTH111 (never raises)
+
+
+def _source(text: str, base: Path) -> str:
+    return text if text.startswith(SAMPLE) else _path(text, base)
+
+
+def _path_or_hub_id(text: str, base: Path) -> str:
+    owner = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*(?<!\.json)", text)
+    return text if owner and not (base / owner[1]).exists() else _path(text, base)
+
+
+def _tokenizer(text: str, base: Path) -> str:
+    return text if text == "bytes" else _path_or_hub_id(text, base)
+
+
+def _tracking_uri(text: str, base: Path) -> str:
+    return SQLITE + _path(text.removeprefix(SQLITE), base) if text.startswith(SQLITE) else text
+
+
+_RULES: dict[str, Callable[[str, Path], str]] = {
+    "run_dir": _path,
+    "data.train": _source,
+    "data.eval": _source,
+    "data.tokenizer": _tokenizer,
+    "model.pretrained": _path_or_hub_id,
+    "tracking.uri": _tracking_uri,
+}
+
+
+def holds_path(dotted_key: str) -> bool:
+    return re.sub(r"^stages\.[^.]+\.", "", dotted_key) in _RULES
+
+
+def anchored(tree: Any, base: Path, key: str = "") -> Any:
+    """`tree`, which stands at the dotted `key` of a job, with its paths made absolute."""
+    key = re.sub(r"^stages(\.(?!data\b)[^.]+)?(\.|$)", "", key)
+    if isinstance(tree, dict):
+        return {name: anchored(v, base, f"{key}.{name}".lstrip(".")) for name, v in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [anchored(item, base, key) for item in tree]
+    if isinstance(tree, str | Path) and key in _RULES:
+        return _RULES[key](str(tree), base)
+    return tree

@@ -1,0 +1,34 @@
+"""A stage as it runs: its settings, and its place in the job and in the data."""
+
+from pathlib import Path
+from typing import Literal
+
+from shoal.job.schema import Stage
+
+Split = Literal["train", "eval"]
+
+
+class StageSpec(Stage):
+    index: int
+    seed: int
+    first_step: int
+    first_example: int
+    fingerprints: dict[Split, str]  # of the data sources
+    data_root: Path
+
+    @property
+    def last_step(self) -> int:
+        return self.first_step + self.steps - 1
+
+    def key(self, name: str) -> str:
+        """The dotted key of one of this stage's settings, for messages."""
+        return f"stages.{self.index}.{name}"
+
+    def data_folder(self, split: Split) -> Path:
+        """Where the split's source was prepared."""
+        return self.data_root / self.fingerprints[split]
+
+    def example_indices(self, step: int) -> range:
+        """The global batch of a step: a function of the step alone."""
+        start = self.first_example + (step - self.first_step) * self.data.batch_size
+        return range(start, start + self.data.batch_size)

@@ -1,0 +1,44 @@
+"""Edits to a job while it is still plain dictionaries and lists."""
+
+from typing import Any
+
+from shoal.errors import JobError
+
+
+def merged(base: Any, over: Any) -> Any:
+    """Blocks merge key by key; anything else in `over` replaces what `base` has."""
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    return base | {key: merged(base.get(key), value) for key, value in over.items()}
+
+
+def with_value(tree: Any, dotted_key: str, value: Any) -> Any:
+    """A copy of `tree` with one key set. A list item goes by its index or its `name`."""
+
+    def assign(node: Any, parts: list[str], parent: str) -> Any:
+        if not parts:
+            return merged(node, value)
+        part, *rest = parts
+        if isinstance(node, list):
+            index = _find_item(node, part, dotted_key)
+            return [*node[:index], assign(node[index], rest, part), *node[index + 1 :]]
+        if parent == "slices" and isinstance(node, int):
+            node = {"min": node, "max": node}
+        if not isinstance(node, dict | None):
+            raise JobError(f"{dotted_key}: {parent} is {node!r}, which has no keys; set it whole")
+        node = node or {}
+        return node | {part: assign(node.get(part), rest, part)}
+
+    return assign(tree, dotted_key.split("."), "the job")
+
+
+def _find_item(items: list[Any], part: str, dotted_key: str) -> int:
+    names = [item.get("name") if isinstance(item, dict) else None for item in items]
+    if part.isdecimal() and int(part) < len(items):
+        return int(part)
+    if part in names:
+        return names.index(part)
+    raise JobError(
+        f"{dotted_key}: the list has no item {part}; use a number from 0 to {len(items) - 1}"
+        + "".join(f", or {name}" for name in names if name)
+    )

@@ -1,0 +1,128 @@
+"""What the platform asks of a trainer, and how it finds one.
+
+State has two parts. The model is permanent; the carry belongs to a stage. Neither's global shapes
+may depend on the layout, so that any checkpoint restores on any mesh.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, runtime_checkable
+
+from shoal.errors import JobError, MissingInput, ShoalError
+from shoal.job.section import explained
+
+if TYPE_CHECKING:
+    import jax
+    import numpy as np
+    from pydantic import BaseModel
+
+    from shoal.job.schema import Data, Job
+    from shoal.job.spec import Split, StageSpec
+    from shoal.layout import Layout
+
+Model: TypeAlias = dict[str, Any]  # arrays by dotted path
+Carry: TypeAlias = dict[str, Any]  # any tree of arrays
+Batch: TypeAlias = dict[str, Any]  # arrays with one row an example; a row of zeros is no example
+Metrics: TypeAlias = dict[str, Any]  # scalars by name
+
+BUILT_IN = {"moe": "shoal_trainers.moe.trainer:MoeTrainer"}
+
+
+class Stage(Protocol):
+    """Apart from `examples` and `summarise`, these are pure functions that the platform compiles."""
+
+    lookahead: int  # later batches that a step also sees; empty past the stage's end
+    trainable_parameters: int
+
+    def examples(self, split: Split, indices: np.ndarray) -> Batch:
+        """NumPy rows for the indices, in order. Evaluation may run out and return fewer."""
+
+    def begin(self, model: Model, previous: Carry | None, first: Batch) -> Carry: ...
+
+    def step(
+        self, model: Model, carry: Carry, batches: tuple[Batch, ...], key: jax.Array
+    ) -> tuple[Model, Carry, Metrics]: ...
+
+    def finish(self, model: Model, carry: Carry) -> Model:
+        """Drains the carry into the model when the next stage takes over."""
+
+    def evaluate(self, model: Model, batch: Batch) -> Any:
+        """A tree of sums over the batch, which the platform adds up over an evaluation."""
+
+    def summarise(self, sums: Any) -> dict[str, float]:
+        """An evaluation's metrics from its sums."""
+
+
+class Trainer(Protocol):
+    Config: ClassVar[type[BaseModel]]  # with the fields `model` and `objective`
+
+    def __init__(self, model: Any) -> None:
+        """Takes the job's `model`, as `Config` parsed it."""
+
+    def init(self, key: jax.Array) -> Model: ...
+
+    def partition(self, path: str, shape: tuple[int, ...]) -> jax.sharding.PartitionSpec:
+        """The job's axes to shard over. The platform keeps those of their factors that divide."""
+
+    def stage(self, spec: StageSpec, layout: Layout) -> Stage:
+        """Raises `JobError` for settings that it cannot train. Reads no data."""
+
+
+class Source(Protocol):
+    """Data that has been checked but not yet prepared."""
+
+    fingerprint: str  # equal for sources that give equal examples; names a folder
+
+    def prepare(self, folder: Path) -> None: ...
+
+
+@runtime_checkable
+class ReadsData(Protocol):
+    """Optional: a trainer whose `data.train` and `data.eval` are checked and prepared up front."""
+
+    def source(self, data: Data, split: Split) -> Source: ...
+
+
+@runtime_checkable
+class LoadsWeights(Protocol):
+    """Optional: a trainer that can start from stored weights."""
+
+    def weights_fingerprint(self) -> str | None:
+        """Checks the stored weights, if the job names any."""
+
+    def load(self, abstract: Model) -> Model:
+        """The stored arrays, sharded as in `abstract`. `init` supplies those left out."""
+
+
+def find_trainer(name: str) -> type[Trainer]:
+    module_name, colon, class_name = BUILT_IN.get(name, name).partition(":")
+    if not (module_name and colon and class_name):
+        raise JobError(
+            f"trainer = {name!r}: should be {', '.join(BUILT_IN)} or my_package.module:MyTrainer"
+        )
+    # `shoal` and `python -m shoal` must find the same modules.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return getattr(importlib.import_module(module_name), class_name)
+    except ShoalError:
+        raise
+    except ModuleNotFoundError as error:
+        raise MissingInput(f"trainer = {name!r}: {error}; install it or set PYTHONPATH") from None
+    except Exception as error:
+        raise JobError(f"trainer = {name!r}: importing it failed with {error!r}") from error
+
+
+def parse_config(trainer: type[Trainer], job: Job, stage: int) -> Any:
+    """The job's `model` and one stage's `objective`, as the trainer's schema reads them."""
+    with explained({"objective": f"stages.{stage}.objective"}):
+        return trainer.Config.model_validate(
+            {"model": job.model, "objective": job.stages[stage].objective}
+        )
+
+
+def build_trainer(trainer: type[Trainer], job: Job) -> Trainer:
+    return trainer(parse_config(trainer, job, 0).model)

@@ -1,0 +1,1 @@
+"""From files to the batch of a step: sources, then a token cache, then packed examples."""

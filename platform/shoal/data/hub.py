@@ -1,0 +1,41 @@
+"""A folder in Hugging Face format, from a path or a hub id."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from shoal.errors import JobError, MissingInput
+from shoal.text import open_text
+
+
+def local_path(key: str, name: str, patterns: Sequence[str]) -> Path:
+    """`name` itself if it is a path; else the hub's files that match `patterns`, downloaded."""
+    if Path(name).is_absolute():
+        if not Path(name).exists():
+            raise MissingInput(
+                f"{key} = {name!r}: no such file or folder; check the path, "
+                "or give a hub id as owner/name"
+            )
+        return Path(name)
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+    except Exception as error:  # the hub's client raises its own kinds and its HTTP library's
+        reason = str(error).strip().partition("\n")[0]
+        raise MissingInput(
+            f"{key} = {name!r}: not a local path, and the hub did not serve it ({reason}); "
+            "check the name, or download it and give the folder"
+        ) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with open_text(path) as file:
+        try:
+            content = json.load(file)
+        except json.JSONDecodeError as error:
+            raise JobError(f"{path}, line {error.lineno}: not JSON ({error.msg})") from None
+    if not isinstance(content, dict):
+        raise JobError(f"{path}: should hold a JSON object")
+    return content

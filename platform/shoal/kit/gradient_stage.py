@@ -1,0 +1,121 @@
+"""A stage that descends a weighted sum of losses, accumulated exactly over micro-batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from shoal.job.spec import StageSpec
+from shoal.kit.optimizer import AdamW, Arrays, learning_rate, norm
+from shoal.kit.parameters import Trained
+from shoal.layout import Layout
+from shoal.trainer import Batch, Carry, Metrics, Model
+
+
+class GradientStage(ABC):
+    """Subclasses supply `examples`, and each loss term as a total and a count.
+
+    A term is its total over the global batch divided by its count over the global batch, so
+    neither the number of devices nor that of micro-batches changes it.
+    """
+
+    lookahead = 0
+
+    def __init__(
+        self,
+        spec: StageSpec,
+        layout: Layout,
+        trained: Sequence[Trained],
+        loss_weights: Mapping[str, float],
+    ) -> None:
+        self.spec, self.layout, self.trained = spec, layout, trained
+        self.loss_weights = loss_weights
+        self.trainable_parameters = sum(part.size for part in trained)
+        self._optimizer = AdamW(spec.optimizer, trained)
+
+    @abstractmethod
+    def counts(self, batch: Batch) -> Arrays:
+        """Each term's denominator."""
+
+    @abstractmethod
+    def totals(self, model: Model, batch: Batch, evaluating: bool) -> tuple[Arrays, Any]:
+        """Each term's numerator, and any statistics to add up over the micro-batches."""
+
+    def after_update(self, model: Model, statistics: Any) -> tuple[Model, Metrics]:
+        """Once a step: changes that need no gradient, and metrics from the statistics."""
+        return model, {}
+
+    def begin(self, model: Model, previous: Carry | None, first: Batch) -> Carry:
+        adam = self._optimizer.init(self._take(model), (previous or {}).get("adam"))
+        return {"steps_done": jnp.zeros((), jnp.int32), "adam": adam}
+
+    def step(
+        self, model: Model, carry: Carry, batches: tuple[Batch, ...], key: jax.Array
+    ) -> tuple[Model, Carry, Metrics]:
+        gradients, metrics, statistics = self.gradients(model, batches[0])
+        lr = learning_rate(self.spec.optimizer, self.spec.steps, carry["steps_done"])
+        parameters, adam = self._optimizer.update(self._take(model), carry["adam"], gradients, lr)
+        updated, extra = self.after_update(self._put(model, parameters), statistics)
+
+        metrics |= extra | {"lr": lr, "grad_norm": norm(gradients)}
+        finite = jnp.isfinite(metrics["grad_norm"]) & jnp.isfinite(metrics["loss"])
+        model, adam = jax.tree.map(
+            lambda new, old: old if new is old else jnp.where(finite, new, old),
+            (updated, adam),
+            (model, carry["adam"]),
+        )
+        return model, {"steps_done": carry["steps_done"] + 1, "adam": adam}, metrics
+
+    def finish(self, model: Model, carry: Carry) -> Model:
+        return model
+
+    def evaluate(self, model: Model, batch: Batch) -> dict[str, tuple[jax.Array, jax.Array]]:
+        totals = self._accumulate(lambda rows: self.totals(model, rows, True)[0], batch)
+        counts = self.counts(batch)
+        return {name: (total, counts[name]) for name, total in totals.items()}
+
+    def summarise(self, sums: dict[str, tuple[float, float]]) -> dict[str, float]:
+        means = {name: total / count for name, (total, count) in sums.items() if count}
+        terms = {term: means.pop(term) for term in self.loss_weights if term in means}
+        loss = sum(self.loss_weights[term] * value for term, value in terms.items())
+        return {"eval/loss": loss} | {f"eval/loss/{t}": value for t, value in terms.items()} | means
+
+    def gradients(self, model: Model, batch: Batch) -> tuple[Arrays, Metrics, Any]:
+        """The raw float32 gradients of the global batch, its losses and its statistics."""
+        counts = {term: jnp.maximum(count, 1) for term, count in self.counts(batch).items()}
+
+        def loss(parameters: Arrays, rows: Batch) -> tuple[jax.Array, tuple[Metrics, Any]]:
+            totals, statistics = self.totals(self._put(model, parameters), rows, False)
+            terms = {term: totals[term] / counts[term] for term in self.loss_weights}
+            weighted = jnp.asarray(sum(self.loss_weights[term] * terms[term] for term in terms))
+            metrics = {"loss": weighted} | {f"loss/{term}": terms[term] for term in terms}
+            return weighted, (metrics, statistics)
+
+        def of_microbatch(rows: Batch) -> tuple[Arrays, Metrics, Any]:
+            gradients, (metrics, statistics) = jax.grad(loss, has_aux=True)(self._take(model), rows)
+            return optax.tree.cast(gradients, jnp.float32), metrics, statistics
+
+        return self._accumulate(of_microbatch, batch)
+
+    def _accumulate(self, function: Callable[[Batch], Any], batch: Batch) -> Any:
+        if (count := self.layout.microbatches) == 1:
+            return function(batch)
+        # Micro-batch i is every count-th row from i, so no row leaves its device.
+        stacked = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
+        function = jax.jit(function)  # traced once, for its shapes and for the loop
+        shapes = function.eval_shape(jax.tree.map(lambda x: x[0], stacked))
+        total, _ = jax.lax.scan(
+            lambda total, rows: (optax.tree.add(total, function(rows)), None),
+            jax.tree.map(jnp.zeros_like, shapes),
+            stacked,
+        )
+        return total
+
+    def _take(self, model: Model) -> Arrays:
+        return {part.name: part.take(model[part.path]) for part in self.trained}
+
+    def _put(self, model: Model, parameters: Arrays) -> Model:
+        return model | {p.path: p.put(model[p.path], parameters[p.name]) for p in self.trained}

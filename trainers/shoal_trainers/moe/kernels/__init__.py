@@ -1,0 +1,1 @@
+"""The inner loops. Each works on one device's arrays, inside `shard_map`."""

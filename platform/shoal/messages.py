@@ -1,0 +1,72 @@
+"""What the coordinator tells a worker, and what comes back. No tensor passes this way."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel
+
+from shoal.job.schema import Job
+from shoal.job.spec import StageSpec
+from shoal.tracking.events import Measured, StageStarted, Stepped
+
+Phase = Literal["start", "connect", "restore", "compile", "step", "evaluate", "save"]
+
+
+class Assignment(BaseModel):
+    """One worker's part in a generation: train from after `restore_step` to `last_step`."""
+
+    job: Job
+    specs: list[StageSpec]
+    launch_token: str  # random, and new each time a coordinator starts
+    restore_step: int  # 0: from the beginning
+    last_step: int
+    slices: int
+    rank: int
+    node: str  # this host's address
+    rendezvous: str  # rank 0's, with a port
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A rank entered a phase. All ranks send the same sequence of these."""
+
+    phase: Phase
+    step: int
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A rank's share of a checkpoint is written and checksummed."""
+
+    step: int
+    last: bool  # the generation trains no further
+
+
+@dataclass(frozen=True)
+class Damaged:
+    step: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Raised:
+    error: str
+    permanent: bool  # another try cannot help
+
+
+@dataclass(frozen=True)
+class Exited:
+    """From the host. Workers never exit of their own accord, so this is always a fault."""
+
+    code: int
+
+
+@dataclass(frozen=True)
+class Vitals:
+    """From the host, about once a second."""
+
+    busy: bool  # computing, reading or writing
+    suspended: bool
+
+
+Report = Progress | Saved | Damaged | Raised | Exited | Vitals | StageStarted | Stepped | Measured

@@ -1,0 +1,91 @@
+"""What makes a checkpoint count: checksums from each host, then the coordinator's marker.
+
+Orbax restores flipped bits as wrong values, and offers truncated steps as its latest.
+"""
+
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from shoal.rundir import records
+
+FORMAT = 1
+_MARKER = "shoal-commit.json"
+
+
+def record_checksums(folder: Path, host: int) -> None:
+    """Covers the files that Orbax wrote on this host; host 0 also takes the shared ones."""
+    sums = {}
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder).as_posix()
+        writer = re.search(r"process_(\d+)", name)
+        if (int(writer[1]) if writer else 0) == host and "shoal-" not in name and path.is_file():
+            sums[name] = [path.stat().st_size, _checksum(path, flush=True)]
+    records.write(_manifest(folder, host), sums)
+
+
+def commit(checkpoints: Path, step: int, hosts: int) -> None:
+    folder = checkpoints / str(step)
+    manifests = [_checksum(_manifest(folder, host)) for host in range(hosts)]
+    records.write(folder / _MARKER, {"format": FORMAT, "step": step, "manifests": manifests})
+
+
+def committed_steps(checkpoints: Path) -> list[int]:
+    folders = (path for path in records.entries(checkpoints) if path.name.isdecimal())
+    return sorted(int(folder.name) for folder in folders if (folder / _MARKER).exists())
+
+
+def prune(checkpoints: Path, kept: Collection[int]) -> None:
+    """Withdraws every other checkpoint. Later folders stay, since a save may be filling one."""
+    for folder in records.entries(checkpoints):
+        number = re.fullmatch(r"(\d+)(\.orbax-checkpoint-tmp.*)?", folder.name)
+        if number and (step := int(number[1])) not in kept:
+            (folder / _MARKER).unlink(missing_ok=True)
+            if step < max(kept):
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def find_damage(
+    folder: Path, share: int = 0, shares: int = 1, read_limit: float = float("inf")
+) -> str | None:
+    """Checks one of `shares` parts of a checkpoint. Past `read_limit` bytes, only files' sizes."""
+    try:
+        for path, size, checksum in _listed_files(folder, share, shares):
+            read_limit -= size
+            if path.stat().st_size != size or (read_limit >= 0 and _checksum(path) != checksum):
+                return f"{path.relative_to(folder)} is not as it was written"
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).relative_to(folder)} is missing"
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def _listed_files(folder: Path, share: int, shares: int) -> Iterator[tuple[Path, int, int]]:
+    match records.read(folder / _MARKER):
+        case {"format": 1, "step": step, "manifests": list(manifests)} if str(step) == folder.name:
+            for host in range(share, len(manifests), shares):
+                manifest = _manifest(folder, host)
+                if _checksum(manifest) != manifests[host]:
+                    raise ValueError(f"{manifest.name} is not as it was written")
+                for name, (size, checksum) in (records.read(manifest) or {}).items():
+                    yield folder / name, size, checksum
+        case _:
+            raise ValueError(f"{_MARKER} is missing or unreadable")
+
+
+def _manifest(folder: Path, host: int) -> Path:
+    return folder / f"shoal-checksums-{host}.json"
+
+
+def _checksum(path: Path, flush: bool = False) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            crc = zlib.crc32(block, crc)
+        if flush:
+            os.fsync(file.fileno())
+    return crc

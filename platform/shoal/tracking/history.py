@@ -1,0 +1,87 @@
+"""What a journal adds up to."""
+
+import math
+from array import array
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+from shoal.tracking import events
+from shoal.tracking.journal import Entry
+
+
+class History:
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self.launch: events.Launched | None = None
+        self.state: events.RunState = "starting"
+        self.detail = ""
+        self.stage: str | None = None
+        self.step = 0
+        self.checkpoints: list[int] = []
+        self.hosts: list[dict[str, Any]] = []
+        self.incidents: list[events.Incident] = []
+        self._step_times = array("d")
+        self._wall_time = self._latest_time = 0.0
+        for entry in entries:
+            self.apply(entry)
+
+    def apply(self, entry: Entry) -> None:
+        if not isinstance(entry.event, events.Launched):
+            self._wall_time += entry.time - self._latest_time if self._latest_time else 0
+        self._latest_time = entry.time
+        match entry.event:
+            case events.Launched() as launch:
+                self.launch, self.state, self.detail, self.hosts = launch, "starting", "", []
+                self.step = launch.restore_step
+                self.checkpoints = [step for step in self.checkpoints if step <= self.step]
+            case events.StateChanged(state, detail):
+                self.state, self.detail = state, detail
+            case events.HostsAssigned(hosts):
+                self.hosts = hosts
+            case events.StageStarted(stage):
+                self.stage = stage
+            case events.Stepped(step, stage, values):
+                self.step, self.stage = step, stage
+                del self._step_times[step - 1 :]
+                self._step_times.append(values["step_time_s"])
+            case events.Committed(_, kept):
+                self.checkpoints = kept
+            case events.Incident(number) as incident:
+                self.incidents[number - 1 :] = [incident]
+
+    @property
+    def total_steps(self) -> int:
+        return sum(stage["steps"] for stage in self.launch.stages) if self.launch else 0
+
+    @property
+    def goodput(self) -> float:
+        """The share of the coordinators' time that went into steps which counted."""
+        return min(1.0, math.fsum(self._step_times) / self._wall_time) if self._wall_time else 0.0
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "name": self.launch.job["name"] if self.launch else None,
+            "state": self.state,
+            "detail": self.detail,
+            "stage": self.stage,
+            "step": self.step,
+            "total_steps": self.total_steps,
+            "committed_step": max(self.checkpoints, default=0),
+            "goodput": round(self.goodput, 4),
+            "hosts": self.hosts,
+            "incidents": [asdict(incident) for incident in self.incidents],
+        }
+
+
+def metric_rows(entries: Iterable[Entry]) -> list[dict[str, Any]]:
+    """Each step once, in order; for a replayed step, its last pass."""
+    rows: list[dict[str, Any]] = []
+    for entry in entries:
+        match entry.event:
+            case events.Stepped(step, stage, values):
+                while rows and rows[-1]["step"] >= step:
+                    rows.pop()
+                rows.append({"step": step, "stage": stage} | values)
+            case events.Measured(step, _, values) if rows and rows[-1]["step"] == step:
+                rows[-1] |= values
+    return rows

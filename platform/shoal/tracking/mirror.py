@@ -1,0 +1,55 @@
+"""The process that follows a journal and copies it to MLflow, until its input closes."""
+
+import os
+import sys
+import threading
+import traceback
+from contextlib import redirect_stdout, suppress
+
+from shoal.rundir.directory import RunDirectory
+from shoal.tracking.journal import read_journal
+from shoal.tracking.store import without_credentials
+
+_SEND_EVERY_S = 2.0
+
+
+def main(directory: RunDirectory, uri: str) -> int:
+    os.nice(10)
+    from shoal.tracking.mlflow_runs import MlflowRuns
+
+    closed = threading.Event()
+    threading.Thread(target=lambda: (sys.stdin.read(), closed.set()), daemon=True).start()
+    runs, read, warned = MlflowRuns(uri), 0, False
+    while True:
+        last_round = closed.is_set()
+        for entry in read_journal(directory.journal, read):
+            runs.absorb(entry)
+            read = entry.number
+        try:
+            with redirect_stdout(
+                sys.stderr
+            ):  # MLflow prints links; standard output is for warnings
+                runs.send(abandoned=last_round)
+        except Exception as error:
+            print(without_credentials(traceback.format_exc()), file=sys.stderr)
+            if last_round:
+                return 1
+            if not warned:
+                _warn(uri, error)
+            warned = True
+        else:
+            if last_round:
+                return 0
+            warned = False
+        closed.wait(_SEND_EVERY_S)
+
+
+def _warn(uri: str, error: Exception) -> None:
+    reason = " ".join(str(error).split())[:200]
+    text = f"cannot write to MLflow at {uri} ({reason}). Training goes on; the points follow later"
+    with suppress(BrokenPipeError):
+        print(without_credentials(text), flush=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main(RunDirectory(sys.argv[1]), os.environ["MLFLOW_TRACKING_URI"]))

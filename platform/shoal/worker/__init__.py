@@ -1,0 +1,1 @@
+"""The JAX process of one host. It needs neither Ray nor MLflow."""

@@ -1,0 +1,56 @@
+"""Global batches on the mesh. Each host reads only the rows of its own devices."""
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from shoal.job.spec import Split, StageSpec
+from shoal.layout import Layout
+from shoal.trainer import Batch, Stage
+
+
+class Batches:
+    def __init__(self, stage: Stage, spec: StageSpec, layout: Layout, mesh: Mesh) -> None:
+        self._stage, self._spec = stage, spec
+        self._sharding = NamedSharding(mesh, jax.P(layout.batch_axes))
+        held = self._sharding.addressable_devices_indices_map((layout.rows,)).values()
+        self._held = [range(layout.rows)[index[0]] for index in held if index]
+        self.abstract = {
+            name: jax.ShapeDtypeStruct(
+                (layout.rows, *rows.shape[1:]),
+                jax.dtypes.canonicalize_dtype(rows.dtype),
+                sharding=self._sharding,
+            )
+            for name, rows in stage.examples("train", np.arange(1)).items()
+        }
+
+    def train(self, step: int) -> Batch:
+        past_the_end = step > self._spec.last_step
+        return self._assemble(
+            "train", range(0) if past_the_end else self._spec.example_indices(step)
+        )
+
+    def eval(self, number: int) -> Batch:
+        size = self._spec.data.batch_size
+        return self._assemble("eval", range(number * size, (number + 1) * size))
+
+    def _assemble(self, split: Split, indices: range) -> Batch:
+        shards = {}
+        for rows in self._held:
+            mine = np.array(indices[rows.start : rows.stop], np.int64)
+            examples = self._stage.examples(split, mine) if len(mine) else {}
+            shard = shards[rows.start] = {
+                name: np.zeros((len(rows), *array.shape[1:]), array.dtype)
+                for name, array in self.abstract.items()
+            }
+            for name, values in examples.items():
+                shard[name][: len(values)] = values
+
+        def array(name: str) -> jax.Array:
+            return jax.make_array_from_callback(
+                self.abstract[name].shape,
+                self._sharding,
+                lambda index: shards[index[0].start or 0 if index else 0][name],
+            )
+
+        return {name: array(name) for name in self.abstract}

@@ -1,0 +1,63 @@
+"""Compiled programs, kept so that the workers which follow a fault need not compile again.
+
+The files are pickles, so a launch loads only its own: their names hold its random token.
+"""
+
+import hashlib
+import pickle
+import platform
+import re
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+from jax.experimental import serialize_executable
+from jax.stages import Compiled
+
+from shoal.worker.distributed import exchange
+
+
+class Executables:
+    def __init__(self, folder: Path, launch_token: str) -> None:
+        self._folder = folder
+        self._origin = (launch_token, jax.__version__, jax.devices()[0].device_kind, _processor())
+
+    def get(self, name: str, mesh: jax.sharding.Mesh, build: Callable[[], Compiled]) -> Compiled:
+        """Either every rank loads or every rank compiles: a mixture deadlocks."""
+        key = repr((name, mesh.axis_names, mesh.device_ids.tolist(), self._origin))
+        path = self._folder / hashlib.sha256(key.encode()).hexdigest()[:32]
+        content = _read(path)
+        if all(exchange(content is not None)) and content:
+            devices = list(mesh.devices.flat)
+            return serialize_executable.deserialize_and_load(
+                *pickle.loads(content), execution_devices=devices
+            )
+        compiled = build()
+        if jax.process_index() == 0:
+            _write(path, compiled)
+        return compiled
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    return stored[4:] if stored[:4] == zlib.crc32(stored[4:]).to_bytes(4) else None
+
+
+def _write(path: Path, compiled: Compiled) -> None:
+    try:
+        content = pickle.dumps(serialize_executable.serialize(compiled))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(zlib.crc32(content).to_bytes(4) + content)
+    except Exception as error:  # host callbacks, a full disk: recovery is slower, nothing worse
+        print(f"This program is not kept for later workers: {error!r}")
+
+
+def _processor() -> str:
+    """CPU programs use the instructions of the processor that compiled them."""
+    details = Path("/proc/cpuinfo")
+    flags = details.exists() and re.search(r"(?m)^(flags|Features).*", details.read_text())
+    return flags[0] if flags else platform.processor()

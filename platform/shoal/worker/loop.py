@@ -1,0 +1,131 @@
+"""One generation's work: take up the state, then train stage after stage."""
+
+import time
+
+import jax
+import numpy as np
+
+from shoal.job.spec import StageSpec
+from shoal.layout import Layout
+from shoal.messages import Assignment
+from shoal.rundir.directory import RunDirectory
+from shoal.tracking.events import Measured, StageStarted
+from shoal.trainer import Trainer, build_trainer
+from shoal.worker import distributed
+from shoal.worker.channel import Channel
+from shoal.worker.checkpoints import Checkpoints
+from shoal.worker.executables import Executables
+from shoal.worker.programs import Programs, shardings
+from shoal.worker.reporter import StepReporter
+
+
+def train(assignment: Assignment, trainer: type[Trainer], channel: Channel) -> None:
+    channel.enter("connect", assignment.restore_step)
+    distributed.connect(assignment)
+    _Generation(assignment, build_trainer(trainer, assignment.job), channel).run()
+
+
+class _Generation:
+    def __init__(self, assignment: Assignment, trainer: Trainer, channel: Channel) -> None:
+        self._assignment, self._trainer, self._channel = assignment, trainer, channel
+        directory = RunDirectory(assignment.job.run_dir)
+        self._checkpoints = Checkpoints(directory.checkpoints, channel)
+        self._executables = Executables(directory.executables, assignment.launch_token)
+        self._shapes = jax.eval_shape(lambda: trainer.init(jax.random.key(0)))
+        self._step = assignment.restore_step
+
+    def run(self) -> None:
+        self._channel.enter("restore", self._step)
+        if self._step and not self._checkpoints.verify(self._step):
+            return
+        for spec in self._assignment.specs:
+            if spec.last_step > self._step:
+                programs = self._programs(spec)
+                self._take_up(programs)
+                if not self._train(programs):
+                    break
+        self._checkpoints.wait()
+
+    def _train(self, programs: Programs) -> bool:
+        """Runs to the stage's end, or to an agreed stop. Returns whether to go on."""
+        spec, channel, first = programs.spec, self._channel, self._step + 1
+        self._compile(programs)
+        with StepReporter(programs, channel) as reporter:
+            for step in range(first, spec.last_step + 1):
+                channel.enter("step", step)
+                started_at = time.perf_counter()
+                window = range(step, step + 1 + programs.stage.lookahead)
+                batches = tuple(map(programs.batches.train, window))
+                self._model, self._carry, metrics = programs.step(
+                    self._model, self._carry, batches, np.int32(step)
+                )
+                self._step = step
+
+                last = distributed.all_stop_here() or step == self._assignment.last_step
+                evaluate, save = self._evaluation_due(spec), last or self._save_due(spec)
+                reporter.add(step, metrics, started_at, step == first or evaluate or save)
+                if evaluate or save:
+                    reporter.drain()
+                if evaluate:  # before the save, so that no restore can skip it
+                    self._evaluate(programs)
+                if save:
+                    channel.enter("save", step)
+                    self._checkpoints.save(step, self._model, self._carry, last)
+                if last:
+                    return False
+        return True
+
+    def _take_up(self, programs: Programs) -> None:
+        """Gets the model and carry: fresh, from the middle of this stage, or from the last one."""
+        spec = programs.spec
+        if self._step >= spec.first_step:
+            self._bring_state(programs)
+        elif spec.index == 0:
+            self._model = programs.initial_model()
+            self._carry = programs.begin(self._model, None)
+        else:
+            # The stage before ends on this one's mesh: its own may not fit today's slices.
+            before = self._assignment.specs[spec.index - 1].model_copy(update={"mesh": spec.mesh})
+            ending = self._programs(before)
+            self._bring_state(ending)
+            self._channel.enter("compile", self._step)
+            self._model = ending.finish(self._model, self._carry)
+            self._carry = programs.begin(self._model, self._carry)
+
+    def _bring_state(self, programs: Programs) -> None:
+        wanted = programs.model, programs.carry
+        if self._step == self._assignment.restore_step:
+            self._model, self._carry = self._checkpoints.restore(self._step, *wanted)
+        else:
+            self._model, self._carry = jax.device_put((self._model, self._carry), shardings(wanted))
+
+    def _compile(self, programs: Programs) -> None:
+        self._channel.enter("compile", self._step)
+        if jax.process_index() == 0:
+            parameters = sum(array.size for array in programs.model.values())
+            trained, spec = programs.stage.trainable_parameters, programs.spec
+            self._channel.send(StageStarted(spec.name, str(programs.layout), parameters, trained))
+        _ = programs.step
+
+    def _evaluate(self, programs: Programs) -> None:
+        self._channel.enter("evaluate", self._step)
+        batches = map(programs.batches.eval, range(programs.spec.data.eval_batches))
+        parts = [jax.device_get(programs.evaluate(self._model, batch)) for batch in batches]
+        sums = jax.tree.map(lambda *arrays: np.sum(arrays, 0, dtype=np.float64), *parts)
+        if jax.process_index() == 0:
+            values = {name: float(value) for name, value in programs.stage.summarise(sums).items()}
+            self._channel.send(Measured(self._step, programs.spec.name, values))
+
+    def _evaluation_due(self, spec: StageSpec) -> bool:
+        return spec.data.eval is not None and self._due(spec, spec.data.eval_every_steps)
+
+    def _save_due(self, spec: StageSpec) -> bool:
+        settings = self._assignment.job.checkpoint
+        return self._due(spec, settings.every_steps, settings.keep_every)
+
+    def _due(self, spec: StageSpec, *periods: int | None) -> bool:
+        return self._step == spec.last_step or any(p and self._step % p == 0 for p in periods)
+
+    def _programs(self, spec: StageSpec) -> Programs:
+        layout = Layout.of(spec, self._assignment.job.cluster, self._assignment.slices)
+        return Programs(self._trainer, self._shapes, spec, layout, self._executables)

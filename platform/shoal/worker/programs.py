@@ -1,0 +1,109 @@
+"""A stage's functions, compiled for one mesh, and the shapes and shardings of their state."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.stages import Compiled
+
+from shoal.job.spec import StageSpec
+from shoal.layout import Layout
+from shoal.trainer import Batch, Carry, LoadsWeights, Model, Trainer
+from shoal.worker.batches import Batches
+from shoal.worker.distributed import make_mesh
+from shoal.worker.executables import Executables
+
+
+class Programs:
+    def __init__(
+        self,
+        trainer: Trainer,
+        shapes: Model,
+        spec: StageSpec,
+        layout: Layout,
+        executables: Executables | None = None,
+    ) -> None:
+        self.spec, self.layout, self.mesh = spec, layout, make_mesh(layout)
+        self.stage = trainer.stage(spec, layout)
+        self.batches = Batches(self.stage, spec, layout, self.mesh)
+        self._trainer, self._executables = trainer, executables
+        self._everywhere = NamedSharding(self.mesh, jax.P())
+
+        def placed(path: str, array: Any) -> jax.ShapeDtypeStruct:
+            axes = layout.fit(tuple(trainer.partition(path, array.shape)), array.shape)
+            return self._abstract(array, jax.P(*axes))
+
+        self.model = {path: placed(path, array) for path, array in shapes.items()}
+        with jax.set_mesh(self.mesh):
+            carry = jax.eval_shape(self.stage.begin, self.model, None, self.batches.abstract)
+        self.carry = jax.tree.map(
+            lambda array: self._abstract(array, getattr(array.sharding, "spec", jax.P())), carry
+        )
+
+    def initial_model(self) -> Model:
+        trainer = self._trainer
+        loaded = trainer.load(self.model) if isinstance(trainer, LoadsWeights) else {}
+        if not (fresh := {path: a for path, a in self.model.items() if path not in loaded}):
+            return loaded
+
+        # With automatic axes the compiler draws each shard where it will live.
+        @jax.sharding.auto_axes(out_sharding=jax.tree.map(lambda a: a.sharding.spec, fresh))
+        def init() -> Model:
+            model = trainer.init(jax.random.key(self.spec.seed))
+            return {path: model[path] for path in fresh}
+
+        return loaded | self._compile("init", init, (), fresh)()
+
+    def begin(self, model: Model, previous: Carry | None) -> Carry:
+        arguments = (model, previous, self.batches.train(self.spec.first_step))
+        return self._compile("begin", self.stage.begin, arguments, self.carry, (1,))(*arguments)
+
+    def finish(self, model: Model, carry: Carry) -> Model:
+        program = self._compile("finish", self.stage.finish, (model, carry), self.model, (0,))
+        return program(model, carry)
+
+    @cached_property
+    def step(self) -> Compiled:
+        """(model, carry, batches, step number) -> (model, carry, metrics)"""
+
+        def step(model: Model, carry: Carry, batches: tuple[Batch, ...], n: jax.Array) -> Any:
+            key = jax.random.fold_in(jax.random.key(self.spec.seed), n)
+            return self.stage.step(model, carry, batches, key)
+
+        batches = (self.batches.abstract,) * (1 + self.stage.lookahead)
+        arguments = (self.model, self.carry, batches, self._abstract(np.int32(0), jax.P()))
+        outputs = (self.model, self.carry, self._everywhere)
+        return self._compile("step", step, arguments, outputs, (0, 1))
+
+    @cached_property
+    def evaluate(self) -> Compiled:
+        arguments = (self.model, self.batches.abstract)
+        return self._compile("evaluate", self.stage.evaluate, arguments, self._everywhere)
+
+    def _compile(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        outputs: Any,
+        donated: tuple[int, ...] = (),
+    ) -> Compiled:
+        def build() -> Compiled:
+            jitted = jax.jit(function, out_shardings=shardings(outputs), donate_argnums=donated)
+            with jax.set_mesh(self.mesh):
+                return jitted.lower(*arguments).compile()
+
+        if self._executables is None:
+            return build()
+        return self._executables.get(f"{self.spec.index}/{name}", self.mesh, build)
+
+    def _abstract(self, array: Any, spec: jax.sharding.PartitionSpec) -> jax.ShapeDtypeStruct:
+        sharding = NamedSharding(self.mesh, spec)
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+
+def shardings(abstract: Any) -> Any:
+    return jax.tree.map(lambda leaf: getattr(leaf, "sharding", leaf), abstract)

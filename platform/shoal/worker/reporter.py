@@ -1,0 +1,58 @@
+"""Reports steps as the devices finish them, so that the loop never waits for a step's metrics."""
+
+import math
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+import jax
+
+from shoal.tracking.events import Stepped
+from shoal.trainer import Metrics
+from shoal.worker.channel import Channel
+from shoal.worker.memory import StageMemory
+from shoal.worker.programs import Programs
+
+_STEPS_AHEAD = 1  # enough to keep the devices busy; more would only delay a stop
+
+
+class StepReporter:
+    def __init__(self, programs: Programs, channel: Channel) -> None:
+        self._spec, self._devices, self._channel = programs.spec, programs.layout.devices, channel
+        self._memory = StageMemory(programs)
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: deque[Future[None]] = deque()
+        self._finished_at = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def add(self, step: int, metrics: Metrics, started_at: float, with_memory: bool) -> None:
+        report = self._thread.submit(self._report, step, metrics, started_at, with_memory)
+        self._pending.append(report)
+        self.drain(_STEPS_AHEAD)
+
+    def drain(self, leave: int = 0) -> None:
+        while len(self._pending) > leave:
+            self._pending.popleft().result()
+
+    def _report(self, step: int, metrics: Metrics, started_at: float, with_memory: bool) -> None:
+        values = {name: float(value) for name, value in jax.device_get(metrics).items()}
+        previous, self._finished_at = self._finished_at, time.perf_counter()
+        if jax.process_index() != 0:
+            return
+        seconds, data = self._finished_at - max(started_at, previous), self._spec.data
+        values |= {
+            "step_time_s": seconds,
+            "tokens_per_s": data.batch_size * data.seq_len / seconds,
+            "devices": self._devices,
+        }
+        if not math.isfinite(values.get("loss", 0) + values.get("grad_norm", 0)):
+            values["skipped"] = 1
+        if with_memory:
+            values |= self._memory.sample()
+        self._channel.send(Stepped(step, self._spec.name, values))

@@ -1,0 +1,33 @@
+"""Shoal: elastic training for JAX on Ray."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shoal.errors import JobError, RunFailed, ShoalError
+
+if TYPE_CHECKING:
+    from shoal.job.loading import load_job
+    from shoal.job.schema import Job
+    from shoal.sdk import Run, run
+    from shoal.submission import submit
+
+__all__ = ["Job", "JobError", "Run", "RunFailed", "ShoalError", "load_job", "run", "submit"]
+
+# Loaded on first use, so that each kind of process imports only what it needs.
+_MODULES = {
+    "Job": "job.schema",
+    "load_job": "job.loading",
+    "Run": "sdk",
+    "run": "sdk",
+    "submit": "submission",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'shoal' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"shoal.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

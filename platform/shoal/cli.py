@@ -1,0 +1,142 @@
+"""The `shoal` command."""
+
+import json
+import math
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import shoal
+
+EXIT_STOPPED = 75
+
+app = typer.Typer(
+    help="Elastic training for JAX on Ray. Exit codes: 0 finished, 1 failed, 2 bad input, "
+    "75 stopped and resumable.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job's YAML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Such as mesh.expert=8 stages.0.steps=20."),
+]
+RunDir = Annotated[Path, typer.Argument(help="The job's run_dir.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Move the old run aside and start anew.")]
+
+
+@app.command()
+def run(
+    job: JobFile,
+    overrides: Overrides = None,
+    address: Annotated[
+        str | None,
+        typer.Option(help="The Ray cluster to join. Default: RAY_ADDRESS, else a private one."),
+    ] = None,
+    fresh: Fresh = False,
+) -> None:
+    """Start a job, or resume it."""
+    _run(shoal.load_job(job, overrides), address, fresh)
+
+
+@app.command(hidden=True)
+def run_submitted(fresh: Fresh = False) -> None:
+    """The entry point on the cluster of a job from `shoal submit`."""
+    from shoal.submission import submitted_job
+
+    _run(submitted_job(), None, fresh)
+
+
+@app.command()
+def submit(
+    job: JobFile,
+    overrides: Overrides = None,
+    address: Annotated[
+        str | None, typer.Option(help="Ray's dashboard, such as http://head:8265.")
+    ] = None,
+    fresh: Fresh = False,
+    working_dir: Annotated[Path | None, typer.Option(help="A folder of code to ship.")] = None,
+    wait: Annotated[bool, typer.Option(help="Show the run's output until it ends.")] = True,
+) -> None:
+    """Start or resume a job through the Ray Jobs API."""
+    loaded = shoal.load_job(job, overrides)
+    submitted = shoal.submit(loaded, address, fresh=fresh, working_dir=working_dir)
+    print(f"Submitted as Ray job {submitted.job_id}. It goes on if this command ends.", flush=True)
+    shown, ended = 0, False
+    while wait and not ended:
+        time.sleep(1)
+        ended, logs = submitted.ended, submitted.logs()
+        print(logs[shown:], end="", flush=True)
+        shown = len(logs)
+    if wait:
+        _exit_as(submitted.wait())
+
+
+@app.command()
+def status(
+    run_dir: RunDir, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
+    """Show a run's state, hosts and incidents."""
+    from shoal_dashboards.status import show_status
+
+    found = shoal.Run(run_dir).status()
+    print(json.dumps(found, indent=2)) if as_json else show_status(found)
+
+
+@app.command()
+def metrics(run_dir: RunDir) -> None:
+    """Print a run's metrics as JSON Lines, one step a line."""
+    for row in shoal.Run(run_dir).metrics():
+        not_finite = [k for k, v in row.items() if isinstance(v, float) and not math.isfinite(v)]
+        print(json.dumps(row | dict.fromkeys(not_finite)))  # JSON has no NaN
+
+
+@app.command()
+def stop(run_dir: RunDir) -> None:
+    """Save at an agreed step, then stop."""
+    found = shoal.Run(run_dir).stop()
+    print(f"{found['name']} has {found['state']}, with {found['committed_step']} steps saved.")
+
+
+@app.command()
+def resize(run_dir: RunDir, slices: int) -> None:
+    """Save at an agreed step, then go on with this many slices."""
+    shoal.Run(run_dir).resize(slices)
+    print(f"The run goes on with {slices} slices as soon as it has them.")
+
+
+@app.command()
+def ui(
+    place: Annotated[
+        Path, typer.Argument(metavar="[RUN_DIR]", help="A run, or a folder with an mlflow.db.")
+    ] = Path("runs"),
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
+) -> None:
+    """Serve the MLflow UI on the local store, on loopback."""
+    from shoal_dashboards.mlflow_ui import serve
+
+    serve(place, port)
+
+
+def _run(job: "shoal.Job", address: str | None, fresh: bool) -> None:
+    try:
+        _exit_as(shoal.run(job, address=address, fresh=fresh).status())
+    except KeyboardInterrupt:
+        raise typer.Exit(EXIT_STOPPED) from None
+
+
+def _exit_as(found: dict[str, Any]) -> None:
+    raise typer.Exit(0 if found["state"] == "finished" else EXIT_STOPPED)
+
+
+def main() -> None:
+    try:
+        app(prog_name="shoal")
+    except (shoal.ShoalError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(getattr(error, "exit_code", 1))

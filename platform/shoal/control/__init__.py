@@ -1,0 +1,1 @@
+"""The coordinator, its decisions, and the Ray actors that own hosts. No JAX."""

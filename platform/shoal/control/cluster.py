@@ -1,0 +1,139 @@
+"""Joins a Ray cluster, or starts a private one. Ray's private API stays in here."""
+
+import logging
+import os
+import secrets
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader
+
+from shoal.control.pool import host_resources
+from shoal.errors import JobError
+from shoal.job.schema import Job
+
+_QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+_OBJECT_STORE_BYTES = 100 << 20  # only messages pass through Ray
+
+
+@contextmanager
+def connected(job: Job, address: str | None) -> Iterator[dict[str, str]]:
+    """Yields the environment variables that workers on this cluster need."""
+    if ray.is_initialized():
+        yield {}
+    elif address := address or os.environ.get("RAY_ADDRESS"):
+        with _joined(address):
+            yield {}
+    else:
+        with _private(job):
+            yield {"HOME": str(Path.home())}
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    if address.startswith("ray://"):
+        raise JobError(f"address = {address!r}: use shoal submit with the dashboard's http address")
+    try:
+        _init(address=address)
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        ray.shutdown()
+        raise JobError(
+            f"address = {address!r}: cannot join that Ray cluster ({error}). "
+            "Run this on one of its nodes, or use shoal submit"
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _private(job: Job) -> Iterator[None]:
+    """On loopback, behind a token of its own, and contacting nothing."""
+    most = max(stage.cluster.slices.max for stage in job.stages) * job.cluster.hosts_per_slice
+    before = set(psutil.Process().children())
+    # Under /tmp, because Ray's sockets go in there and a socket's path must be short.
+    with tempfile.TemporaryDirectory(
+        prefix="shoal-", dir="/tmp", ignore_cleanup_errors=True
+    ) as home:
+        # A head that lacks this file asks the clouds' metadata servers where it runs.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        environment = {
+            "HOME": home,
+            "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # loopback, and no public DNS look-up
+        }
+        started: set[psutil.Process] = set()
+        try:
+            with (
+                mock.patch.dict(os.environ, environment),
+                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            ):
+                AuthenticationTokenLoader.instance().reset_cache()
+                _init(
+                    address="local",
+                    num_cpus=most,
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    _node_ip_address="127.0.0.1",
+                    _temp_dir=home,
+                )
+            started = {p for p in psutil.Process().children() if p not in before and _uses(p, home)}
+            _check_capacity(job)
+            yield
+        finally:
+            _shut_down(started)
+            AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _init(**options: Any) -> None:
+    # Ray makes SIGTERM end the process at once, but a run must save first.
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGTERM)
+    with mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False):
+        ray.init(**options, **_QUIET)
+    if on_main_thread and handler is not None:
+        signal.signal(signal.SIGTERM, handler)
+
+
+def _check_capacity(job: Job) -> None:
+    """No node will ever join a private cluster, so waiting for one would be for ever."""
+    hosts = max(stage.cluster.slices.min for stage in job.stages) * job.cluster.hosts_per_slice
+    for resource, each in host_resources(job.cluster).items():
+        if (found := ray.cluster_resources().get(resource, 0)) < each * hosts:
+            raise JobError(
+                f"cluster.accelerator = {job.cluster.accelerator!r}: {hosts} hosts need "
+                f"{each * hosts:g} {resource}, and this machine has {found:g}; "
+                "ask for less, or give a cluster's --address"
+            )
+
+
+def _uses(process: psutil.Process, folder: str) -> bool:
+    with suppress(psutil.Error):
+        return any(folder in argument for argument in process.cmdline())
+    return False
+
+
+def _shut_down(started: set[psutil.Process]) -> None:
+    """Ray ends its own children, but theirs would linger for some seconds."""
+    family = set(started)
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            family.update(process.children(recursive=True))
+    ray.shutdown()
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(family, timeout=5)

@@ -1,0 +1,88 @@
+"""Feeds the decision function what happens, and carries out what it says."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from shoal.control import signals
+from shoal.control.machine import State, decide
+from shoal.control.pool import SlicePool
+from shoal.job.schema import Job
+from shoal.job.spec import StageSpec
+from shoal.messages import Assignment
+from shoal.rundir import commits, requests
+from shoal.rundir.directory import RunDirectory
+from shoal.rundir.lease import Lease
+from shoal.tracking import events
+from shoal.tracking.recorder import Recorder
+
+_TICK_S = 0.2
+
+
+class Coordinator:
+    def __init__(
+        self,
+        job: Job,
+        specs: list[StageSpec],
+        lease: Lease,
+        recorder: Recorder,
+        pool: SlicePool,
+        stop: threading.Event,
+    ) -> None:
+        self._lease, self._recorder, self._pool, self._stop = lease, recorder, pool, stop
+        self._directory = RunDirectory(job.run_dir)
+        self._assignment: Callable[..., Assignment] = partial(
+            Assignment, job=job, specs=specs, launch_token=secrets.token_hex(16)
+        )
+        self._ticked_at = 0.0
+
+    def run(self, state: State) -> None:
+        while not state.ended:
+            for observation in self._observations():
+                state, commands = decide(state, observation, time.monotonic())
+                for command in commands:
+                    self._execute(command)
+
+    def _observations(self) -> Iterator[signals.Observation]:
+        yield from self._pool.observe(_TICK_S)
+        if time.monotonic() - self._ticked_at < _TICK_S:
+            return
+        self._ticked_at = time.monotonic()
+        self._lease.check()
+        self._recorder.flush()
+        if self._stop.is_set():
+            yield signals.StopRequested()
+        for request in requests.receive(self._directory.requests, self._lease.number):
+            size = request.get("resize")
+            yield signals.ResizeRequested(size) if size else signals.StopRequested()
+        yield signals.Tick()
+
+    def _execute(self, command: signals.Command) -> None:
+        match command:
+            case signals.Reserve(slices):
+                self._pool.reserve(slices)
+            case signals.Launch(generation, slices, restore_step, last_step):
+                steps = {"restore_step": restore_step, "last_step": last_step}
+                assign = partial(self._assignment, slices=len(slices), **steps)
+                hosts = self._pool.launch(generation, slices, assign)
+                self._recorder.record(events.HostsAssigned(hosts))
+            case signals.Interrupt():
+                self._pool.interrupt()
+            case signals.Kill():
+                self._pool.kill()
+                self._recorder.record(events.HostsAssigned([]))
+            case signals.Commit():
+                self._commit(command)
+            case event:
+                self._recorder.record(event)
+
+    def _commit(self, commit: signals.Commit) -> None:
+        # Metrics first: the steps up to a committed checkpoint never run again.
+        self._recorder.flush()
+        self._lease.check()
+        commits.commit(self._directory.checkpoints, commit.step, commit.hosts)
+        self._recorder.record(events.Committed(commit.step, list(commit.kept)))
+        self._recorder.flush()
+        commits.prune(self._directory.checkpoints, commit.kept)

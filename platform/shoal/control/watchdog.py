@@ -1,0 +1,71 @@
+"""Tells a hang from slow work. A collective whose peer is stuck never raises."""
+
+from dataclasses import dataclass, replace
+
+from shoal.messages import Phase, Progress, Report, Vitals
+from shoal.tracking.events import Stepped
+
+_SHORTEST_TIMEOUT_S = 60.0
+_STEP_TIMES = 10
+_FIRST_STEP_S = 1800.0  # before there is a step time to go by
+
+
+@dataclass(frozen=True)
+class _Rank:
+    phase: Phase = "start"
+    marks: int = 0  # phases entered so far
+    suspended: bool = False
+
+
+@dataclass(frozen=True)
+class Watchdog:
+    ranks: tuple[_Rank, ...]
+    progressed_at: float
+    step_time_s: float | None = None
+
+    @classmethod
+    def start(cls, ranks: int, now: float) -> "Watchdog":
+        return cls((_Rank(),) * ranks, now)
+
+    @property
+    def phase(self) -> Phase:
+        return self.ranks[0].phase
+
+    def hear(self, rank: int, report: Report, now: float) -> "Watchdog":
+        known = self.ranks[rank]
+        match report:
+            case Progress(phase):
+                # A new program may be slower than the last.
+                step_time_s = None if phase == "compile" else self.step_time_s
+                moved = self._with(rank, _Rank(phase, known.marks + 1))
+                return replace(moved, progressed_at=now, step_time_s=step_time_s)
+            case Stepped(values=values):
+                return replace(self, progressed_at=now, step_time_s=values["step_time_s"])
+            case Vitals(busy, suspended):
+                # A step proves itself by ending: ranks that wait in a collective may spin.
+                working = busy and known.phase != "step" and not self._any_suspended
+                heard = self._with(rank, replace(known, suspended=suspended))
+                return replace(heard, progressed_at=now) if working else heard
+        return self
+
+    def verdict(self, timeout_s: float | None, now: float) -> str | None:
+        """What hangs, if nothing has moved for too long."""
+        if timeout_s is None:
+            timeout_s = max(_SHORTEST_TIMEOUT_S, _STEP_TIMES * (self.step_time_s or 0))
+            if self.step_time_s is None and self.phase == "step":
+                timeout_s = _FIRST_STEP_S
+        if now - self.progressed_at <= timeout_s:
+            return None
+        # The others wait for the rank that is furthest behind.
+        lateness = [(not rank.suspended, rank.marks) for rank in self.ranks]
+        laggard = lateness.index(min(lateness))
+        return f"rank {laggard} hung in {self.ranks[laggard].phase} for {timeout_s:.0f} s"
+
+    @property
+    def _any_suspended(self) -> bool:
+        return any(rank.suspended for rank in self.ranks)
+
+    def _with(self, rank: int, known: _Rank) -> "Watchdog":
+        if known == self.ranks[rank]:
+            return self
+        return replace(self, ranks=(*self.ranks[:rank], known, *self.ranks[rank + 1 :]))

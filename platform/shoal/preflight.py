@@ -1,0 +1,128 @@
+"""Checks all of a job that can be checked before a machine is reserved. Writes nothing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from shoal.errors import JobError, ShoalError
+from shoal.job.schema import Data, Job, Stage
+from shoal.job.spec import Split, StageSpec
+from shoal.layout import Layout
+from shoal.rundir import records
+from shoal.rundir.directory import RunDirectory
+from shoal.trainer import (
+    LoadsWeights,
+    ReadsData,
+    Source,
+    Trainer,
+    find_trainer,
+    parse_config,
+)
+
+
+@dataclass(frozen=True)
+class CheckedJob:
+    job: Job
+    model: dict[str, Any]  # with every default filled in
+    weights: str | None
+    specs: list[StageSpec]
+    sources: dict[str, Source]  # by fingerprint
+
+    def prepare_data(self) -> None:
+        for fingerprint, source in self.sources.items():
+            folder = RunDirectory(self.job.run_dir).data / fingerprint
+            if records.read(folder / "ready.json") is None:
+                folder.mkdir(parents=True, exist_ok=True)
+                source.prepare(folder)
+                records.write(folder / "ready.json", True)
+
+
+def check_job(job: Job) -> CheckedJob:
+    # What needs no trainer goes first: importing one takes seconds.
+    layouts = [Layout.of(stage, job.cluster, stage.cluster.slices.min) for stage in job.stages]
+    for index, stage in enumerate(job.stages):
+        _check_schedule(index, stage)
+    with _blamed_on_trainer(job):
+        kind = find_trainer(job.trainer)
+        configs = [parse_config(kind, job, index) for index in range(len(job.stages))]
+        trainer = kind(configs[0].model)
+        weights = trainer.weights_fingerprint() if isinstance(trainer, LoadsWeights) else None
+        sources = _Sources(trainer)
+        specs: list[StageSpec] = []
+        for stage, config, layout in zip(job.stages, configs, layouts, strict=True):
+            resolved = stage.model_copy(update={"objective": _dumped(config)["objective"]})
+            specs.append(_spec(job, resolved, sources.fingerprints(stage.data), specs))
+            trainer.stage(specs[-1], layout)
+    return CheckedJob(job, _dumped(configs[0])["model"], weights, specs, sources.by_fingerprint())
+
+
+class _Sources:
+    """Asks the trainer about each source once, however many stages share it."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._known: dict[tuple[Split, Data], Source] = {}
+
+    def fingerprints(self, data: Data) -> dict[Split, str]:
+        if not isinstance(self._trainer, ReadsData):
+            return {}
+        splits: list[Split] = ["train", "eval"] if isinstance(data.eval, str | tuple) else ["train"]
+        for split in splits:
+            if (split, data) not in self._known:
+                self._known[split, data] = self._trainer.source(data, split)
+        return {split: self._known[split, data].fingerprint for split in splits}
+
+    def by_fingerprint(self) -> dict[str, Source]:
+        return {source.fingerprint: source for source in self._known.values()}
+
+
+def _spec(
+    job: Job, stage: Stage, fingerprints: dict[Split, str], earlier: list[StageSpec]
+) -> StageSpec:
+    first_step, first_example = 1, 0
+    if earlier:
+        before = earlier[-1]
+        first_step = before.last_step + 1
+        if before.fingerprints.get("train") == fingerprints.get("train"):
+            # In tokens, so that a stage with longer sequences goes on from the same place.
+            tokens = before.example_indices(first_step).start * before.data.seq_len
+            first_example = -(-tokens // stage.data.seq_len)
+    optimizer = stage.optimizer.model_copy(
+        update={"decay_steps": stage.optimizer.decay_steps or stage.steps}
+    )
+    return StageSpec(
+        **dict(stage) | {"optimizer": optimizer},
+        index=len(earlier),
+        seed=job.seed,
+        first_step=first_step,
+        first_example=first_example,
+        fingerprints=fingerprints,
+        data_root=RunDirectory(job.run_dir).data,
+    )
+
+
+def _check_schedule(index: int, stage: Stage) -> None:
+    optimizer = stage.optimizer
+    if optimizer.decay_steps and optimizer.decay_steps <= optimizer.warmup_steps:
+        raise JobError(
+            f"stages.{index}.optimizer.decay_steps = {optimizer.decay_steps} counts from the "
+            f"stage's start; make it more than warmup_steps = {optimizer.warmup_steps}"
+        )
+
+
+def _dumped(config: Any) -> dict[str, Any]:
+    return config.model_dump(mode="json")
+
+
+@contextmanager
+def _blamed_on_trainer(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except ShoalError:
+        raise
+    except Exception as error:
+        raise JobError(
+            f"trainer = {job.trainer!r} could not be set up for this job: "
+            f"{type(error).__name__}: {error}"
+        ) from error

@@ -1,0 +1,94 @@
+"""Whether a job may continue a run: it must not rewrite the steps that are already trained."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from shoal.errors import JobError
+from shoal.job.spec import StageSpec
+from shoal.preflight import CheckedJob
+from shoal.tracking.events import Launched
+
+_DATA = ("seq_len", "batch_size", "shuffle", "limit")
+_FIXED_OPTIMIZER = ("name", "moment_dtype", "reset")
+Difference = tuple[str, Any, Any]  # key, before, now
+
+
+def continued(checked: CheckedJob, before: Launched, step: int) -> tuple[CheckedJob, list[str]]:
+    """The job as it goes on after `step`, and a note for each setting that changes from there."""
+    specs, refused, notes = list(checked.specs), list(_job_differences(checked, before)), []
+    for old in (stage for stage in before.stages if stage["first_step"] <= step):
+        index, done = old["index"], min(old["steps"], step - old["first_step"] + 1)
+        if index >= len(specs):
+            refused.append((f"stages.{index}", old["name"], None))
+            continue
+        if checked.job.stages[index].optimizer.decay_steps is None:
+            specs[index] = _with_decay_steps(specs[index], old["optimizer"]["decay_steps"])
+        new, prefix = specs[index].model_dump(mode="json"), f"stages.{index}."
+        is_latest = old["first_step"] + done - 1 == step
+        goes_on = is_latest and new["steps"] > done
+        if new["steps"] != done and not goes_on:
+            refused.append((f"{prefix}steps", done, new["steps"]))
+        refused += _differences(_stage_identity(old), _stage_identity(new), prefix)
+        for key, was, now in _differences(old["optimizer"], new["optimizer"], ""):
+            if goes_on and key not in _FIXED_OPTIMIZER:
+                notes.append(
+                    f"{prefix}optimizer.{key} changes from {was} to {now} after step {step}"
+                )
+            else:
+                refused.append((f"{prefix}optimizer.{key}", was, now))
+    if refused:
+        lines = "".join(f"\n  {key} was {was!r} and is now {now!r}" for key, was, now in refused)
+        raise JobError(
+            f"{checked.job.run_dir} has trained {step} steps of a different job:{lines}\n"
+            "Undo that, choose another run_dir, or pass --fresh to move the old run aside"
+        )
+    return replace(checked, specs=specs), notes
+
+
+def is_same_job(checked: CheckedJob, before: Launched) -> bool:
+    def trained(stage: Mapping[str, Any]) -> Any:
+        return _stage_identity(stage), stage["steps"], stage["optimizer"]
+
+    stages = [trained(spec.model_dump(mode="json")) for spec in checked.specs]
+    return stages == list(map(trained, before.stages)) and not any(
+        _job_differences(checked, before)
+    )
+
+
+def _job_differences(checked: CheckedJob, before: Launched) -> Iterator[Difference]:
+    job = checked.job
+    yield from _differences(before.job, {"trainer": job.trainer, "seed": job.seed}, "")
+    # A checkpoint that has moved is still the same one: under `ray job submit` paths vary.
+    model = {key: value for key, value in checked.model.items() if key != "pretrained"}
+    yield from _differences(before.model, model, "model.")
+    if checked.weights != before.weights:
+        yield "model.pretrained (its fingerprint)", before.weights, checked.weights
+
+
+def _stage_identity(stage: Mapping[str, Any]) -> dict[str, Any]:
+    data, held_out = stage["data"], stage["data"]["eval"]
+    return {
+        "name": stage["name"],
+        "trainable_parameters_mask": stage["trainable_parameters_mask"],
+        "objective": stage["objective"],
+        "data": {key: data[key] for key in _DATA}
+        | {
+            "train (its fingerprint)": stage["fingerprints"].get("train", data["train"]),
+            "eval": held_out if isinstance(held_out, float) else None,
+        },
+    }
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any], at: str) -> Iterator[Difference]:
+    """A key that only one side knows comes from another version of Shoal, and is no difference."""
+    for key in (key for key in new if key in old):
+        if isinstance(old[key], Mapping) and isinstance(new[key], Mapping):
+            yield from _differences(old[key], new[key], f"{at}{key}.")
+        elif old[key] != new[key]:
+            yield f"{at}{key}", old[key], new[key]
+
+
+def _with_decay_steps(spec: StageSpec, decay_steps: int) -> StageSpec:
+    optimizer = spec.optimizer.model_copy(update={"decay_steps": decay_steps})
+    return spec.model_copy(update={"optimizer": optimizer})

@@ -32,7 +32,7 @@ BUILT_IN = {"moe": "shoal_trainers.moe.trainer:MoeTrainer"}
 
 
 class Stage(Protocol):
-    """Apart from `examples` and `summarise`, these are pure functions that the platform compiles."""
+    """Apart from `examples` and `summarise`, these are pure, and the platform compiles them."""
 
     lookahead: int  # later batches that a step also sees; empty past the stage's end
     trainable_parameters: int

@@ -61,7 +61,7 @@ class MlflowRuns:
         self._latest = entry
 
     def send(self, abandoned: bool) -> None:
-        """Brings MLflow up to date; after an error, call again. `abandoned`: nothing will follow."""
+        """Brings MLflow up to date, and is safe to repeat. `abandoned`: nothing will follow."""
         history, launch = self._history, self._history.launch
         if launch is None:
             return

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -38,9 +39,9 @@ def connect(assignment: Assignment) -> None:
         raise RuntimeError(f"cluster.devices_per_host = {cluster.devices_per_host}, found {found}")
 
 
-def make_mesh(layout: Layout) -> jax.sharding.Mesh:
+def make_mesh(layout: Layout, devices: Sequence[jax.Device]) -> jax.sharding.Mesh:
     """Slices outermost, so that the inner axes stay on the fastest links."""
-    devices = sorted(jax.devices(), key=lambda d: (_slice_of(d), d.process_index, d.id))
+    devices = sorted(devices, key=lambda d: (_slice_of(d), d.process_index, d.id))
     slices = np.array(devices).reshape(layout.slices, -1)
     within = [size for axis, size in layout.sizes.items() if not axis.startswith("slice")]
     grid = np.stack([mesh_utils.create_device_mesh(within, list(one)) for one in slices])

@@ -24,19 +24,30 @@ class Executables:
         self._origin = (launch_token, jax.__version__, jax.devices()[0].device_kind, _processor())
 
     def get(self, name: str, mesh: jax.sharding.Mesh, build: Callable[[], Compiled]) -> Compiled:
-        """Either every rank loads or every rank compiles: a mixture deadlocks."""
+        """Every rank runs a loaded program, or every rank its own: a mixture deadlocks."""
         key = repr((name, mesh.axis_names, mesh.device_ids.tolist(), self._origin))
         path = self._folder / hashlib.sha256(key.encode()).hexdigest()[:32]
-        content = _read(path)
-        if all(exchange(content is not None)) and content:
-            devices = list(mesh.devices.flat)
-            return serialize_executable.deserialize_and_load(
-                *pickle.loads(content), execution_devices=devices
-            )
+        if loaded := _load_everywhere(path, mesh):
+            return loaded
+        if jax.default_backend() == "cpu" and jax.process_count() > 1:
+            # CPU hosts often share their cores, and then one compiling for all is faster.
+            if jax.process_index() == 0:
+                _write(path, build())
+            exchange("written")
+            return _load_everywhere(path, mesh) or build()
         compiled = build()
         if jax.process_index() == 0:
             _write(path, compiled)
         return compiled
+
+
+def _load_everywhere(path: Path, mesh: jax.sharding.Mesh) -> Compiled | None:
+    content = _read(path)
+    if not all(exchange(content is not None)) or content is None:
+        return None
+    return serialize_executable.deserialize_and_load(
+        *pickle.loads(content), execution_devices=list(mesh.devices.flat)
+    )
 
 
 def _read(path: Path) -> bytes | None:

@@ -128,4 +128,4 @@ class _Generation:
 
     def _programs(self, spec: StageSpec) -> Programs:
         layout = Layout.of(spec, self._assignment.job.cluster, self._assignment.slices)
-        return Programs(self._trainer, self._shapes, spec, layout, self._executables)
+        return Programs(self._trainer, self._shapes, spec, layout, jax.devices(), self._executables)

@@ -1,6 +1,6 @@
 """A stage's functions, compiled for one mesh, and the shapes and shardings of their state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -24,9 +24,10 @@ class Programs:
         shapes: Model,
         spec: StageSpec,
         layout: Layout,
+        devices: Sequence[jax.Device],
         executables: Executables | None = None,
     ) -> None:
-        self.spec, self.layout, self.mesh = spec, layout, make_mesh(layout)
+        self.spec, self.layout, self.mesh = spec, layout, make_mesh(layout, devices)
         self.stage = trainer.stage(spec, layout)
         self.batches = Batches(self.stage, spec, layout, self.mesh)
         self._trainer, self._executables = trainer, executables
@@ -91,10 +92,14 @@ class Programs:
         outputs: Any,
         donated: tuple[int, ...] = (),
     ) -> Compiled:
+        # On CPU, optimising a program that runs once takes far longer than it saves.
+        runs_once = name in ("init", "begin", "finish") and jax.default_backend() == "cpu"
+        options = {"xla_backend_optimization_level": 0} if runs_once else None
+
         def build() -> Compiled:
             jitted = jax.jit(function, out_shardings=shardings(outputs), donate_argnums=donated)
             with jax.set_mesh(self.mesh):
-                return jitted.lower(*arguments).compile()
+                return jitted.lower(*arguments).compile(options)
 
         if self._executables is None:
             return build()

@@ -60,7 +60,7 @@ def _for_each_tile(
     last_tile, last_row = jnp.cumsum(tiles), jnp.cumsum(sizes)
 
     number = jnp.arange(rows // height + len(sizes))
-    group = jnp.minimum(jnp.searchsorted(last_tile, number, side="right"), len(sizes) - 1)
+    group = jnp.sum(number[:, None] >= last_tile[:-1], 1)
     begin = (last_row - sizes)[group] + (number - (last_tile - tiles)[group]) * height
     end = last_row[group]
 

@@ -18,7 +18,7 @@ from pydantic import (
 
 from shoal.job.paths import anchored, is_url
 from shoal.job.section import Section, explained, problem
-from shoal.job.tree import merged
+from shoal.job.tree import beyond, merged
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -246,15 +246,27 @@ class Job(Section):
                 raise problem(f"{index}.name", name, "an earlier stage has this name; rename one")
         return stages
 
+    @pydantic.model_serializer(mode="wrap")
+    def _without_inherited(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """So that a change to a dumped job's top level still reaches its stages."""
+        job = dump(self)
+        if "stages" in job:
+            job["stages"] = [beyond(_heritage(job), stage) for stage in job["stages"]]
+        return job
+
+
+def _heritage(job: dict[str, Any]) -> dict[str, Any]:
+    shared = ("trainable_parameters_mask", "optimizer", "objective", "data", "mesh", "memory")
+    heritage = {"optimizer": {}} | {key: job[key] for key in shared if key in job}
+    if isinstance(cluster := job.get("cluster"), dict) and "slices" in cluster:
+        heritage["cluster"] = {"slices": cluster["slices"]}
+    return heritage
+
 
 def _inherited(job: dict[str, Any]) -> dict[str, Any]:
-    shared = ("trainable_parameters_mask", "optimizer", "objective", "data", "mesh", "memory")
-    defaults = {"optimizer": {}} | {key: job[key] for key in shared if key in job}
-    if isinstance(cluster := job.get("cluster"), dict) and "slices" in cluster:
-        defaults["cluster"] = {"slices": cluster["slices"]}
     if not isinstance(stages := job.get("stages"), list):
         return job
-    return job | {"stages": [merged(defaults, stage) for stage in stages]}
+    return job | {"stages": [merged(_heritage(job), stage) for stage in stages]}
 
 
 def _plain(value: Any) -> Any:

@@ -74,7 +74,7 @@ def _describe(details: ErrorDetails) -> tuple[list[str], str]:
         case "missing":
             return path, " is missing: add it to the job"
         case "key":
-            path, value = [*path, str(details["ctx"]["key"])], details["ctx"]["value"]
+            path, value = [*path, *str(details["ctx"]["key"]).split(".")], details["ctx"]["value"]
             remedy = details["ctx"]["remedy"]
         case "model_type" | "dict_type":
             remedy = "should be a block of key: value pairs"

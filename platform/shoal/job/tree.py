@@ -12,6 +12,17 @@ def merged(base: Any, over: Any) -> Any:
     return base | {key: merged(base.get(key), value) for key, value in over.items()}
 
 
+def beyond(base: dict[str, Any], whole: dict[str, Any]) -> dict[str, Any]:
+    """The least that gives `whole` when merged into `base`."""
+    differing = {key: value for key, value in whole.items() if (key, value) not in base.items()}
+    nested = {key for key in differing if type(base.get(key)) is type(whole[key]) is dict}
+    return {
+        k: rest
+        for k, v in differing.items()
+        if (rest := beyond(base[k], v) if k in nested else v) != {}
+    }
+
+
 def with_value(tree: Any, dotted_key: str, value: Any) -> Any:
     """A copy of `tree` with one key set. A list item goes by its index or its `name`."""
 

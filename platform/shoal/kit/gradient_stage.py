@@ -103,8 +103,13 @@ class GradientStage(ABC):
     def _accumulate(self, function: Callable[[Batch], Any], batch: Batch) -> Any:
         if (count := self.layout.microbatches) == 1:
             return function(batch)
-        # Micro-batch i is every count-th row from i, so no row leaves its device.
-        stacked = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
+
+        def dealt(rows: jax.Array) -> jax.Array:
+            # Micro-batch i is every count-th row from i, so no row leaves its device.
+            by_row = jax.P(self.layout.batch_axes)
+            return rows.reshape(-1, count, *rows.shape[1:], out_sharding=by_row).swapaxes(0, 1)
+
+        stacked = jax.tree.map(dealt, batch)
         function = jax.jit(function)  # traced once, for its shapes and for the loop
         shapes = function.eval_shape(jax.tree.map(lambda x: x[0], stacked))
         total, _ = jax.lax.scan(

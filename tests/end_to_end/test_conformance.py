@@ -1,0 +1,47 @@
+"""The losses and gradient norms that PyTorch gets, through the real command."""
+
+import json
+
+import pytest
+
+import shoal
+from support.jobs import CONFORMANCE
+from support.mlflow_store import Tracked
+from support.processes import metrics_of, shoal_command
+
+TOLERANCE = {"loss/lm": 1e-4, "loss/indexer": 1e-4, "grad_norm": 1e-3}
+TWO_HOSTS = "cluster.slices=2 cluster.devices_per_host=2 mesh.expert=2 mesh.across_slices=fsdp"
+
+
+def conform(case, run_dir, overrides="", env=None):
+    overrides = [f"run_dir={run_dir}", *overrides.split()]
+    shoal_command("run", CONFORMANCE / case / "job.yaml", *overrides, env=env)
+    job = shoal.load_job(CONFORMANCE / case / "job.yaml", overrides)
+    expected = json.loads((CONFORMANCE / case / "expected.json").read_text())["steps"]
+    for row, wanted in zip(metrics_of(job), expected, strict=True):
+        assert (row["step"], row["stage"]) == (wanted["step"], wanted["stage"])
+        assert row.keys() & TOLERANCE.keys() == wanted.keys() & TOLERANCE.keys()
+        for key in wanted.keys() & TOLERANCE.keys():
+            assert row[key] == pytest.approx(wanted[key], rel=TOLERANCE[key])
+    return job
+
+
+def test_deepseek_v32_and_its_memory_by_stage_in_mlflow(tmp_path, cluster):
+    stages = Tracked(conform("deepseek-v32", tmp_path / "run", env=cluster.env)).stages
+    indexer, everything, router_biases, counters = 53_856, 146_416, 32, 8
+    for name, trained in {"indexer-warmup": indexer, "sparse": everything - router_biases}.items():
+        memory = stages[name].data.metrics
+        assert stages[name].data.params["trainable_parameters"] == str(trained)
+        assert memory["memory/optimizer_state_bytes"] == 2 * 4 * trained + counters
+        assert memory["memory/parameters_bytes"] == 4 * everything
+        assert 0 < memory["memory/compiled_temporaries_bytes"] < memory["memory/host_rss_bytes"]
+        assert memory["memory/host_rss_bytes"] <= 1.01 * memory["memory/peak_bytes"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("case", "overrides"),
+    [("deepseek-v32", TWO_HOSTS), ("deepseek-v32", "data.microbatch_size=2"), ("kimi-k2", "")],
+)
+def test_other_layouts_and_models(tmp_path, cluster, case, overrides):
+    conform(case, tmp_path / "run", overrides, cluster.env)

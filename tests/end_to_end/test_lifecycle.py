@@ -1,0 +1,160 @@
+import ipaddress
+import os
+import signal
+import subprocess
+import sys
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import shoal
+from support.jobs import save, toy_job
+from support.mlflow_store import Tracked
+from support.processes import (
+    BIN,
+    Running,
+    alive,
+    end_family,
+    free_port,
+    metrics_of,
+    shoal_command,
+    until,
+)
+
+ENDLESS = [{"name": "only", "steps": 1_000_000}]
+
+
+def addresses(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found += [
+                end.ip for c in process.net_connections() for end in (c.laddr, c.raddr) if end
+            ]
+    return {getattr(ip, "ipv4_mapped", None) or ip for ip in map(ipaddress.ip_address, found)}
+
+
+def test_a_private_cluster_stays_on_loopback_and_ctrl_c_saves_and_leaves_nothing(tmp_path):
+    job = toy_job(
+        tmp_path, stages=ENDLESS, cluster={"slices": 2}, checkpoint={"every_steps": 10**6}
+    )
+    with Running(job) as running:
+        running.until(lambda now: now["step"] >= 3)
+        refused = shoal_command("run", save(job), "--fresh", check=False)
+        assert (refused.returncode, "has a live coordinator" in refused.stderr) == (2, True)
+
+        family = running.family()
+        assert {
+            ip.is_loopback for ip in addresses([psutil.Process(running.process.pid), *family])
+        } == {True}
+        [gcs] = [process for process in family if process.name() == "gcs_server"]
+        assert gcs.environ()["RAY_AUTH_MODE"] == "token"
+        assert Path(gcs.environ()["HOME"], "ray_bootstrap_config.yaml").exists()
+        os.killpg(running.process.pid, signal.SIGINT)  # as a terminal does
+        status = running.ends_with(75)
+    assert (status["state"], status["committed_step"]) == ("stopped", status["step"])
+    assert not [process for process in family if alive(process)]
+    known = ("Starting", "Stage", "step", "Saving", "Stopped", "To open MLflow")
+    assert [line for line in running.output.splitlines() if not line.startswith(known)] == []
+
+
+@pytest.mark.long
+def test_the_same_command_resumes_extends_refuses_or_starts_afresh(tmp_path, cluster):
+    job = toy_job(tmp_path)
+
+    def run(*arguments, **options):
+        return shoal_command("run", save(job), *arguments, env=cluster.env, **options)
+
+    run()
+    first = metrics_of(job)
+    assert "Stage" not in run().stdout
+    assert metrics_of(job) == first
+
+    refused = run("seed=1", check=False)
+    assert (refused.returncode, "seed was 0 and is now 1" in refused.stderr) == (2, True)
+    run("stages.0.steps=22")
+    assert metrics_of(job)[:20] == first
+    assert [step for step, _ in Tracked(job).points("loss")] == list(range(1, 23))
+
+    run("seed=1", "--fresh")
+    assert len(shoal.Run(f"{job.run_dir}.old-1").metrics()) == 22
+    assert [row["step"] for row in metrics_of(job)] == list(range(1, 21))
+
+
+@pytest.mark.long
+def test_the_sdk_runs_jobs_one_after_another_and_inside_a_ray_driver(tmp_path, cluster):
+    stages = [{"name": "a", "steps": 2}, {"name": "b", "steps": 1}]
+    job = toy_job(tmp_path, trainer="support.trainers:Peeking", stages=stages)
+    program = f"""
+import os, psutil, ray, shoal
+address = os.environ.pop("RAY_ADDRESS")
+for name in ("first", "second", "driver"):
+    if name == "driver":
+        assert not ray.is_initialized() and not psutil.Process().children()
+        ray.init(address)
+    run = shoal.run(shoal.load_job({str(save(job))!r}, {{"run_dir": name}}))
+    assert run.wait()["state"] == "finished"
+assert ray.is_initialized()
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=cluster.env, check=True)
+    for name in ("first", "second", "driver"):
+        rows = shoal.Run(tmp_path / name).metrics()
+        seen = [(row["now"], row["later"], row["drained"]) for row in rows]
+        assert seen == [(6, 12, 0), (12, 0, 0), (18, 0, 2)]
+
+
+@pytest.mark.long
+def test_resizing_and_notice_of_preemption_lose_no_step(tmp_path, cluster):
+    job = toy_job(
+        tmp_path,
+        stages=ENDLESS,
+        cluster={"slices": {"min": 1, "max": 2}},
+        checkpoint={"every_steps": 10**6},
+    )
+
+    def running_on(hosts):
+        return lambda now: now["state"] == "running" and len(now["hosts"]) == hosts
+
+    with Running(job, env=cluster.env) as running:
+        running.until(running_on(2))
+        assert shoal_command("resize", job.run_dir, 3, check=False).returncode == 2
+        shoal_command("resize", job.run_dir, 1)
+        running.until(running_on(1))
+        running.run.resize(2)
+        before = running.until(running_on(2))
+        os.kill(before["hosts"][1]["pid"], signal.SIGTERM)
+        running.until(lambda now: running_on(2)(now) and now["hosts"] != before["hosts"])
+        assert running.run.stop()["state"] == "stopped"
+        incidents = running.ends_with(75)["incidents"]
+    assert [incident["category"] for incident in incidents[-3:]] == [
+        "resize",
+        "resize",
+        "preemption",
+    ]
+    assert {incident["steps_lost"] for incident in incidents} == {0}
+
+
+@pytest.mark.long
+def test_points_reach_an_mlflow_server_that_was_down_while_the_run_trained(tmp_path, cluster):
+    port = free_port()
+    job = toy_job(tmp_path, tracking={"uri": f"http://127.0.0.1:{port}"})
+    output = shoal_command("run", save(job), env=cluster.env).stdout
+    assert output.count("cannot write to MLflow") <= 1
+    assert "the same command sends it" in output
+
+    def answers():
+        with suppress(OSError):
+            return urllib.request.urlopen(job.tracking.uri).status == 200
+
+    (tmp_path / "mlflow.db").touch()
+    server = subprocess.Popen([BIN / "shoal", "ui", tmp_path, f"--port={port}"], cwd=tmp_path)
+    try:
+        until(answers)
+        assert "warning" not in shoal_command("run", save(job)).stdout
+        points = Tracked(job, job.tracking.uri).points("loss")
+    finally:
+        end_family(server)
+    assert points == [(row["step"], row["loss"]) for row in metrics_of(job)]

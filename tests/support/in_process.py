@@ -1,0 +1,54 @@
+"""A job's stages in the test's own process, on as many virtual devices as the job asks for."""
+
+import jax
+import numpy as np
+
+from shoal.layout import Layout
+from shoal.preflight import check_job
+from shoal.trainer import build_trainer, find_trainer
+from shoal.worker.programs import Programs, shardings
+
+
+def programs_of(job):
+    checked = check_job(job)
+    checked.prepare_data()
+    trainer = build_trainer(find_trainer(job.trainer), job)
+    shapes = jax.eval_shape(lambda: trainer.init(jax.random.key(0)))
+    layouts = [Layout.of(spec, job.cluster, spec.cluster.slices.min) for spec in checked.specs]
+    return [
+        Programs(trainer, shapes, spec, layout, jax.devices()[: layout.devices])
+        for spec, layout in zip(checked.specs, layouts, strict=True)
+    ]
+
+
+def random_model(programs, seed=0):
+    """NumPy weights in which no norm or bias has a neutral value that could hide a mistake."""
+    random = np.random.default_rng(seed)
+    return {
+        path: (path.endswith("norm.weight") + 0.3 * random.normal(size=a.shape)).astype(a.dtype)
+        for path, a in programs.model.items()
+    }
+
+
+def on_mesh(programs, model, batch):
+    def padded(rows):
+        return np.pad(rows, [(0, programs.layout.rows - len(rows)), (0, 0)])
+
+    arrays = jax.tree.map(np.array, model), jax.tree.map(padded, batch)
+    return jax.device_put(arrays, shardings((programs.model, programs.batches.abstract)))
+
+
+def call(programs, function, model, batch):
+    with jax.set_mesh(programs.mesh):
+        return jax.device_get(jax.jit(function)(*on_mesh(programs, model, batch)))
+
+
+def train(programs, model, batches, previous=None):
+    """One step for each batch. Returns the model, the carry and each step's metrics."""
+    model = jax.device_put(jax.tree.map(np.array, model), shardings(programs.model))
+    carry, rows = programs.begin(model, previous), []
+    for step, batch in enumerate(batches, 1):
+        _, batch = on_mesh(programs, model, batch)
+        model, carry, metrics = programs.step(model, carry, (batch,), np.int32(step))
+        rows.append(jax.device_get(metrics))
+    return jax.device_get(model), carry, rows

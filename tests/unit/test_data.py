@@ -1,0 +1,185 @@
+import json
+
+import numpy as np
+import pytest
+import tokenizers
+
+import shoal
+from shoal.data.examples import TokenExamples
+from shoal.preflight import check_job
+from support.jobs import moe_job
+
+END = 256
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def specs_of(folder, stages=({},), seed=0, model=None, **data):
+    stages = [{"name": str(n), "steps": 3} | stage for n, stage in enumerate(stages)]
+    data = {"seq_len": 4, "shuffle": False} | data
+    checked = check_job(moe_job(folder, data=data, stages=stages, seed=seed, model=model or {}))
+    checked.prepare_data()
+    return checked.specs
+
+
+def read(folder, indices, split="train", **data):
+    rows = TokenExamples(specs_of(folder, **data)[0], split)(np.array(indices))
+    return {name: values.tolist() for name, values in rows.items()}
+
+
+def numbered_rows(folder, count):
+    np.save(folder / "rows.npy", np.arange(count).repeat(5).reshape(count, 5))
+    return "rows.npy"
+
+
+def firsts(batch):
+    return [row[0] for row in batch["inputs"]]
+
+
+def test_documents_are_packed_with_their_boundaries(folder):
+    (folder / "1.txt").write_text("ab")
+    (folder / "2.txt").write_text("")
+    (folder / "3.txt").write_text("cde")
+    a, b, c, d, e = b"abcde"
+    assert read(folder, [0, 1], train="*.txt") == {
+        "inputs": [[a, b, END, c], [d, e, END, 0]],
+        "targets": [[b, END, c, d], [e, END, 0, 0]],
+        "segments": [[1, 1, 1, 2], [1, 1, 1, 0]],
+        "positions": [[0, 1, 2, 0], [0, 1, 2, 0]],
+        "scored": [[True, True, False, True], [True, True, False, False]],
+    }
+
+
+def test_a_token_file_packs_like_the_text_that_it_came_from(folder):
+    (folder / "texts[1]").mkdir()
+    (folder / "texts[1]/1.txt").write_text("ab")
+    (folder / "texts[1]/2.txt").write_text("cdé")
+    np.save(folder / "ids.npy", np.array([*b"ab", END, *"cdé".encode(), END], np.uint16))
+    wanted = read(folder, [0, 1], train="ids.npy")
+    assert read(folder, [0, 1], train="texts[1]") == wanted
+    assert read(folder, [0, 1], train="texts[1]/*.txt") == wanted
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "segments"),
+    [
+        ({}, {}, [1, 1, 1, 1]),
+        ({}, {"end_token": 7}, [1, 1, 2, 2]),
+        ({"eos_token_id": 999}, {}, [1, 1, 1, 2]),
+    ],
+)
+def test_256_ends_no_document_among_another_tokenizers_ids(folder, model, data, segments):
+    np.save(folder / "ids.npy", np.array([END, 7, 999, 5, 6]))
+    got = read(folder, [0], train="ids.npy", model={"vocab_size": 1000} | model, **data)
+    assert got["segments"] == [segments]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_how_a_text_was_saved_changes_neither_tokens_nor_fingerprint(folder, encoding):
+    (folder / "clean.txt").write_text("é\nb\n")
+    (folder / "Windows.TXT").write_text("é\nb\n", encoding, newline="\r\n")
+    assert read(folder, [0, 1], train="Windows.TXT") == read(folder, [0, 1], train="clean.txt")
+    assert len(list((folder / "run/cache/data").iterdir())) == 1
+
+
+def test_each_epoch_is_a_new_order_that_depends_on_the_seed_alone(folder):
+    train = numbered_rows(folder, 50)
+    order = firsts(read(folder, range(100), train=train, shuffle=True))
+    assert sorted(order[:50]) == sorted(order[50:]) == list(range(50))
+    assert order[:50] != order[50:]
+    assert firsts(read(folder, [73, 4], train=train, shuffle=True)) == [order[73], order[4]]
+    assert firsts(read(folder, range(100), train=train, shuffle=True, seed=1)) != order
+
+
+def test_the_order_of_a_seed_never_changes(folder):
+    """A resumed run must get the batches that it would have got under any earlier Grain."""
+    order = firsts(read(folder, range(10), train=numbered_rows(folder, 10), shuffle=True))
+    assert order == [0, 4, 6, 7, 8, 3, 1, 9, 5, 2]
+
+
+def test_held_out_rows_are_never_trained_on_and_never_repeated(folder):
+    data = {"train": numbered_rows(folder, 10), "eval": 0.2}
+    assert firsts(read(folder, range(10), **data)) == [0, 1, 2, 3, 4, 5, 6, 7, 0, 1]
+    assert firsts(read(folder, range(10), "eval", **data)) == [8, 9]
+    assert firsts(read(folder, range(5), limit=3, **data)) == [0, 1, 2, 0, 1]
+
+
+def test_held_out_text_and_training_text_share_no_target_and_lose_none(folder):
+    np.save(folder / "ids.npy", np.arange(103))
+
+    def targets(split):
+        batch = read(folder, range(40), split, train="ids.npy", eval=0.1)
+        return set(np.array(batch["targets"])[np.array(batch["scored"])])
+
+    assert (targets("train"), targets("eval")) == (set(range(1, 93)), set(range(93, 103)))
+
+
+def test_the_position_carries_on_while_the_source_stays_the_same(folder):
+    (folder / "a.txt").write_text("a" * 500)
+    (folder / "b.txt").write_text("b" * 500)
+    stages = [
+        {},
+        {"data": {"batch_size": 2}},
+        {"data": {"seq_len": 8}},
+        {"data": {"train": "b.txt"}},
+    ]
+    specs = specs_of(folder, stages, train="a.txt")
+    assert [(spec.first_step, spec.example_indices(spec.first_step)) for spec in specs] == [
+        (1, range(4)),
+        (4, range(12, 14)),
+        (7, range(9, 13)),
+        (10, range(4)),
+    ]
+
+
+def test_a_hugging_face_tokenizer_ends_documents_with_its_own_token(folder):
+    vocabulary = {"to": 0, "be": 1, "<stop>": 2}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "to"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.enable_truncation(1)
+    tokenizer.save("tokenizer.json")
+    (folder / "a.txt").write_text("be to be")
+    data = {"train": "a.txt", "tokenizer": "tokenizer.json"}
+    with pytest.raises(shoal.JobError, match=r"set data\.end_token"):
+        read(folder, [0], **data)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": {"content": "<stop>"}}))
+    assert read(folder, [0], **data)["inputs"] == [[1, 0, 1, 2]]
+
+
+def test_the_samples(folder):
+    source = read(folder, range(4), train="sample:python-stdlib", seq_len=2000)
+    assert b"import " in bytes(token for row in source["inputs"] for token in row if token != END)
+    random = read(folder, [5, 6, 5], train="sample:random-tokens", seq_len=2000)["inputs"]
+    assert random[0] == random[2] != random[1]
+    assert (np.min(random), np.max(random)) == (0, 256)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"", "there is nothing in it"),
+        ("a.txt", b"fine\ncaf\xe9\n", "a.txt, line 2: not UTF-8"),
+        ("a.txt", "text".encode("utf-16-le"), "holds NUL bytes"),
+        ("a.jsonl", b'{"text": "a"}', "reads plain text and .npy tokens"),
+        ("a.npy", b"not numpy", "not a readable .npy array"),
+        ("a.npy", np.zeros(9), "holds float64"),
+        ("a.npy", np.array([3, -100]), "token id -100"),
+        ("a.npy", np.zeros((2, 8), int), "rows of 8 tokens.* set data.seq_len to 7"),
+    ],
+)
+def test_a_bad_file_is_named_with_the_cause(folder, name, content, message):
+    np.save(name, content) if isinstance(content, np.ndarray) else (folder / name).write_bytes(
+        content
+    )
+    with pytest.raises(shoal.JobError, match=message):
+        specs_of(folder, train=name)
+
+
+def test_bytes_need_257_tokens(folder):
+    (folder / "a.txt").write_text("a")
+    with pytest.raises(shoal.JobError, match=r"257 tokens, but model\.vocab_size = 256"):
+        specs_of(folder, train="a.txt", model={"vocab_size": 256})

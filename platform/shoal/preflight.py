@@ -1,8 +1,10 @@
 """Checks all of a job that can be checked before a machine is reserved. Writes nothing."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from shoal.errors import JobError, ShoalError
@@ -28,6 +30,7 @@ class CheckedJob:
     weights: str | None
     specs: list[StageSpec]
     sources: dict[str, Source]  # by fingerprint
+    import_root: str  # the entry of `sys.path` that has the trainer
 
     def prepare_data(self) -> None:
         for fingerprint, source in self.sources.items():
@@ -54,7 +57,8 @@ def check_job(job: Job) -> CheckedJob:
             resolved = stage.model_copy(update={"objective": _dumped(config)["objective"]})
             specs.append(_spec(job, resolved, sources.fingerprints(stage.data), specs))
             trainer.stage(specs[-1], layout)
-    return CheckedJob(job, _dumped(configs[0])["model"], weights, specs, sources.by_fingerprint())
+    model = _dumped(configs[0])["model"]
+    return CheckedJob(job, model, weights, specs, sources.by_fingerprint(), _import_root(job))
 
 
 class _Sources:
@@ -109,6 +113,14 @@ def _check_schedule(index: int, stage: Stage) -> None:
             f"stages.{index}.optimizer.decay_steps = {optimizer.decay_steps} counts from the "
             f"stage's start; make it more than warmup_steps = {optimizer.warmup_steps}"
         )
+
+
+def _import_root(job: Job) -> str:
+    module = job.trainer.partition(":")[0]
+    if module == "__main__":
+        raise JobError(f"trainer = {job.trainer!r}: workers import it, so move it into a module")
+    file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
+    return str(file.parents[module.count(".") + (file.stem == "__init__")]) if file.name else ""
 
 
 def _dumped(config: Any) -> dict[str, Any]:

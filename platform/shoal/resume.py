@@ -1,17 +1,49 @@
-"""Whether a job may continue a run: it must not rewrite the steps that are already trained."""
+"""Where a launch starts. A job may continue a run if it rewrites no step that is trained."""
 
+import uuid
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from shoal.errors import JobError
+from shoal.errors import JobError, RunFailed
 from shoal.job.spec import StageSpec
 from shoal.preflight import CheckedJob
+from shoal.rundir import commits
+from shoal.rundir.directory import RunDirectory
 from shoal.tracking.events import Launched
+from shoal.tracking.history import History
+from shoal.tracking.store import stored_job
 
+_SCREEN_BYTES = 1 << 30  # of a checkpoint to checksum here; the hosts check all of it
 _DATA = ("seq_len", "batch_size", "shuffle", "limit")
 _FIXED_OPTIMIZER = ("name", "moment_dtype", "reset")
 Difference = tuple[str, Any, Any]  # key, before, now
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    checked: CheckedJob
+    run_id: str
+    checkpoints: tuple[int, ...]
+    notices: list[str]
+
+    def launched(self, number: int, tracking_uri: str) -> Launched:
+        checked, step = self.checked, max(self.checkpoints, default=0)
+        job = stored_job(checked.job, tracking_uri)
+        stages = [spec.model_dump(mode="json") for spec in checked.specs]
+        return Launched(number, self.run_id, job, checked.model, checked.weights, stages, step)
+
+
+def starting_point(checked: CheckedJob, history: History, directory: RunDirectory) -> StartingPoint:
+    checkpoints, notices = _sound_checkpoints(history, directory)
+    before, run_id = history.launch, uuid.uuid4().hex
+    if before and checkpoints:
+        checked, changes = continued(checked, before, checkpoints[-1])
+        notices += changes
+    # Before the first checkpoint nothing is at stake: another job is simply another run.
+    if before and (checkpoints or _is_same_job(checked, before)):
+        run_id = before.run_id
+    return StartingPoint(checked, run_id, checkpoints, notices)
 
 
 def continued(checked: CheckedJob, before: Launched, step: int) -> tuple[CheckedJob, list[str]]:
@@ -46,7 +78,21 @@ def continued(checked: CheckedJob, before: Launched, step: int) -> tuple[Checked
     return replace(checked, specs=specs), notes
 
 
-def is_same_job(checked: CheckedJob, before: Launched) -> bool:
+def _sound_checkpoints(
+    history: History, directory: RunDirectory
+) -> tuple[tuple[int, ...], list[str]]:
+    """Without the newest ones if they are visibly damaged, and a note for each of those."""
+    folder, notices = directory.checkpoints, []
+    steps = sorted({*commits.committed_steps(folder), *history.checkpoints})
+    while steps and (damage := commits.find_damage(folder / str(steps[-1]), limit=_SCREEN_BYTES)):
+        notices.append(f"skipping the damaged checkpoint {steps.pop()}: {damage}")
+    if notices and not steps:
+        remedy = "Nothing was changed. Restore one, or pass --fresh to start anew"
+        raise RunFailed("\n".join([f"every checkpoint in {folder} is damaged:", *notices, remedy]))
+    return tuple(steps), notices
+
+
+def _is_same_job(checked: CheckedJob, before: Launched) -> bool:
     def trained(stage: Mapping[str, Any]) -> Any:
         return _stage_identity(stage), stage["steps"], stage["optimizer"]
 

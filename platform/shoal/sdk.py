@@ -29,7 +29,7 @@ def run(job: JobOrPath, *, address: str | None = None, fresh: bool = False) -> "
     job = job if isinstance(job, Job) else load_job(job)
     launch = Launch(job, address, fresh)
     history = launch.run()
-    if launch.interrupted and history.state == "stopped":
+    if launch.signals.interrupted and history.state == "stopped":
         raise KeyboardInterrupt
     handle = Run(job.run_dir)
     if history.state == "failed":

@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import signal
+import socket
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -15,13 +16,14 @@ from unittest import mock
 import psutil
 import ray
 from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from shoal.control.pool import host_resources
 from shoal.errors import JobError
 from shoal.job.schema import Job
 
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+_CONNECT_S = 10
 _OBJECT_STORE_BYTES = 100 << 20  # only messages pass through Ray
 
 
@@ -40,15 +42,18 @@ def connected(job: Job, address: str | None) -> Iterator[dict[str, str]]:
 
 @contextmanager
 def _joined(address: str) -> Iterator[None]:
-    if address.startswith("ray://"):
-        raise JobError(f"address = {address!r}: use shoal submit with the dashboard's http address")
     try:
+        if "://" in address:
+            raise ValueError("shoal run takes the head's host:port")
+        host, _, port = address.rpartition(":")
+        if port.isdecimal():  # Ray itself would retry for minutes
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_S).close()
         _init(address=address)
-    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+    except (OSError, OverflowError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         ray.shutdown()
         raise JobError(
             f"address = {address!r}: cannot join that Ray cluster ({error}). "
-            "Run this on one of its nodes, or use shoal submit"
+            "Run this on one of its nodes, or use shoal submit with the dashboard's address"
         ) from None
     try:
         yield

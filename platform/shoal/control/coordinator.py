@@ -44,6 +44,7 @@ class Coordinator:
                 state, commands = decide(state, observation, time.monotonic())
                 for command in commands:
                     self._execute(command)
+        self._recorder.flush()
 
     def _observations(self) -> Iterator[signals.Observation]:
         yield from self._pool.observe(_TICK_S)

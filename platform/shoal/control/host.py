@@ -23,7 +23,7 @@ class WorkerSetup:
     import_root: str  # the folder in which the coordinator found the trainer
     environment: dict[str, str]
     logs: Path
-    log_prefix: str
+    launch: int
 
 
 class Host:
@@ -31,7 +31,8 @@ class Host:
 
     def __init__(self, setup: WorkerSetup, name: str) -> None:
         self._setup = setup
-        self._logs = (setup.logs / f"{setup.log_prefix}-{name}-{n}.log" for n in itertools.count(1))
+        prefix = f"launch-{setup.launch}-{name}"
+        self._logs = (setup.logs / f"{prefix}-worker-{n}.log" for n in itertools.count(1))
         self._reports: asyncio.Queue[Reported] = asyncio.Queue()
         self._worker: WorkerProcess | None = None
         self._spare: WorkerProcess | None = None
@@ -96,8 +97,7 @@ class Host:
 
     def _keep_spare(self) -> WorkerProcess:
         if not (self._spare and self._spare.alive):
-            setup, environment = self._setup, os.environ | self._setup.environment
-            path = [*environment.get("PYTHONPATH", "").split(os.pathsep), setup.import_root]
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, path))
-            self._spare = WorkerProcess(setup.trainer, environment, next(self._logs))
+            setup = self._setup
+            arguments = [setup.trainer, setup.import_root]
+            self._spare = WorkerProcess(arguments, os.environ | setup.environment, next(self._logs))
         return self._spare

@@ -15,9 +15,11 @@ from shoal.control.outage import Outage
 from shoal.control.rules import Rules
 from shoal.control.signals import Command, Observation
 from shoal.control.watchdog import Watchdog
+from shoal.job.schema import Slices
 from shoal.tracking import events
 
 SETTLE_S = 3.0  # slices that arrive together should cause one start, not one each
+PATIENCE_S = 10.0  # hosts take some seconds to answer even when Ray has room for them
 BLAME_S = 1.0  # an error may only be the echo of a peer's death, which is then heard within this
 MAX_BACKOFF_S = 60.0
 MAX_SKIPPED_STEPS = 5
@@ -35,7 +37,6 @@ class Fault:
 class Generation:
     number: int
     slices: tuple[int, ...]
-    restore_step: int
     last_step: int
     watchdog: Watchdog
     step: int  # the latest finished
@@ -55,7 +56,7 @@ class State:
 
     reserved: int = 0
     ready: tuple[int, ...] = ()
-    changed_at: float | None = None  # when a slice last arrived or left
+    changed_at: float = 0.0  # when a slice was last asked for, or arrived
     size_limit: int | None = None
     stopping: bool = False
 
@@ -113,15 +114,13 @@ class _Turn:
     def supervise(self, generation: Generation) -> None:
         """Watches a live generation, and winds it up when it should stop or change size."""
         state, watchdog = self.state, generation.watchdog
+        self._reserve(max(self._wanted(), len(generation.slices)))
         if generation.suspected:
             if self.now - generation.suspected.at >= BLAME_S:
                 self._recover(generation, generation.suspected)
         elif hang := watchdog.verdict(state.rules.cluster.hang_timeout_s, self.now):
             self._recover(generation, Fault("failure", hang, watchdog.progressed_at))
-        elif state.stopping or self._size(generation.restore_step) not in (
-            0,
-            len(generation.slices),
-        ):
+        elif state.stopping or self._size() not in (None, len(generation.slices)):
             idle = watchdog.phase in ("start", "connect", "restore", "compile")
             if idle and generation.step == state.committed_step:
                 self._wind_up(generation)  # there is nothing to save
@@ -131,41 +130,52 @@ class _Turn:
 
     def proceed(self) -> None:
         """With no live generation: ends the run, starts one, or waits."""
-        state, step = self.state, self.state.committed_step
-        if step >= state.rules.total_steps:
-            return self._end("finished")
-        if state.stopping:
-            return self._end("stopped")
-        if state.changed_at is None:
-            state.changed_at = self.now
-        last_step, allowed = state.rules.span_after(step)
-        if (size := self._size(step)) and self.now >= state.not_before:
-            slices, state.generations = state.ready[:size], state.generations + 1
-            watchdog = Watchdog.start(size * state.rules.cluster.hosts_per_slice, self.now)
-            state.generation = Generation(
-                state.generations, slices, step, last_step, watchdog, step
-            )
-            self.commands.append(signals.Launch(state.generations, slices, step, last_step))
-            self._enter("start")
-            self._show("starting")
-        elif len(state.ready) < allowed.min and self.now - state.changed_at >= 3 * SETTLE_S:
-            self._show("waiting", f"Ray has {len(state.ready)} of the {allowed.min} slices needed")
-        return None
-
-    def _size(self, step: int) -> int:
-        """Reserves for the steps after `step`. The slices to run them on; 0: not decided yet."""
         state = self.state
-        allowed = state.rules.span_after(step)[1]
-        wanted = max(allowed.min, min(allowed.max, state.size_limit or allowed.max))
-        if wanted != state.reserved and not (
-            state.generation and wanted < len(state.generation.slices)
-        ):
-            state.reserved, state.ready = wanted, state.ready[:wanted]
-            self.commands.append(signals.Reserve(wanted))
-        if len(state.ready) >= wanted:
-            return wanted
-        settled = self.now - (state.changed_at or 0) >= SETTLE_S
-        return len(state.ready) if settled and len(state.ready) >= allowed.min else 0
+        if state.committed_step >= state.rules.total_steps:
+            self._end("finished")
+        elif state.stopping:
+            self._end("stopped")
+        else:
+            self._reserve(self._wanted())
+            size, have, need = self._size(), len(state.ready), self._allowed().min
+            if size and self.now >= state.not_before:
+                self._launch(state.ready[:size])
+            elif have < need and self.now - state.changed_at >= PATIENCE_S:
+                self._show("waiting", f"Ray has {have} of the {need} slices needed")
+            else:
+                self._show("starting")
+
+    def _allowed(self) -> Slices:
+        # A generation ends where the allowed size changes, so any of its steps would do.
+        return self.state.rules.span_after(self.state.committed_step)[1]
+
+    def _wanted(self) -> int:
+        allowed = self._allowed()
+        return max(allowed.min, min(allowed.max, self.state.size_limit or allowed.max))
+
+    def _size(self) -> int | None:
+        """The number of slices to run on, unless it is too early to say."""
+        have = len(self.state.ready)
+        if have >= self._wanted():
+            return self._wanted()
+        settled = self.now - self.state.changed_at >= SETTLE_S
+        return have if settled and have >= self._allowed().min else None
+
+    def _reserve(self, slices: int) -> None:
+        state = self.state
+        if slices != state.reserved:
+            state.reserved, state.ready, state.changed_at = slices, state.ready[:slices], self.now
+            self.commands.append(signals.Reserve(slices))
+
+    def _launch(self, slices: tuple[int, ...]) -> None:
+        state, step = self.state, self.state.committed_step
+        last_step = state.rules.span_after(step)[0]
+        watchdog = Watchdog.start(len(slices) * state.rules.cluster.hosts_per_slice, self.now)
+        state.generations += 1
+        state.generation = Generation(state.generations, slices, last_step, watchdog, step)
+        self.commands.append(signals.Launch(state.generations, slices, step, last_step))
+        self._enter("start")
+        self._show("starting")
 
     def _hear(self, generation: Generation, rank: int, report: messages.Report) -> None:
         watchdog = generation.watchdog.hear(rank, report, self.now)
@@ -224,9 +234,9 @@ class _Turn:
         self._kill()
         if self.state.stopping or generation.step == generation.last_step:
             return
-        size = self._size(generation.step)
-        if size not in (0, len(generation.slices)):
-            cause = f"the run goes from {len(generation.slices)} slices to {size}"
+        size = len(generation.slices)
+        if generation.interrupted or self._size() not in (None, size):
+            cause = f"the run changed size from {size} slices to {self._size() or size}"
             self._open_outage("resize", cause, generation.step, self.now)
         else:
             cause = "a worker got notice of preemption"

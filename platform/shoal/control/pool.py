@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import ray
 from ray.exceptions import RayError
@@ -62,6 +62,15 @@ class SlicePool:
         self._news: list[Observation] = []
         self._wanted = self._false_starts = 0
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._wanted = 0
+        hosts = [host for held in self._slices.values() for host in held.hosts if host.node]
+        self._ask({host: host.actor.close.remote() for host in hosts})
+        self.reserve(0)
+
     def reserve(self, count: int) -> None:
         """Gives up the slices that were last to arrive, if there are too many."""
         self._wanted = count
@@ -115,12 +124,6 @@ class SlicePool:
     def kill(self) -> None:
         self._ask({host: host.actor.kill.remote() for host in self._held(self._working)})
         self._working = []
-
-    def close(self) -> None:
-        self._wanted = 0
-        hosts = [host for held in self._slices.values() for host in held.hosts if host.node]
-        self._ask({host: host.actor.close.remote() for host in hosts})
-        self.reserve(0)
 
     def _request(self) -> None:
         number, resources = next(self._numbers), host_resources(self._cluster)

@@ -23,12 +23,12 @@ _BUSY_CPU_S, _BUSY_BYTES = 0.05, 1 << 16
 class WorkerProcess:
     """Starts as a spare. Make it on a thread that lives on: the worker dies with that thread."""
 
-    def __init__(self, trainer: str, environment: Mapping[str, str], log: Path) -> None:
+    def __init__(self, arguments: list[str], environment: Mapping[str, str], log: Path) -> None:
         reports, theirs = os.pipe()
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("w") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "shoal.worker", str(theirs), trainer],
+                [sys.executable, "-P", "-u", "-m", "shoal.worker", str(theirs), *arguments],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -46,7 +46,7 @@ class WorkerProcess:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def assign(self, assignment: Assignment, deliver: Callable[[Report], None]) -> None:
+    def assign(self, assignment: Assignment, deliver: Callable[[Report], object]) -> None:
         def converse() -> None:
             assert self._process.stdin
             with suppress(BrokenPipeError, ValueError):  # it died, as the next lines will say
@@ -70,10 +70,9 @@ class WorkerProcess:
             suspended = process.status() == psutil.STATUS_STOPPED
         except (psutil.Error, OSError):
             return Vitals(busy=False, suspended=False)
-        cpu_s, moved = (self._usage[i] - before[i] for i in range(2))
-        return Vitals(
-            cpu_s > _BUSY_CPU_S * interval_s or moved > _BUSY_BYTES * interval_s, suspended
-        )
+        cpu_s, moved = self._usage[0] - before[0], self._usage[1] - before[1]
+        busy = cpu_s > _BUSY_CPU_S * interval_s or moved > _BUSY_BYTES * interval_s
+        return Vitals(busy, suspended)
 
     def interrupt(self) -> None:
         self._process.send_signal(signal.SIGTERM)

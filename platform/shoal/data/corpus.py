@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, Self
@@ -121,6 +122,8 @@ class Writer:
             self._ends.append(self._count)
 
     def __exit__(self, *_: object) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
         self._file.close()
         np.save(self._folder / _ENDS, np.array(self._ends[1:], np.int64))
         manifest = {"format": FORMAT, "dtype": self._dtype, "row_length": self._row_length}

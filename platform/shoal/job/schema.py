@@ -257,7 +257,7 @@ class Job(Section):
 
 def _heritage(job: dict[str, Any]) -> dict[str, Any]:
     shared = ("trainable_parameters_mask", "optimizer", "objective", "data", "mesh", "memory")
-    heritage = {"optimizer": {}} | {key: job[key] for key in shared if key in job}
+    heritage: dict[str, Any] = {"optimizer": {}} | {key: job[key] for key in shared if key in job}
     if isinstance(cluster := job.get("cluster"), dict) and "slices" in cluster:
         heritage["cluster"] = {"slices": cluster["slices"]}
     return heritage

@@ -14,13 +14,11 @@ def merged(base: Any, over: Any) -> Any:
 
 def beyond(base: dict[str, Any], whole: dict[str, Any]) -> dict[str, Any]:
     """The least that gives `whole` when merged into `base`."""
-    differing = {key: value for key, value in whole.items() if (key, value) not in base.items()}
-    nested = {key for key in differing if type(base.get(key)) is type(whole[key]) is dict}
-    return {
-        k: rest
-        for k, v in differing.items()
-        if (rest := beyond(base[k], v) if k in nested else v) != {}
-    }
+    rest = {key: value for key, value in whole.items() if (key, value) not in base.items()}
+    for key, value in list(rest.items()):
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            rest[key] = beyond(base[key], value)
+    return {key: value for key, value in rest.items() if value != {}}
 
 
 def with_value(tree: Any, dotted_key: str, value: Any) -> Any:

@@ -63,7 +63,7 @@ class AdamW:
     def _clipped(self, gradients: Arrays) -> Arrays:
         if (limit := self._settings.clip_norm) is None:
             return gradients
-        clipped = {}
+        clipped: Arrays = {}
         for group in sorted({part.clip_group for part in self._trained}):
             members = {p.name: gradients[p.name] for p in self._trained if p.clip_group == group}
             clipped |= optax.tree.scale(limit / jnp.maximum(norm(members), limit), members)

@@ -49,13 +49,13 @@ def prune(checkpoints: Path, kept: Collection[int]) -> None:
 
 
 def find_damage(
-    folder: Path, share: int = 0, shares: int = 1, read_limit: float = float("inf")
+    folder: Path, share: int = 0, shares: int = 1, limit: float = float("inf")
 ) -> str | None:
-    """Checks one of `shares` parts of a checkpoint. Past `read_limit` bytes, only files' sizes."""
+    """Checks one of `shares` parts of a checkpoint. Past `limit` bytes, only files' sizes."""
     try:
         for path, size, checksum in _listed_files(folder, share, shares):
-            read_limit -= size
-            if path.stat().st_size != size or (read_limit >= 0 and _checksum(path) != checksum):
+            limit -= size
+            if path.stat().st_size != size or (limit >= 0 and _checksum(path) != checksum):
                 return f"{path.relative_to(folder)} is not as it was written"
     except FileNotFoundError as error:
         return f"{Path(error.filename).relative_to(folder)} is missing"

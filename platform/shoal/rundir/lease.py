@@ -7,6 +7,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -67,8 +68,8 @@ def is_held(folder: Path, number: int) -> bool:
     return not _is_local(holder) or _born(holder["pid"]) == holder["born"]
 
 
-def await_vacancy(folder: Path) -> int:
-    """The number of the next lease. Refuses if the run has a live coordinator.
+def await_vacancy(folder: Path, is_leaving: Callable[[], bool] = lambda: False) -> int:
+    """The number of the next lease. Refuses if the run has a live coordinator that is staying.
 
     Whether one on another machine lives shows only in time: its lease is renewed or it expires.
     """
@@ -76,9 +77,8 @@ def await_vacancy(folder: Path) -> int:
     first_seen = _renewed(folder, number)
     while is_held(folder, number):
         holder = records.read(_path(folder, number)) or {}
-        if not holder.get("released") and (
-            _is_local(holder) or _renewed(folder, number) != first_seen
-        ):
+        lives = _is_local(holder) or _renewed(folder, number) != first_seen
+        if lives and not is_leaving() and is_held(folder, number):
             raise _refusal(folder, number)
         time.sleep(0.2)
     return number + 1

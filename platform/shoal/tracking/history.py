@@ -33,7 +33,8 @@ class History:
             case events.Launched() as launch:
                 self.launch, self.state, self.detail, self.hosts = launch, "starting", "", []
                 self.step = launch.restore_step
-                self.checkpoints = [step for step in self.checkpoints if step <= self.step]
+                earlier = [step for step in self.checkpoints if step < self.step]
+                self.checkpoints = [*earlier, self.step] if self.step else []
             case events.StateChanged(state, detail):
                 self.state, self.detail = state, detail
             case events.HostsAssigned(hosts):
@@ -48,6 +49,9 @@ class History:
                 self.checkpoints = kept
             case events.Incident(number) as incident:
                 self.incidents[number - 1 :] = [incident]
+
+    def has_ended(self, launch: int) -> bool:
+        return bool(self.launch and self.launch.launch == launch and self.state in events.ENDED)
 
     @property
     def total_steps(self) -> int:

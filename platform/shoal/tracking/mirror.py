@@ -7,20 +7,21 @@ import traceback
 from contextlib import redirect_stdout, suppress
 
 from shoal.rundir.directory import RunDirectory
+from shoal.rundir.lease import latest_number
 from shoal.tracking.journal import read_journal
 from shoal.tracking.store import without_credentials
 
 _SEND_EVERY_S = 2.0
 
 
-def main(directory: RunDirectory, uri: str) -> int:
+def main(directory: RunDirectory, launch: int, uri: str) -> int:
     os.nice(10)
     from shoal.tracking.mlflow_runs import MlflowRuns
 
     closed = threading.Event()
-    threading.Thread(target=lambda: (sys.stdin.read(), closed.set()), daemon=True).start()
+    threading.Thread(target=_set_at_end_of_input, args=[closed], daemon=True).start()
     runs, read, warned = MlflowRuns(uri), 0, False
-    while True:
+    while latest_number(directory.lease) == launch:  # else the next launch has its own mirror
         last_round = closed.is_set()
         for entry in read_journal(directory.journal, read):
             runs.absorb(entry)
@@ -42,6 +43,12 @@ def main(directory: RunDirectory, uri: str) -> int:
                 return 0
             warned = False
         closed.wait(_SEND_EVERY_S)
+    return 0
+
+
+def _set_at_end_of_input(closed: threading.Event) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    closed.set()
 
 
 def _warn(uri: str, error: Exception) -> None:
@@ -52,4 +59,4 @@ def _warn(uri: str, error: Exception) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(RunDirectory(sys.argv[1]), os.environ["MLFLOW_TRACKING_URI"]))
+    sys.exit(main(RunDirectory(sys.argv[1]), int(sys.argv[2]), os.environ["MLFLOW_TRACKING_URI"]))

@@ -7,7 +7,7 @@ and since a point's time comes from the journal, sending it again changes nothin
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +43,13 @@ class MlflowRuns:
         self._client: MlflowClient | None = None
         self._forget()
 
+    def _forget(self) -> None:
+        self._runs: dict[str | None, _Remote] = {}  # by stage; None is the parent
+        self._launches: list[events.Launched] = []  # not yet described to MLflow
+        self._started: dict[str, events.StageStarted] = {}
+        self._points: list[tuple[int, str | None, Metric]] = []
+        self._highest: dict[str, int] = defaultdict(lambda: -1)
+
     def absorb(self, entry: Entry) -> None:
         match entry.event:
             case events.Launched() as launch:
@@ -67,7 +74,8 @@ class MlflowRuns:
             return
         status = _STATUS.get(history.state, "KILLED" if abandoned else "RUNNING")
         try:
-            self._send_runs(launch)
+            with self._sole_access():
+                self._send_runs(launch)
             self._send_points()
             for spec in launch.stages:
                 if run := self._runs.get(spec["name"]):
@@ -77,13 +85,6 @@ class MlflowRuns:
         except Exception:
             self._runs = {}  # a call that failed may still have taken effect
             raise
-
-    def _forget(self) -> None:
-        self._runs: dict[str | None, _Remote] = {}  # by stage; None is the parent
-        self._launches: list[events.Launched] = []  # not yet described to MLflow
-        self._started: dict[str, events.StageStarted] = {}
-        self._points: list[tuple[int, str | None, Metric]] = []
-        self._highest: dict[str, int] = defaultdict(lambda: -1)
 
     def _queue(
         self, entry: Entry, step: int, stage: str | None, values: Mapping[str, float]
@@ -131,19 +132,22 @@ class MlflowRuns:
         self._tell(parent, incidents | goodput | {_SENT: str(max(sent, self._latest.number))})
         self._points = []
 
-    def _find_runs(self, launch: events.Launched) -> None:
-        name, database = launch.job["tracking"]["experiment"], local_database(self._uri)
-        if database:
+    def _sole_access(self) -> AbstractContextManager[object]:
+        """Two processes that open a new SQLite store at once would both migrate it."""
+        if database := local_database(self._uri):
             database.parent.mkdir(parents=True, exist_ok=True)
-        # Two runs that create one SQLite store at once would both migrate it.
-        with FileLock(f"{database}.lock") if database else nullcontext():
-            self._client = self._client or MlflowClient(self._uri)
+            return FileLock(f"{database}.lock")
+        return nullcontext()
+
+    def _find_runs(self, launch: events.Launched) -> None:
+        self._client = self._client or MlflowClient(self._uri)
+        name, database = launch.job["tracking"]["experiment"], local_database(self._uri)
+        if found := self._mlflow.get_experiment_by_name(name):
+            self._experiment = found.experiment_id
+        else:
             # MLflow's own default puts artifacts under whatever directory is current.
             artifacts = str(database.with_name("mlflow-artifacts")) if database else None
-            found = self._mlflow.get_experiment_by_name(name)
-            self._experiment = (
-                found.experiment_id if found else self._mlflow.create_experiment(name, artifacts)
-            )
+            self._experiment = self._mlflow.create_experiment(name, artifacts)
         for run in self._mlflow.search_runs(
             [self._experiment], f"tags.`{_ID}` = '{launch.run_id}'"
         ):

@@ -23,7 +23,7 @@ def tracking(
     directory.logs.mkdir(exist_ok=True)
     with (directory.logs / f"launch-{launch}-mlflow.log").open("w") as log:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "shoal.tracking.mirror", directory.root],
+            [sys.executable, "-P", "-m", "shoal.tracking.mirror", directory.root, str(launch)],
             stdin=subprocess.PIPE,  # its end tells the mirror to finish
             stdout=subprocess.PIPE,
             stderr=log,

@@ -1,6 +1,6 @@
 """Does its imports, waits as a spare until an assignment arrives, and then trains.
 
-python -m shoal.worker REPORT_FD TRAINER
+python -m shoal.worker REPORT_FD TRAINER IMPORT_ROOT
 """
 
 import ctypes
@@ -15,10 +15,11 @@ from shoal.worker.channel import Channel
 _PR_SET_PDEATHSIG = 1
 
 
-def main(report_fd: int, trainer_name: str) -> None:
+def main(report_fd: int, trainer_name: str, import_root: str) -> None:
     if sys.platform == "linux":  # this works even on a process that is stuck or suspended
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     faulthandler.enable()
+    sys.path.append(import_root)
     channel = Channel(os.fdopen(report_fd, "w"))
     orphan_watch = threading.Thread(target=_exit_when_input_closes)
     with channel.reporting_errors():
@@ -41,4 +42,4 @@ def _exit_when_input_closes() -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(int(sys.argv[1]), sys.argv[2], sys.argv[3])

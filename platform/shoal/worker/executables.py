@@ -45,9 +45,9 @@ def _load_everywhere(path: Path, mesh: jax.sharding.Mesh) -> Compiled | None:
     content = _read(path)
     if not all(exchange(content is not None)) or content is None:
         return None
-    return serialize_executable.deserialize_and_load(
-        *pickle.loads(content), execution_devices=list(mesh.devices.flat)
-    )
+    serialized, inputs, outputs = pickle.loads(content)
+    devices = list(mesh.devices.flat)
+    return serialize_executable.deserialize_and_load(serialized, inputs, outputs, None, devices)
 
 
 def _read(path: Path) -> bytes | None:

@@ -10,7 +10,7 @@ from shoal.layout import Layout
 from shoal.messages import Assignment
 from shoal.rundir.directory import RunDirectory
 from shoal.tracking.events import Measured, StageStarted
-from shoal.trainer import Trainer, build_trainer
+from shoal.trainer import Carry, Model, Trainer, build_trainer
 from shoal.worker import distributed
 from shoal.worker.channel import Channel
 from shoal.worker.checkpoints import Checkpoints
@@ -33,6 +33,8 @@ class _Generation:
         self._executables = Executables(directory.executables, assignment.launch_token)
         self._shapes = jax.eval_shape(lambda: trainer.init(jax.random.key(0)))
         self._step = assignment.restore_step
+        self._model: Model = {}
+        self._carry: Carry = {}
 
     def run(self) -> None:
         self._channel.enter("restore", self._step)

@@ -94,7 +94,7 @@ class Programs:
     ) -> Compiled:
         # On CPU, optimising a program that runs once takes far longer than it saves.
         runs_once = name in ("init", "begin", "finish") and jax.default_backend() == "cpu"
-        options = {"xla_backend_optimization_level": 0} if runs_once else None
+        options: Any = {"xla_backend_optimization_level": 0} if runs_once else None
 
         def build() -> Compiled:
             jitted = jax.jit(function, out_shardings=shardings(outputs), donate_argnums=donated)

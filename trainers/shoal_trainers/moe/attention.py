@@ -45,7 +45,7 @@ class LatentAttention(nnx.Module):
         readings, index = {}, None
         if self.indexer and (context.sparse or context.wanted & {"indexer", "recall"}):
             index = self.indexer(x, query_latent, rotation)
-        if context.sparse or "recall" in context.wanted:
+        if index and (context.sparse or "recall" in context.wanted):
             choose = on_each_device(partial(kernels.choose_keys, topk=c.indexer_topk))
             chosen = readings["chosen"] = choose(index, context.segments)
         if "recall" in context.wanted:

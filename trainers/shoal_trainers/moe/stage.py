@@ -34,7 +34,7 @@ class MoeStage(GradientStage):
         trained = _trained_parameters(spec, config, abstract)
         super().__init__(spec, layout, trained, config.objective.loss_weights)
         self._config, self._objective, self._assemble = config.model, config.objective, assemble
-        self._layers_trained = {
+        self._layers_trained: dict[str, Any] = {
             part.path: part.chosen.reshape(len(part.chosen), -1).any(1)
             for part in trained
             if part.chosen.ndim
@@ -133,7 +133,7 @@ def _trained_parameters(spec: StageSpec, config: MoeConfig, abstract: Model) -> 
 
 def _reached_by_losses(config: MoeConfig) -> Callable[[str], bool]:
     losses = config.objective.loss_weights
-    last_routed = max(np.flatnonzero(config.model.routed_layers), default=-1)
+    last_routed = int(max(np.flatnonzero(config.model.routed_layers), default=-1))
 
     def reached(name: str) -> bool:
         if ".indexer." in name:

@@ -34,7 +34,7 @@ def dense_attention(
         visible = _visible(segments, t)
         probabilities = _softmax(_dot("hd,hsd->hs", q, k), visible)
         output = jnp.einsum("hs,hsd->hd", probabilities.astype(v.dtype), v)
-        return output, asked and _divergence(probabilities, _scores(*asked, index_keys), visible)
+        return output, asked and _divergence(probabilities, _scores(asked, index_keys), visible)
 
     asked, index_keys = _sides(index)
     row = (k.swapaxes(1, 2), v.swapaxes(1, 2), segments, index_keys)
@@ -51,7 +51,7 @@ def sparse_attention(
         latents, index_keys = jax.tree.map(lambda x: jnp.take(x, chosen, 0, mode="clip"), row)
         probabilities = _softmax(_dot("hd,sd->hs", q, latents), present)
         output = jnp.einsum("hs,sd->hd", probabilities.astype(q.dtype), latents)
-        return output, asked and _divergence(probabilities, _scores(*asked, index_keys), present)
+        return output, asked and _divergence(probabilities, _scores(asked, index_keys), present)
 
     asked, index_keys = _sides(index)
     return _map_queries(query, (latents, index_keys), (q, chosen, asked), _SPARSE_CHUNK)
@@ -62,7 +62,7 @@ def choose_keys(index: Index, segments: jax.Array, topk: int) -> jax.Array:
 
     def query(row: Any, t: jax.Array, asked: Any) -> jax.Array:
         segments, index_keys = row
-        scores = _scores(*asked, index_keys)
+        scores = _scores(asked, index_keys)
         # top_k ranks 0.0 above -0.0, but they are a tie, which goes to the lower position.
         scores = jnp.where(scores == 0, 0.0, scores)
         scores = jnp.where(_visible(segments, t), scores, -jnp.inf)
@@ -112,7 +112,8 @@ def _visible(segments: jax.Array, t: jax.Array) -> jax.Array:
     return (jnp.arange(len(segments)) <= t) & (segments == segments[t])
 
 
-def _scores(queries: jax.Array, weights: jax.Array, keys: jax.Array) -> jax.Array:
+def _scores(asked: tuple[jax.Array, jax.Array], keys: jax.Array) -> jax.Array:
+    queries, weights = asked
     return jnp.sum(weights[:, None] * jax.nn.relu(_dot("jd,sd->js", queries, keys)), 0)
 
 

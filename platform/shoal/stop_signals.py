@@ -1,0 +1,34 @@
+"""Turns Ctrl-C, SIGTERM and a closed terminal into a request to save and stop."""
+
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+
+class StopSignals:
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self.stop = threading.Event()
+        self.interrupted = False  # by Ctrl-C
+        self._say = say
+        self._replaced: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not under_nohup)):
+                self._replaced[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._replaced.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    def _handle(self, number: int, _: object) -> None:
+        if number == signal.SIGINT and self.interrupted:
+            raise KeyboardInterrupt
+        self.interrupted |= number == signal.SIGINT
+        self.stop.set()
+        # From a thread, since the signal may have come in the middle of other output.
+        text = "Saving, then stopping. A second Ctrl-C stops without saving."
+        threading.Thread(target=self._say, args=[text]).start()

@@ -1,6 +1,3 @@
-import tempfile
-from pathlib import Path
-
 import pytest
 
 from support.jobs import toy_job
@@ -10,10 +7,8 @@ from support.processes import RayCluster, Running, metrics_of, training_values
 @pytest.fixture(scope="session")
 def cluster():
     """One `ray start` head for all the tests that need no cluster of their own."""
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
-        started = RayCluster(Path(home), cpus=2)
+    with RayCluster(cpus=2) as started:
         yield started
-        started.close()
 
 
 @pytest.fixture(scope="session")

@@ -41,7 +41,11 @@ def test_deepseek_v32_and_its_memory_by_stage_in_mlflow(tmp_path, cluster):
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("case", "overrides"),
-    [("deepseek-v32", TWO_HOSTS), ("deepseek-v32", "data.microbatch_size=2"), ("kimi-k2", "")],
+    [
+        ("deepseek-v32", TWO_HOSTS),
+        ("deepseek-v32", "data.microbatch_size=2"),
+        ("deepseek-v32-mixed", ""),
+    ],
 )
 def test_other_layouts_and_models(tmp_path, cluster, case, overrides):
     conform(case, tmp_path / "run", overrides, cluster.env)

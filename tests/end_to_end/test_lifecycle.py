@@ -20,6 +20,7 @@ from support.processes import (
     end_family,
     free_port,
     metrics_of,
+    runs_on,
     shoal_command,
     until,
 )
@@ -115,18 +116,15 @@ def test_resizing_and_notice_of_preemption_lose_no_step(tmp_path, cluster):
         checkpoint={"every_steps": 10**6},
     )
 
-    def running_on(hosts):
-        return lambda now: now["state"] == "running" and len(now["hosts"]) == hosts
-
     with Running(job, env=cluster.env) as running:
-        running.until(running_on(2))
+        running.until(runs_on(2))
         assert shoal_command("resize", job.run_dir, 3, check=False).returncode == 2
         shoal_command("resize", job.run_dir, 1)
-        running.until(running_on(1))
+        running.until(runs_on(1))
         running.run.resize(2)
-        before = running.until(running_on(2))
+        before = running.until(runs_on(2))
         os.kill(before["hosts"][1]["pid"], signal.SIGTERM)
-        running.until(lambda now: running_on(2)(now) and now["hosts"] != before["hosts"])
+        running.until(lambda now: runs_on(2)(now) and now["hosts"] != before["hosts"])
         assert running.run.stop()["state"] == "stopped"
         incidents = running.ends_with(75)["incidents"]
     assert [incident["category"] for incident in incidents[-3:]] == [

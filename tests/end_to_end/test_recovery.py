@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shutil
@@ -8,7 +9,16 @@ import pytest
 
 from support.jobs import DENSE, WARMUP, moe_job, toy_job
 from support.mlflow_store import Tracked
-from support.processes import Running, metrics_of, shoal_command, training_values, until
+from support.processes import (
+    RayCluster,
+    Running,
+    end_family,
+    metrics_of,
+    runs_on,
+    shoal_command,
+    training_values,
+    until,
+)
 from support.trainers import gate
 
 
@@ -116,6 +126,7 @@ def test_the_moe_stops_on_two_hosts_and_resumes_on_one(tmp_path, cluster):
             running.ends_with(0)
         following.append(training_values(metrics_of(job))[step])
         assert following[-1].pop("devices") == 2 * slices
+        assert following[-1].pop("stage") == "sparse"
     assert following[1] == pytest.approx(following[0], rel=1e-4)
     assert [point[0] for point in Tracked(job).points("loss")] == list(range(1, step + 2))
 
@@ -139,6 +150,30 @@ def test_a_killed_coordinator_leaves_no_worker_and_is_replaced_at_once(
     losses = [row["loss"] for row in toy_reference]
     assert [row["loss"] for row in metrics_of(job)] == pytest.approx(losses, rel=1e-4)
     assert [step for step, _ in Tracked(job).points("loss")] == list(range(1, 21))
+
+
+@pytest.mark.long
+def test_a_run_shrinks_when_a_node_dies_and_grows_when_one_arrives(tmp_path):
+    endless = [{"name": "only", "steps": 1_000_000}]
+    job = toy_job(tmp_path, stages=endless, cluster={"slices": {"min": 1, "max": 2}})
+    with RayCluster(cpus=1) as cluster:
+        node = cluster.add_node()
+        with Running(job, env=cluster.env) as running:
+            running.until(lambda now: runs_on(2)(now) and now["committed_step"] > 0)
+            end_family(node)
+            running.until(runs_on(1))
+            cluster.add_node()
+            running.until(runs_on(2))
+            running.run.stop()
+            *_, loss, growth = running.ends_with(75)["incidents"]
+    assert (loss["category"], growth["category"], growth["steps_lost"]) == (
+        "preemption",
+        "resize",
+        0,
+    )
+    rows = metrics_of(job)
+    assert [row["step"] for row in rows] == list(range(1, len(rows) + 1))
+    assert [size for size, _ in itertools.groupby(row["devices"] for row in rows)][-3:] == [2, 1, 2]
 
 
 @pytest.mark.long

@@ -34,12 +34,12 @@ def edit_config(folder, drop=(), **changes):
     (folder / "config.json").write_text(json.dumps({k: config[k] for k in config if k not in drop}))
 
 
-@pytest.mark.parametrize("case", ["deepseek-v32", "kimi-k2"])
+@pytest.mark.parametrize("case", sorted(folder.name for folder in CONFORMANCE.iterdir()))
 def test_logits_equal_pytorchs(tmp_path, case):
-    programs = programs_of(case_job(tmp_path, case))[-1]
-    model, batch = programs.initial_model(), programs.stage.examples("train", np.arange(16))
+    programs = programs_of(case_job(tmp_path, case, data__batch_size=2))[-1]
+    model, batch = programs.initial_model(), programs.stage.examples("train", np.arange(2))
     got = call(programs, lambda m, b: programs.stage.forward(m, b, {"lm"})["logits"], model, batch)
-    np.testing.assert_allclose(got[:2], np.load(CONFORMANCE / case / "logits.npy"), atol=1e-4)
+    np.testing.assert_allclose(got, np.load(CONFORMANCE / case / "logits.npy"), atol=1e-4)
 
 
 def test_the_dense_reference_gives_pytorchs_logits_too(tmp_path):

@@ -3,9 +3,11 @@
 import json
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -67,6 +69,10 @@ def training_values(rows):
     return [{k: v for k, v in row.items() if not k.startswith(machine)} for row in rows]
 
 
+def runs_on(hosts):
+    return lambda status: status["state"] == "running" and len(status["hosts"]) == hosts
+
+
 class Running:
     """`shoal run` in the background."""
 
@@ -114,7 +120,8 @@ class Running:
 
 
 class RayCluster:
-    def __init__(self, home, cpus):
+    def __init__(self, cpus):
+        home = Path(tempfile.mkdtemp(dir="/tmp"))  # short, for the sake of Ray's sockets
         (home / "ray_bootstrap_config.yaml").write_text("{}")  # or it asks metadata servers
         self._home, self._nodes = home, []
         port, dashboard = free_port(), free_port()
@@ -149,7 +156,11 @@ class RayCluster:
         assert node.poll() is None, log.read_text()
         return node
 
-    def close(self):
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
         for node in self._nodes:
             if node.poll() is None:
                 end_family(node)
+        shutil.rmtree(self._home, ignore_errors=True)

@@ -78,6 +78,7 @@ def _private(job: Job) -> Iterator[None]:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",
             ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # loopback, and no public DNS look-up
         }
         started: set[psutil.Process] = set()

@@ -15,7 +15,7 @@ _SEND_EVERY_S = 2.0
 
 
 def main(directory: RunDirectory, launch: int, uri: str) -> int:
-    os.nice(10)
+    os.nice(19)  # below Ray's workers, which run at 15
     from shoal.tracking.mlflow_runs import MlflowRuns
 
     closed = threading.Event()

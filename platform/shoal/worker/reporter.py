@@ -29,7 +29,7 @@ class StepReporter:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._thread.shutdown(wait=False)  # after an error, a step under way may never end
 
     def add(self, step: int, metrics: Metrics, started_at: float, with_memory: bool) -> None:
         report = self._thread.submit(self._report, step, metrics, started_at, with_memory)

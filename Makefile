@@ -17,7 +17,7 @@ $(READY): pyproject.toml constraints.txt
 	@touch $@
 
 run: $(READY)
-	@PATH="$(abspath $(BIN)):$$PATH" shoal run configs/quickstart.yaml $(ARGS)
+	@$(BIN)/shoal run configs/quickstart.yaml $(ARGS)
 
 ui: $(READY)
 	@$(BIN)/shoal ui

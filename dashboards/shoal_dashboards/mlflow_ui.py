@@ -13,8 +13,8 @@ from shoal.sdk import Run
 from shoal.tracking.store import LOCAL_NAME, NO_TELEMETRY, local_database
 
 _HOST = "127.0.0.1"
-# MLflow's job runner is several more processes, and only its generative-AI features use it.
-_NO_JOB_RUNNER = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+# Only MLflow's generative-AI features use these: more processes, and a catalogue on the internet.
+_TRAINING_ONLY = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
 
 
 def serve(place: Path, port: int) -> NoReturn:
@@ -23,7 +23,8 @@ def serve(place: Path, port: int) -> NoReturn:
     with socket.socket() as probe:
         if probe.connect_ex((_HOST, port)) == 0:
             raise JobError(f"--port {port} is in use; choose another")
-    print(f"MLflow will be at http://{_HOST}:{port} in a moment. Ctrl-C ends it.", flush=True)
+    os.environ.update(_TRAINING_ONLY | dict(os.environ) | NO_TELEMETRY)
+    print(f"In a moment, open http://{_HOST}:{port}/{_runs_page(database)}", flush=True)
     options = {
         "backend-store-uri": f"{SQLITE}{database}",
         "artifacts-destination": database.with_name("mlflow-artifacts"),
@@ -39,7 +40,18 @@ def serve(place: Path, port: int) -> NoReturn:
         "server",
         *(f"--{k}={v}" for k, v in options.items()),
     ]
-    os.execve(sys.executable, command, _NO_JOB_RUNNER | dict(os.environ) | NO_TELEMETRY)
+    os.execv(sys.executable, command)
+
+
+def _runs_page(database: Path) -> str:
+    """That of the latest run's experiment. MLflow's start page is about generative AI."""
+    from mlflow import MlflowClient
+
+    client = MlflowClient(f"{SQLITE}{database}")
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    latest = client.search_runs(experiments, max_results=1)
+    page = f"experiments/{latest[0].info.experiment_id}/runs" if latest else "experiments"
+    return f"#/{page}?workflowType=machine_learning"
 
 
 def _find_database(place: Path) -> Path:

@@ -1,17 +1,18 @@
 """The `shoal` command."""
 
+import io
 import json
 import math
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import shoal
-
-EXIT_STOPPED = 75
+from shoal.errors import EXIT_STOPPED
 
 app = typer.Typer(
     help="Elastic training for JAX on Ray. Exit codes: 0 finished, 1 failed, 2 bad input, "
@@ -135,6 +136,9 @@ def _exit_as(found: dict[str, Any]) -> None:
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names in an ASCII locale
     try:
         app(prog_name="shoal")
     except (shoal.ShoalError, OSError) as error:

@@ -1,5 +1,7 @@
 """The errors that users meet. Each carries a message meant to be shown without a traceback."""
 
+EXIT_STOPPED = 75  # not an error: the same command resumes
+
 
 class ShoalError(Exception):
     exit_code = 1

@@ -6,6 +6,7 @@ import shutil
 import sys
 
 from shoal import resume
+from shoal.control.address import checked_address
 from shoal.control.machine import State
 from shoal.control.rules import Rules
 from shoal.errors import JobError
@@ -26,7 +27,7 @@ _RAY_WORKING_DIRS = "/runtime_resources/working_dir_files/"
 
 class Launch:
     def __init__(self, job: Job, address: str | None, fresh: bool) -> None:
-        self._job, self._address, self._fresh = job, address, fresh
+        self._job, self._address, self._fresh = job, checked_address(address), fresh
         self._directory = RunDirectory(job.run_dir)
         self._uri = store.tracking_uri(job)
         self._console = Console()

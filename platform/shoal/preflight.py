@@ -41,7 +41,7 @@ class CheckedJob:
                 records.write(folder / "ready.json", True)
 
 
-def check_job(job: Job) -> CheckedJob:
+def check_job(job: Job, with_weights: bool = True) -> CheckedJob:
     # What needs no trainer goes first: importing one takes seconds.
     layouts = [Layout.of(stage, job.cluster, stage.cluster.slices.min) for stage in job.stages]
     for index, stage in enumerate(job.stages):
@@ -50,13 +50,15 @@ def check_job(job: Job) -> CheckedJob:
         kind = find_trainer(job.trainer)
         configs = [parse_config(kind, job, index) for index in range(len(job.stages))]
         trainer = kind(configs[0].model)
-        weights = trainer.weights_fingerprint() if isinstance(trainer, LoadsWeights) else None
         sources = _Sources(trainer)
         specs: list[StageSpec] = []
         for stage, config, layout in zip(job.stages, configs, layouts, strict=True):
             resolved = stage.model_copy(update={"objective": _dumped(config)["objective"]})
             specs.append(_spec(job, resolved, sources.fingerprints(stage.data), specs))
             trainer.stage(specs[-1], layout)
+        weights = None
+        if with_weights and isinstance(trainer, LoadsWeights):  # last: it may be a long download
+            weights = trainer.weights_fingerprint()
     model = _dumped(configs[0])["model"]
     return CheckedJob(job, model, weights, specs, sources.by_fingerprint(), _import_root(job))
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shoal.advice import advise
 from shoal.errors import JobError, RunFailed
 from shoal.job.spec import StageSpec
 from shoal.preflight import CheckedJob
@@ -43,6 +44,7 @@ def starting_point(checked: CheckedJob, history: History, directory: RunDirector
     # Before the first checkpoint nothing is at stake: another job is simply another run.
     if before and (checkpoints or _is_same_job(checked, before)):
         run_id = before.run_id
+    notices += advise(checked.specs, max(checkpoints, default=0))
     return StartingPoint(checked, run_id, checkpoints, notices)
 
 

@@ -5,12 +5,14 @@ import logging
 import os
 import shlex
 import sys
+import time
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+from unittest import mock
 
-from shoal.errors import JobError, MissingInput, RunFailed
+from shoal.errors import EXIT_STOPPED, JobError, MissingInput, RunFailed, ShoalError
 from shoal.job.loading import load_job
 from shoal.job.schema import Job
 from shoal.preflight import check_job
@@ -20,7 +22,7 @@ from shoal.tracking.history import History
 from shoal.tracking.store import without_credentials
 
 JOB_VARIABLE = "SHOAL_SUBMITTED_JOB"
-_EXIT_STOPPED = 75
+_OUTAGE_S = 60
 _SAVE_S = 600  # Ray's own allowance between SIGTERM and SIGKILL is 3 s
 
 
@@ -37,7 +39,7 @@ def submit(
     """
     job = job if isinstance(job, Job) else load_job(job)
     with suppress(MissingInput):  # the cluster may have it, and checks again
-        check_job(job)
+        check_job(job, with_weights=False)
     return SubmittedRun(job, address, fresh, working_dir)
 
 
@@ -52,10 +54,7 @@ class SubmittedRun(Run):
     def __init__(
         self, job: Job, address: str | None, fresh: bool, working_dir: str | os.PathLike[str] | None
     ) -> None:
-        from ray.job_submission import JobSubmissionClient
-
         super().__init__(job.run_dir)
-        self._address = address
         self._leases_before = self._leases()
         packed = base64.b64encode(zlib.compress(job.model_dump_json().encode())).decode()
         variables = {JOB_VARIABLE: packed, "RAY_JOB_STOP_WAIT_TIME_S": str(_SAVE_S)}
@@ -63,18 +62,23 @@ class SubmittedRun(Run):
             variables["MLFLOW_TRACKING_URI"] = uri
         shipped = {"working_dir": os.fspath(working_dir)} if working_dir else {}
         logging.getLogger("ray.dashboard").setLevel(logging.WARNING)
-        with self._reaching_ray():
-            self._client = JobSubmissionClient(address)
+        try:
+            self._client = _connect(address)
             self.job_id = self._client.submit_job(
                 entrypoint=_entrypoint(fresh),
                 runtime_env={"env_vars": variables} | shipped,
                 metadata={"shoal.name": job.name, "shoal.run_dir": job.run_dir},
             )
+        except Exception as error:  # Ray's client raises many kinds, some of them bare
+            reason = without_credentials(f"address = {address!r}: {_first_line(error)}")
+            raise JobError(
+                f"{reason}\nGive the address of Ray's dashboard, such as http://head:8265, "
+                "and its token in RAY_AUTH_TOKEN"
+            ) from None
 
     def logs(self) -> str:
         """The coordinator's console output so far."""
-        with self._reaching_ray():
-            return self._client.get_job_logs(self.job_id)
+        return self._ask(self._client.get_job_logs)
 
     @property
     def ended(self) -> bool:
@@ -86,7 +90,7 @@ class SubmittedRun(Run):
             return super().status()
         outcomes = {"PENDING": "starting", "SUCCEEDED": "finished", "STOPPED": "stopped"}
         state = outcomes.get(info.status, "failed" if info.status.is_terminal() else "starting")
-        if info.driver_exit_code == _EXIT_STOPPED:
+        if info.driver_exit_code == EXIT_STOPPED:
             state = "stopped"
         return History().status() | {"state": state, "detail": info.message or ""}
 
@@ -97,8 +101,7 @@ class SubmittedRun(Run):
         if self._has_launched():
             super().stop()
         elif not self.ended:
-            with self._reaching_ray():
-                self._client.stop_job(self.job_id)
+            self._ask(self._client.stop_job)
         self._until(lambda: self.ended, None)
         return self.status()
 
@@ -109,13 +112,12 @@ class SubmittedRun(Run):
             raise JobError(self.logs().rpartition("error: ")[2].strip())
         if status["state"] == "failed":
             raise self._failure(status["detail"])
-        if info.status == "FAILED" and info.driver_exit_code != _EXIT_STOPPED:
+        if info.status == "FAILED" and info.driver_exit_code != EXIT_STOPPED:
             raise RunFailed(f"Ray job {self.job_id} ended abruptly: {info.message}")
         return status
 
     def _info(self) -> Any:
-        with self._reaching_ray():
-            return self._client.get_job_info(self.job_id)
+        return self._ask(self._client.get_job_info)
 
     def _has_launched(self) -> bool:
         """Until then, the run directory tells of an earlier launch."""
@@ -125,16 +127,33 @@ class SubmittedRun(Run):
         holders = {path.name: records.read(path) for path in records.entries(self._directory.lease)}
         return {(name, h["pid"], h["born"]) for name, h in holders.items() if h}
 
-    @contextmanager
-    def _reaching_ray(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Ray's client raises many kinds, some of them bare
-            reason = str(error).strip().partition("\n")[0]
-            raise JobError(
-                without_credentials(f"address = {self._address!r}: {reason}\n")
-                + "Give the address of Ray's dashboard, such as http://head:8265, and its token"
-            ) from None
+    def _ask(self, call: Callable[[str], Any]) -> Any:
+        """Rides out a short loss of the connection."""
+        deadline = time.monotonic() + _OUTAGE_S
+        while True:
+            try:
+                return call(self.job_id)
+            except (OSError, RuntimeError) as error:
+                if time.monotonic() > deadline:
+                    raise ShoalError(
+                        f"Ray does not answer about job {self.job_id}, which may still be running: "
+                        + without_credentials(_first_line(error))
+                    ) from None
+                time.sleep(1)
+
+
+def _connect(address: str | None) -> Any:
+    from ray.job_submission import JobSubmissionClient
+
+    # Ray would let these win over an address that was given.
+    overruled = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS") if address else ()
+    environment = {name: value for name, value in os.environ.items() if name not in overruled}
+    with mock.patch.dict(os.environ, environment, clear=True):
+        return JobSubmissionClient(address)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _entrypoint(fresh: bool) -> str:

@@ -1,6 +1,8 @@
 import ipaddress
 import os
+import select
 import signal
+import socket
 import subprocess
 import sys
 import urllib.request
@@ -28,6 +30,15 @@ from support.processes import (
 ENDLESS = [{"name": "only", "steps": 1_000_000}]
 
 
+@pytest.fixture
+def unused_proxy():
+    """The variables for a web proxy that nothing may call."""
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        yield {"http_proxy": url, "https_proxy": url, "no_proxy": ""}
+        assert select.select([proxy], [], [], 0)[0] == []
+
+
 def addresses(processes):
     found = []
     for process in processes:
@@ -38,11 +49,16 @@ def addresses(processes):
     return {getattr(ip, "ipv4_mapped", None) or ip for ip in map(ipaddress.ip_address, found)}
 
 
-def test_a_private_cluster_stays_on_loopback_and_ctrl_c_saves_and_leaves_nothing(tmp_path):
+@pytest.mark.parametrize(
+    "ending", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.long)]
+)
+def test_a_private_cluster_stays_on_loopback_and_a_signal_saves_and_leaves_nothing(
+    tmp_path, unused_proxy, ending
+):
     job = toy_job(
         tmp_path, stages=ENDLESS, cluster={"slices": 2}, checkpoint={"every_steps": 10**6}
     )
-    with Running(job) as running:
+    with Running(job, env=os.environ | unused_proxy) as running:
         running.until(lambda now: now["step"] >= 3)
         refused = shoal_command("run", save(job), "--fresh", check=False)
         assert (refused.returncode, "has a live coordinator" in refused.stderr) == (2, True)
@@ -54,12 +70,22 @@ def test_a_private_cluster_stays_on_loopback_and_ctrl_c_saves_and_leaves_nothing
         [gcs] = [process for process in family if process.name() == "gcs_server"]
         assert gcs.environ()["RAY_AUTH_MODE"] == "token"
         assert Path(gcs.environ()["HOME"], "ray_bootstrap_config.yaml").exists()
-        os.killpg(running.process.pid, signal.SIGINT)  # as a terminal does
+        os.killpg(running.process.pid, ending)  # the whole group, as a terminal does
         status = running.ends_with(75)
     assert (status["state"], status["committed_step"]) == ("stopped", status["step"])
     assert not [process for process in family if alive(process)]
     known = ("Starting", "Stage", "step", "Saving", "Stopped", "To open MLflow")
     assert [line for line in running.output.splitlines() if not line.startswith(known)] == []
+
+
+@pytest.mark.long
+def test_a_private_cluster_dies_with_a_killed_coordinator(tmp_path):
+    with Running(toy_job(tmp_path, stages=ENDLESS)) as running:
+        running.until(lambda now: now["step"] >= 3)
+        family = running.family()
+        running.process.kill()
+        assert running.ends_with(-signal.SIGKILL)["state"] == "stopped"
+    until(lambda: not any(map(alive, family)), "every process to end")
 
 
 @pytest.mark.long

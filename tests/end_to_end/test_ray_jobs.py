@@ -34,7 +34,7 @@ job = shoal.load_job({str(path)!r}, {{"stages.0.steps": 25}})
 run = shoal.submit(job, address={cluster.url!r})
 print(run.status()["state"], run.wait()["state"], len(run.metrics()))
 """
-    environment = cluster.env | {"RAY_ADDRESS": cluster.url}
+    environment = cluster.env | {"RAY_ADDRESS": "not the address that was given"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert printed == "starting finished 25\n"
     assert metrics_of(job)[:20] == first  # with their step times, so they did not run again

@@ -89,6 +89,12 @@ def test_the_old_spelling_of_rope_means_the_same(tmp_path, folder):
     assert config_of(job) == new
 
 
+def test_the_job_overrides_a_checkpoints_setting_in_any_spelling(tmp_path):
+    config = config_of(case_job(tmp_path, model={"rope_scaling": None, "first_k_dense_replace": 2}))
+    assert config.rope_parameters.rope_type == "default"
+    assert config.routed_layers == [False, False, True]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

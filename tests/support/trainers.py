@@ -7,11 +7,8 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from pydantic import BaseModel
 
-from shoal.job.section import Section
-from shoal.kit.gradient_stage import GradientStage
-from shoal.kit.parameters import Trained
+from support.regression import Regression
 
 
 def gated(examples, spec):
@@ -34,51 +31,14 @@ def gated(examples, spec):
     return obeying
 
 
-class ToyModel(Section):
-    width: int = 4
-
-
-class ToyConfig(BaseModel):
-    model: ToyModel
-    objective: Section
-
-
-class Toy:
-    """Linear regression."""
-
-    Config = ToyConfig
-
-    def __init__(self, model):
-        self.width = model.width
-
-    def init(self, key):
-        return {"weight": jax.random.normal(key, (self.width, self.width))}
-
-    def partition(self, path, shape):
-        return jax.P("fsdp")
-
+class Toy(Regression):
     def stage(self, spec, layout):
-        trained = [Trained("weight", (self.width, self.width), np.array(True))]
-        stage = ToyStage(spec, layout, trained, {"squared": 1.0})
-        stage.examples = gated(lambda split, indices: _toy_rows(indices, self.width), spec)
+        stage = super().stage(spec, layout)
+        stage.examples = gated(stage.examples, spec)
         return stage
 
 
-def _toy_rows(indices, width):
-    x = np.stack([np.random.default_rng(i).normal(size=width) for i in indices]).astype(np.float32)
-    return {"x": x, "real": np.ones(len(x), bool)}
-
-
-class ToyStage(GradientStage):
-    def counts(self, batch):
-        return {"squared": batch["real"].sum()}
-
-    def totals(self, model, batch, evaluating):
-        error = batch["x"] @ jax.sharding.reshard(model["weight"], jax.P()) - 2 * batch["x"]
-        return {"squared": jnp.sum(error**2)}, None
-
-
-class Peeking(Toy):
+class Peeking(Regression):
     """Trains nothing: shows what the platform passes to a stage that looks ahead and drains."""
 
     def init(self, key):

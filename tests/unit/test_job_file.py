@@ -105,7 +105,9 @@ def test_paths_follow_the_file_or_the_current_directory(load, tmp_path):
     assert job.run_dir == str(tmp_path / "cwd/runs/demo")
 
 
-@pytest.mark.parametrize("text", ["007", "1e3", "a: b #c", "*.txt", "[1]x", "no", "a=b"])
+@pytest.mark.parametrize(
+    "text", ["007", "1e3", "a: b #c", "*.txt", "[1]x", "no", "a=b", "👩\u200d🔧"]
+)
 def test_an_overrides_text_stays_text(load, tmp_path, text):
     job = load(JOB, f"run_dir={text}", f"name={text}")
     assert (job.name, job.run_dir) == (text, str(tmp_path / "cwd" / text))
@@ -125,8 +127,18 @@ def test_a_stage_inherits_from_the_top_and_never_from_the_stage_before(load):
     ]
 
 
-def test_one_number_of_slices_can_be_widened(load):
-    slices = load(JOB + "cluster: {slices: 2}\n", "cluster.slices.max=4").stages[0].cluster.slices
+def test_an_override_that_every_stage_shadows_gets_a_warning(load):
+    with pytest.warns(UserWarning, match=r"optimizer\.lr has no effect.* stages\.0\.optimizer\.lr"):
+        load(JOB, "optimizer.lr=1")
+
+
+@pytest.mark.parametrize("where", ["", "stages.0."])
+def test_one_number_of_slices_can_be_widened(load, where):
+    slices = (
+        load(JOB + "cluster: {slices: 2}\n", f"{where}cluster.slices.max=4")
+        .stages[0]
+        .cluster.slices
+    )
     assert (slices.min, slices.max) == (2, 4)
 
 

@@ -183,6 +183,19 @@ def test_the_watchdog_names_the_laggard_but_spares_slow_work():
     assert run.last(Incident).cause == "rank 1 hung in step for 10 s"
 
 
+def test_a_rank_that_spins_in_an_evaluation_does_not_hide_a_stuck_one():
+    run = Script(cluster={"hang_timeout_s": 10})
+    run.report(Progress("evaluate", 1), run.ranks)
+    run.report(Vitals(busy=True, suspended=False), after=11)
+    assert "hung in evaluate" in run.last(Incident).cause
+
+
+def test_a_slice_that_was_given_up_before_it_arrived_is_never_used():
+    run = Script({"min": 1, "max": 2}, ready=1)
+    run.tell(ResizeRequested(1), SliceReady(1), SliceLost(0, "gone"))
+    assert (run.state.ready, run.state.generation) == ((), None)
+
+
 def test_several_skipped_steps_in_a_row_end_the_run():
     run = Script()
     for step in range(1, 10):

@@ -1,3 +1,4 @@
+import socket
 import subprocess
 import sys
 
@@ -46,6 +47,10 @@ def test_t5_bad_input_exits_2_before_ray_starts(tmp_path, case):
     [
         ({"model": {"index_topk": 4}}, "model.index_topk = 4: .* indexer_topk"),
         ({"model": {"use_sparse_indexer": True}}, "Shoal calls it use_indexer"),
+        (
+            {"model": {"rope_theta": 5, "rope_parameters": {"rope_theta": 6}}},
+            "model.rope_theta = 5: rope_theta is also given as 6",
+        ),
         ({"model": {"hiden_size": 4}}, "did you mean hidden_size"),
         ({"model": {"n_group": 3}}, "model.n_group = 3: should divide model.n_routed_experts = 8"),
         ({"model": {"num_experts_per_tok": 5}}, "model.num_experts_per_tok = 5: .* at most 4"),
@@ -86,6 +91,14 @@ def test_storage_that_would_not_do_is_refused(tmp_path, monkeypatch, changes, me
     (tmp_path / "project/checkpoints/100").mkdir(parents=True)
     with pytest.raises(shoal.JobError, match=message):
         shoal.run(moe_job(tmp_path, **changes))
+
+
+def test_an_address_that_nothing_answers_changes_nothing(tmp_path):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        with pytest.raises(shoal.JobError, match="cannot join that Ray cluster"):
+            shoal.run(moe_job(tmp_path), address=f"127.0.0.1:{reserved.getsockname()[1]}")
+    assert not (tmp_path / "run").exists()
 
 
 def test_checking_a_job_claims_no_device():

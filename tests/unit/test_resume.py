@@ -2,6 +2,7 @@ import pytest
 
 import shoal
 from shoal import resume
+from shoal.advice import advise
 from shoal.preflight import check_job
 from shoal.tracking.events import Launched
 
@@ -73,3 +74,18 @@ def test_a_new_learning_rate_for_the_current_stage_is_recorded(continued):
 def test_extending_a_stage_keeps_its_schedule_unless_it_has_not_begun(continued, step):
     checked, _ = continued(step, "stages.1.steps=50", "stages.2.steps=70")
     assert [spec.optimizer.decay_steps for spec in checked.specs] == [10, 10, 70]
+
+
+@pytest.mark.parametrize(
+    ("override", "warning"),
+    [
+        ("stages.1.steps=50", "stage b is 0 after its first 10 steps"),
+        ("stages.2.optimizer.warmup_steps=11", "10 steps never reach its learning rate"),
+        ("stages.2.data.eval=0.1", "stage b trains on data that stage c holds out"),
+        ("stages.2.optimizer={schedule: constant, final_lr_fraction: 0.1}", "has no effect"),
+    ],
+)
+def test_settings_that_are_probably_not_meant_get_a_warning(continued, override, warning):
+    assert list(advise(continued(15)[0].specs, 15)) == []
+    [given] = advise(continued(15, override)[0].specs, 15)
+    assert warning in given

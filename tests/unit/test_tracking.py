@@ -10,7 +10,7 @@ from mlflow.artifacts import load_text
 
 from shoal.tracking import events, store
 from shoal.tracking.console import Console
-from shoal.tracking.history import History
+from shoal.tracking.history import History, metric_rows
 from shoal.tracking.journal import Entry
 from shoal.tracking.mlflow_runs import MlflowRuns
 from support.jobs import toy_job
@@ -85,6 +85,12 @@ def test_mlflows_limits_lose_nothing_and_no_password_is_stored(folder):
     assert yaml.safe_load(text)["model"] == model
     assert "secret" not in text + str(tracked.parent.data)
     assert [step for step, value in tracked.points("loss") if math.isnan(value)] == [1, 2]
+
+
+def test_a_launch_voids_the_steps_after_its_checkpoint():
+    job = toy_job(Path("/"))
+    entries = journal(launched(job), *steps(range(1, 6)), launched(job, 2, restore_step=3))
+    assert [row["step"] for row in metric_rows(entries)] == [1, 2, 3]
 
 
 def test_goodput_counts_each_step_once_and_no_time_between_launches():

@@ -4,26 +4,28 @@ import logging
 import os
 import secrets
 import signal
-import socket
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
+from shoal.control.address import cannot_join
 from shoal.control.pool import host_resources
 from shoal.errors import JobError
 from shoal.job.schema import Job
 
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
-_CONNECT_S = 10
+_HOST_BYTES = 2 << 30  # an actor, a worker with a small model, and a spare
 _OBJECT_STORE_BYTES = 100 << 20  # only messages pass through Ray
 
 
@@ -32,7 +34,7 @@ def connected(job: Job, address: str | None) -> Iterator[dict[str, str]]:
     """Yields the environment variables that workers on this cluster need."""
     if ray.is_initialized():
         yield {}
-    elif address := address or os.environ.get("RAY_ADDRESS"):
+    elif address:
         with _joined(address):
             yield {}
     else:
@@ -43,18 +45,10 @@ def connected(job: Job, address: str | None) -> Iterator[dict[str, str]]:
 @contextmanager
 def _joined(address: str) -> Iterator[None]:
     try:
-        if "://" in address:
-            raise ValueError("shoal run takes the head's host:port")
-        host, _, port = address.rpartition(":")
-        if port.isdecimal():  # Ray itself would retry for minutes
-            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_S).close()
         _init(address=address)
-    except (OSError, OverflowError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         ray.shutdown()
-        raise JobError(
-            f"address = {address!r}: cannot join that Ray cluster ({error}). "
-            "Run this on one of its nodes, or use shoal submit with the dashboard's address"
-        ) from None
+        raise cannot_join(address, error) from None
     try:
         yield
     finally:
@@ -63,45 +57,57 @@ def _joined(address: str) -> Iterator[None]:
 
 @contextmanager
 def _private(job: Job) -> Iterator[None]:
-    """On loopback, behind a token of its own, and contacting nothing."""
-    most = max(stage.cluster.slices.max for stage in job.stages) * job.cluster.hosts_per_slice
-    before = set(psutil.Process().children())
+    before, started = set(psutil.Process().children()), set()
     # Under /tmp, because Ray's sockets go in there and a socket's path must be short.
-    with tempfile.TemporaryDirectory(
-        prefix="shoal-", dir="/tmp", ignore_cleanup_errors=True
-    ) as home:
-        # A head that lacks this file asks the clouds' metadata servers where it runs.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        environment = {
-            "HOME": home,
-            "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_worker_niceness": "0",
-            ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # loopback, and no public DNS look-up
-        }
-        started: set[psutil.Process] = set()
+    scratch = tempfile.TemporaryDirectory(prefix="shoal-", dir="/tmp", ignore_cleanup_errors=True)
+    with scratch as home:
         try:
-            with (
-                mock.patch.dict(os.environ, environment),
-                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-            ):
-                AuthenticationTokenLoader.instance().reset_cache()
-                _init(
-                    address="local",
-                    num_cpus=most,
-                    include_dashboard=False,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    _node_ip_address="127.0.0.1",
-                    _temp_dir=home,
-                )
+            _start_private(home, _private_hosts(job))
             started = {p for p in psutil.Process().children() if p not in before and _uses(p, home)}
             _check_capacity(job)
             yield
         finally:
             _shut_down(started)
             AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _start_private(home: str, cpus: int) -> None:
+    """On loopback, behind a token of its own, and contacting nothing."""
+    # A head that lacks this file asks the clouds' metadata servers where it runs.
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    environment = {
+        "HOME": home,
+        "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",
+        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # loopback, and no public DNS look-up
+    }
+    # A signal to our process group must leave Ray up until the run has saved. Only on Linux
+    # do Ray's processes die with this one wherever they are.
+    apart = partial(services.ConsolePopen, start_new_session=sys.platform == "linux")
+    with (
+        mock.patch.dict(os.environ, environment),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch.object(services, "ConsolePopen", apart),
+    ):
+        AuthenticationTokenLoader.instance().reset_cache()
+        _init(
+            address="local",
+            num_cpus=cpus,
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            _node_ip_address="127.0.0.1",
+            _temp_dir=home,
+        )
+
+
+def _private_hosts(job: Job) -> int:
+    """A job written for a large elastic cluster gets what this machine's memory has room for."""
+    sizes, per_slice = [stage.cluster.slices for stage in job.stages], job.cluster.hosts_per_slice
+    room = psutil.virtual_memory().total // _HOST_BYTES // per_slice
+    return per_slice * max(max(size.min, min(size.max, room)) for size in sizes)
 
 
 def _init(**options: Any) -> None:

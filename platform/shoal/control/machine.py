@@ -97,7 +97,8 @@ class _Turn:
     def observe(self, observation: Observation) -> None:
         state, generation = self.state, self.state.generation
         match observation:
-            case signals.SliceReady(arrived):
+            # A slice beyond those reserved was given up while its arrival was on the way here.
+            case signals.SliceReady(arrived) if len(state.ready) < state.reserved:
                 state.ready, state.changed_at = (*state.ready, arrived), self.now
             case signals.SliceLost(lost, cause):
                 state.ready = tuple(ready for ready in state.ready if ready != lost)
@@ -110,6 +111,8 @@ class _Turn:
                 state.stopping = True
             case signals.ResizeRequested(slices):
                 state.size_limit = slices
+            case events.Notice():
+                self.commands.append(observation)
 
     def supervise(self, generation: Generation) -> None:
         """Watches a live generation, and winds it up when it should stop or change size."""
@@ -252,7 +255,8 @@ class _Turn:
         if fault.permanent:
             self._end("failed", fault.cause)
         elif count > budget and not state.stopping:
-            tries = f"{count} {fault.category}s without getting past step {state.furthest_step}"
+            furthest = max(state.furthest_step, state.committed_step)
+            tries = f"{count} {fault.category}s without getting past step {furthest}"
             self._end("failed", f"{fault.cause} ({tries})")
         # The first retry is immediate, since most faults do not come back.
         state.not_before = self.now + min(MAX_BACKOFF_S, 2 ** min(count - 1, 10) - 1)

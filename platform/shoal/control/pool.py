@@ -17,6 +17,7 @@ from shoal.control.signals import Observation, SliceLost, SliceReady
 from shoal.errors import JobError, RunFailed
 from shoal.job.schema import Cluster
 from shoal.messages import Assignment
+from shoal.tracking.events import Notice
 
 _ANSWER_S = 30.0  # for calls that do no work
 _MAX_FALSE_STARTS = 5
@@ -61,6 +62,7 @@ class SlicePool:
         self._working: list[_Member] = []
         self._news: list[Observation] = []
         self._wanted = self._false_starts = 0
+        self._proven = False  # once a slice has worked, a bad host is no reason to end the run
 
     def __enter__(self) -> Self:
         return self
@@ -153,17 +155,25 @@ class SlicePool:
         if host.node:
             self._news += answer
         elif answer is None:
-            raise JobError(
-                f"run_dir = {str(self._setup.logs.parent)!r}: a host of the cluster cannot see it; "
-                "put it on a file system that every node mounts at this path"
-            )
+            self._turn_away()
+            return
         else:
             host.node = answer
             if self._slices[host.slice].ready:
                 self._arrivals.append(host.slice)
                 self._news.append(SliceReady(host.slice))
-                self._false_starts = 0
+                self._proven = True
         self._calls[host.actor.poll.remote()] = host
+
+    def _turn_away(self) -> None:
+        """The slice stays reserved and unused, or Ray would offer the same host again."""
+        complaint = (
+            f"run_dir = {str(self._setup.logs.parent)!r}: a host of the cluster cannot see it; "
+            "put it on a file system that every node mounts at this path"
+        )
+        if not self._proven:
+            raise JobError(complaint)
+        self._news.append(Notice(complaint))
 
     def _ask(self, calls: dict[_Member, Any]) -> dict[_Member, Any]:
         """The answers of the hosts that give one. The others' slices are lost."""
@@ -178,7 +188,7 @@ class SlicePool:
     def _lose(self, host: _Member, error: RayError) -> None:
         if host.slice not in self._slices:
             return
-        if not host.node:
+        if not (host.node or self._proven):
             self._false_starts += 1
             if self._false_starts >= _MAX_FALSE_STARTS * self._wanted:
                 raise RunFailed(f"Shoal's actor does not start on the cluster: {error}")

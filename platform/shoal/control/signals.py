@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from shoal.messages import Report
-from shoal.tracking.events import Event
+from shoal.tracking.events import Event, Notice
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Tick:
     pass
 
 
-Observation = SliceReady | SliceLost | Reported | StopRequested | ResizeRequested | Tick
+Observation = SliceReady | SliceLost | Reported | StopRequested | ResizeRequested | Notice | Tick
 
 
 @dataclass(frozen=True)

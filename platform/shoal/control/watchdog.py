@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 
 from shoal.messages import Phase, Progress, Report, Vitals
-from shoal.tracking.events import Stepped
+from shoal.tracking.events import StageStarted, Stepped
 
 _SHORTEST_TIMEOUT_S = 60.0
 _STEP_TIMES = 10
 _FIRST_STEP_S = 1800.0  # before there is a step time to go by
+_ON_DEVICE = ("step", "evaluate")  # these prove themselves by ending: a waiting rank may spin
 
 
 @dataclass(frozen=True)
@@ -35,15 +36,13 @@ class Watchdog:
         known = self.ranks[rank]
         match report:
             case Progress(phase):
-                # A new program may be slower than the last.
-                step_time_s = None if phase == "compile" else self.step_time_s
-                moved = self._with(rank, _Rank(phase, known.marks + 1))
-                return replace(moved, progressed_at=now, step_time_s=step_time_s)
+                return replace(self._with(rank, _Rank(phase, known.marks + 1)), progressed_at=now)
+            case StageStarted():  # its steps may be slower than the last one's
+                return replace(self, step_time_s=None)
             case Stepped(values=values):
                 return replace(self, progressed_at=now, step_time_s=values["step_time_s"])
             case Vitals(busy, suspended):
-                # A step proves itself by ending: ranks that wait in a collective may spin.
-                working = busy and known.phase != "step" and not self._any_suspended
+                working = busy and known.phase not in _ON_DEVICE and not self._any_suspended
                 heard = self._with(rank, replace(known, suspended=suspended))
                 return replace(heard, progressed_at=now) if working else heard
         return self

@@ -90,15 +90,19 @@ class _FileSource:
 
     @cached_property
     def _end_token(self) -> int | None:
-        data, vocabulary = self._data, self._vocabulary
-        if data.end_token is not None:
-            if data.end_token >= vocabulary.size:
-                raise JobError(
-                    f"data.end_token = {data.end_token} is past model.vocab_size = "
-                    f"{vocabulary.size}; give an id below it"
-                )
-            return data.end_token
-        if data.tokenizer or vocabulary.tokenizer or not all(map(_is_npy, self._files)):
+        key, end_token = "data.end_token", self._data.end_token
+        if end_token is None:
+            key, end_token = "model.eos_token_id", self._implied_end_token()
+        if end_token is not None and end_token >= self._vocabulary.size:
+            raise JobError(
+                f"{key} = {end_token} is past model.vocab_size = {self._vocabulary.size}; "
+                "give an id below it"
+            )
+        return end_token
+
+    def _implied_end_token(self) -> int | None:
+        vocabulary = self._vocabulary
+        if self._data.tokenizer or vocabulary.tokenizer or not all(map(_is_npy, self._files)):
             known = [self._tokenizer.end_token, vocabulary.end_token]
             if known == [None, None]:
                 raise JobError("data.tokenizer names no end-of-text token; set data.end_token")
@@ -106,7 +110,8 @@ class _FileSource:
         if vocabulary.end_token is not None:
             return vocabulary.end_token
         # Ids from an unnamed tokenizer: 256 ends a document only if they can all be bytes.
-        return ByteTokenizer.end_token if self._highest_id < ByteTokenizer.vocab_size else None
+        could_be_bytes = self._highest_id < ByteTokenizer.vocab_size <= vocabulary.size
+        return ByteTokenizer.end_token if could_be_bytes else None
 
     def _check_text(self, file: Path) -> str | None:
         digest, empty = hashlib.sha256(self._tokenizer.fingerprint.encode()), True

@@ -1,6 +1,7 @@
 """From a job file and its overrides to a `Job`."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,24 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides | None = None) -
     """Reads a job file. `overrides` maps dotted keys to values, or lists `key=value` texts."""
     tree = {"name": Path(path).stem} | _read(Path(path).absolute(), ())
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides or ())
+    keys = []
     for key, value in pairs:
         tree = with_value(tree, key, anchored(value, Path.cwd(), key))
-    return Job(**tree)
+        keys.append(key)
+    job = Job(**tree)
+    for key in keys:
+        if all(_sets(stage, key) for stage in tree["stages"]) and key != "name":
+            advice = f"every stage sets its own; use stages.0.{key}"
+            warnings.warn(f"the override of {key} has no effect: {advice}", stacklevel=2)
+    return job
+
+
+def _sets(tree: Any, dotted_key: str) -> bool:
+    for part in dotted_key.split("."):
+        if not (isinstance(tree, dict) and part in tree):
+            return False
+        tree = tree[part]
+    return not isinstance(tree, dict)
 
 
 def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:

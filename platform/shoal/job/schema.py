@@ -1,6 +1,7 @@
 """What a job may say. docs/job-file.md describes every key."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -27,7 +28,7 @@ Sources = str | tuple[str, ...]
 
 
 def _printable(name: str) -> str:
-    if not name.strip() or not name.isprintable():
+    if not name.strip() or any(unicodedata.category(letter) in ("Cc", "Cs") for letter in name):
         raise ValueError("should be one line of printable text")
     return name
 
@@ -91,6 +92,10 @@ class Optimizer(OptimizerDefaults):
     lr: NonNegativeFloat
 
 
+def _as_range(slices: Any) -> Any:
+    return {"min": slices, "max": slices} if isinstance(slices, int | float) else slices
+
+
 class Slices(Section):
     min: PositiveInt = 1
     max: PositiveInt = 1
@@ -98,8 +103,7 @@ class Slices(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_number(cls, given: Any) -> Any:
-        if isinstance(given, int | float):
-            return {"min": given, "max": given}
+        given = _as_range(given)
         return {"max": given.get("min", 1), **given} if isinstance(given, Mapping) else given
 
     @model_validator(mode="after")
@@ -259,7 +263,7 @@ def _heritage(job: dict[str, Any]) -> dict[str, Any]:
     shared = ("trainable_parameters_mask", "optimizer", "objective", "data", "mesh", "memory")
     heritage: dict[str, Any] = {"optimizer": {}} | {key: job[key] for key in shared if key in job}
     if isinstance(cluster := job.get("cluster"), dict) and "slices" in cluster:
-        heritage["cluster"] = {"slices": cluster["slices"]}
+        heritage["cluster"] = {"slices": _as_range(cluster["slices"])}
     return heritage
 
 

@@ -14,7 +14,7 @@ Arrays = dict[str, jax.Array]
 
 
 def learning_rate(settings: Optimizer, stage_steps: int, steps_done: jax.Array) -> jax.Array:
-    """The rate of a stage's next step. Warm-up peaks on its last step; no step has rate 0."""
+    """The rate of a stage's next step. Neither warm-up nor decay spends a step at rate 0."""
     horizon = settings.decay_steps or stage_steps
     decay_start = settings.warmup_steps
     if settings.schedule == "wsd":

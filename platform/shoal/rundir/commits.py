@@ -66,7 +66,9 @@ def find_damage(
 
 def _listed_files(folder: Path, share: int, shares: int) -> Iterator[tuple[Path, int, int]]:
     match records.read(folder / _MARKER):
-        case {"format": 1, "step": step, "manifests": list(manifests)} if str(step) == folder.name:
+        case {"format": version, "step": step, "manifests": list(manifests)} if (
+            version == FORMAT and str(step) == folder.name
+        ):
             for host in range(share, len(manifests), shares):
                 manifest = _manifest(folder, host)
                 if _checksum(manifest) != manifests[host]:

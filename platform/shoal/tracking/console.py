@@ -45,7 +45,7 @@ class Console:
 
     def say(self, text: str, style: str = "") -> None:
         # A closed pipe or terminal is no reason to stop training; Rich exits on the former.
-        with suppress(OSError, SystemExit):
+        with suppress(OSError, SystemExit, UnicodeError):
             self._output.print(Text(text, style), soft_wrap=True)
 
     def warn(self, text: str) -> None:

@@ -33,6 +33,7 @@ class History:
             case events.Launched() as launch:
                 self.launch, self.state, self.detail, self.hosts = launch, "starting", "", []
                 self.step = launch.restore_step
+                del self._step_times[self.step :]
                 earlier = [step for step in self.checkpoints if step < self.step]
                 self.checkpoints = [*earlier, self.step] if self.step else []
             case events.StateChanged(state, detail):
@@ -80,11 +81,17 @@ class History:
 def metric_rows(entries: Iterable[Entry]) -> list[dict[str, Any]]:
     """Each step once, in order; for a replayed step, its last pass."""
     rows: list[dict[str, Any]] = []
+
+    def void_after(step: int) -> None:
+        while rows and rows[-1]["step"] > step:
+            rows.pop()
+
     for entry in entries:
         match entry.event:
+            case events.Launched(restore_step=step):
+                void_after(step)
             case events.Stepped(step, stage, values):
-                while rows and rows[-1]["step"] >= step:
-                    rows.pop()
+                void_after(step - 1)
                 rows.append({"step": step, "stage": stage} | values)
             case events.Measured(step, _, values) if rows and rows[-1]["step"] == step:
                 rows[-1] |= values

@@ -22,6 +22,7 @@ from shoal.tracking.journal import Entry
 from shoal.tracking.store import local_database
 
 _ID, _STAGE, _SENT = "shoal.run_id", "shoal.stage", "shoal.journal_sent"
+_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # not generative AI
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _MAX_POINTS, _MAX_PARAMS, _MAX_KEY, _MAX_VALUE = 1000, 100, 240, 6000
 
@@ -63,7 +64,7 @@ class MlflowRuns:
             case events.Incident(over=True) as incident:
                 names = ("steps_lost", "downtime_s")
                 values = {f"incident/{name}": getattr(incident, name) for name in names}
-                self._queue(entry, incident.step, None, values)
+                self._queue(entry, incident.number, None, values)
         self._history.apply(entry)
         self._latest = entry
 
@@ -147,7 +148,7 @@ class MlflowRuns:
         else:
             # MLflow's own default puts artifacts under whatever directory is current.
             artifacts = str(database.with_name("mlflow-artifacts")) if database else None
-            self._experiment = self._mlflow.create_experiment(name, artifacts)
+            self._experiment = self._mlflow.create_experiment(name, artifacts, _TRAINING)
         for run in self._mlflow.search_runs(
             [self._experiment], f"tags.`{_ID}` = '{launch.run_id}'"
         ):

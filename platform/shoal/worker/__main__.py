@@ -28,7 +28,7 @@ def main(report_fd: int, trainer_name: str, import_root: str) -> None:
         from shoal.worker.loop import train
 
         trainer = find_trainer(trainer_name)
-        if line := sys.stdin.readline():
+        if line := sys.stdin.buffer.readline():
             orphan_watch.start()
             train(Assignment.model_validate_json(line), trainer, channel)
     # The host ends this process. Leaving earlier would abort the ranks that are still saving.

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ def connect(assignment: Assignment) -> None:
     jax.config.update("jax_enable_compilation_cache", False)
     if cluster.accelerator == "cpu":
         jax.config.update("jax_num_cpu_devices", cluster.devices_per_host)
+    # Or gRPC would reach rank 0 through any web proxy that the environment names.
+    os.environ["no_grpc_proxy"] = assignment.rendezvous.rpartition(":")[0].strip("[]")  # noqa: SIM112
     jax.distributed.initialize(
         coordinator_address=assignment.rendezvous,
         coordinator_bind_address=assignment.rendezvous,  # by default it listens everywhere

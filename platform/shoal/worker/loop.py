@@ -110,9 +110,11 @@ class _Generation:
         _ = programs.step
 
     def _evaluate(self, programs: Programs) -> None:
-        self._channel.enter("evaluate", self._step)
-        batches = map(programs.batches.eval, range(programs.spec.data.eval_batches))
-        parts = [jax.device_get(programs.evaluate(self._model, batch)) for batch in batches]
+        self._channel.enter("compile", self._step)
+        program, parts = programs.evaluate, []
+        for number in range(programs.spec.data.eval_batches):
+            self._channel.enter("evaluate", self._step)
+            parts.append(jax.device_get(program(self._model, programs.batches.eval(number))))
         sums = jax.tree.map(lambda *arrays: np.sum(arrays, 0, dtype=np.float64), *parts)
         if jax.process_index() == 0:
             values = {name: float(value) for name, value in programs.stage.summarise(sums).items()}

@@ -32,7 +32,10 @@ def resolve(given: dict[str, Any], fields: Collection[str]) -> dict[str, Any]:
     """The job's `model` block laid over its pretrained checkpoint's settings."""
     settings = _normalised(given)
     if isinstance(pretrained := given.get("pretrained"), str):
-        settings = merged(_published(pretrained, fields), settings)
+        published = _published(pretrained, fields)
+        if "first_k_dense_replace" in given:
+            published.pop("mlp_layer_types", None)  # which would win over it
+        settings = merged(published, settings)
     return {"use_indexer": settings.get("model_type", "deepseek_v32") == "deepseek_v32"} | settings
 
 
@@ -58,10 +61,23 @@ def _normalised(config: dict[str, Any]) -> dict[str, Any]:
             remedy = f"only {only} is implemented" if only else "this is not implemented"
             raise problem(key, config[key], remedy)
     kept = {key: value for key, value in config.items() if key not in (*fixed, *_OLD_ROPE)}
+    return kept | {"rope_parameters": _rope(config)}
 
-    rope = config.get("rope_scaling") or kept.pop("rope_parameters", None) or {}
-    if isinstance(rope, dict):
-        spelled = {"rope_type" if key == "type" else key: value for key, value in rope.items()}
-        rope = {"rope_theta": config.get("rope_theta")} | spelled
-        rope = {key: value for key, value in rope.items() if value is not None}
-    return kept | {"rope_parameters": rope}
+
+def _rope(config: dict[str, Any]) -> dict[str, Any]:
+    blocks = {key: config.get(key) or {} for key in ("rope_parameters", "rope_scaling")}
+    rope: dict[str, Any] = {}
+    if "rope_scaling" in config and not any(blocks.values()):
+        rope = {"rope_type": "default", "factor": None}  # switches a checkpoint's YaRN off
+    for source, block in (
+        blocks | {"rope_theta": {"rope_theta": config.get("rope_theta")}}
+    ).items():
+        if not isinstance(block, dict):
+            raise problem(source, block, "should be a block of key: value pairs")
+        for spelled, value in block.items():
+            key = "rope_type" if spelled == "type" else spelled
+            if value is not None and rope.setdefault(key, value) != value:
+                raise problem(
+                    source, config[source], f"{key} is also given as {rope[key]}; keep one"
+                )
+    return rope

@@ -1,0 +1,43 @@
+"""Warnings about settings that are valid but probably not meant."""
+
+from collections.abc import Iterator, Sequence
+
+from shoal.job.spec import StageSpec
+
+
+def advise(specs: Sequence[StageSpec], steps_done: int) -> Iterator[str]:
+    for spec in specs:
+        if spec.last_step > steps_done:
+            yield from _about_schedule(spec)
+            yield from _about_held_out_data(spec, specs)
+
+
+def _about_schedule(spec: StageSpec) -> Iterator[str]:
+    optimizer, key = spec.optimizer, spec.key("optimizer")
+    decays, end = optimizer.schedule != "constant", optimizer.decay_steps or spec.steps
+    if optimizer.warmup_steps > spec.steps:
+        yield (
+            f"{key}.warmup_steps = {optimizer.warmup_steps}, so the stage's {spec.steps} steps "
+            "never reach its learning rate"
+        )
+    elif optimizer.final_lr_fraction and not decays:
+        yield f"{key}.final_lr_fraction has no effect on a constant schedule"
+    elif decays and end < spec.steps and not optimizer.final_lr_fraction:
+        yield (
+            f"the learning rate of stage {spec.name} is 0 after its first {end} steps; "
+            f"to train in the rest, set {key}.decay_steps or final_lr_fraction"
+        )
+
+
+def _about_held_out_data(spec: StageSpec, specs: Sequence[StageSpec]) -> Iterator[str]:
+    sharing = [s for s in specs if s.fingerprints.get("train") == spec.fingerprints.get("train")]
+    widest = max(sharing, key=_held_out)
+    if _held_out(widest) > _held_out(spec):
+        yield (
+            f"stage {spec.name} trains on data that stage {widest.name} holds out; "
+            f"set {spec.key('data.eval')} to {widest.data.eval} too"
+        )
+
+
+def _held_out(spec: StageSpec) -> float:
+    return spec.data.eval if isinstance(spec.data.eval, float) else 0.0

@@ -34,14 +34,21 @@ class Launch:
         self.signals = StopSignals(self._console.say)
 
     def run(self) -> History:
+        with self.signals:
+            history = self._launch()
+        self._sign_off(history)
+        return history
+
+    def _launch(self) -> History:
         directory = self._directory
         self._check_storage()
         checked = check_job(self._job)
         number, history = self._await_turn()
         start = resume.starting_point(checked, history, directory)
 
+        self.signals.defer()
         directory.create()  # the first write: a launch that is refused changes nothing
-        with Lease(directory.lease, number) as lease, self.signals:
+        with Lease(directory.lease, number) as lease:
             journal = JournalWriter(directory.journal, lease.check)
             recorder = Recorder(journal, history, self._console)
             recorder.record(start.launched(number, self._uri), *map(events.Notice, start.notices))
@@ -52,7 +59,6 @@ class Launch:
                     self._coordinate(start.checked, state, lease, recorder)
                 else:
                     recorder.record(events.StateChanged("finished"))
-        self._sign_off(history)
         return history
 
     def _check_storage(self) -> None:

@@ -54,7 +54,8 @@ class Run:
         status = history.status()
         if live and (not history.launch or history.launch.launch != self._launch_number()):
             return status | {"state": "starting", "detail": "", "hosts": []}
-        if not live and history.state not in events.ENDED and not self._is_live():
+        began = history.launch or self._launch_number()
+        if began and not live and history.state not in events.ENDED and not self._is_live():
             return status | {"state": "stopped", "detail": "its coordinator died", "hosts": []}
         return status
 

@@ -63,6 +63,7 @@ def test_t5_bad_input_exits_2_before_ray_starts(tmp_path, case):
         ({"trainable_parameters_mask": "indexer", "objective": DENSE}, "leaves nothing to train"),
         ({"objective": DENSE | {"lm_loss_weight": 0}}, "leaves nothing to train"),
         ({"mesh": {"fsdp": 3}}, "mesh.fsdp = 3.* need 3 devices, but a slice has 1"),
+        ({"cluster": {"accelerator": "tpu", "slices": 2}}, "places one TPU host only"),
         ({"mesh": {"data": -1}}, "only one axis can be -1"),
         ({"optimizer": {"warmup_steps": 5, "decay_steps": 5}}, "more than warmup_steps = 5"),
         ({"data": {"train": None}}, "data.train is missing"),

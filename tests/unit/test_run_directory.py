@@ -151,6 +151,15 @@ def test_moving_a_run_aside_keeps_it_whole_and_leaves_other_files(tmp_path):
     assert [path.name for path in directory.root.iterdir()] == ["job.yaml"]
 
 
+def test_a_run_is_starting_until_its_first_coordinator_has_come_and_gone(tmp_path):
+    directory = RunDirectory(tmp_path)
+    directory.create()
+    assert shoal.Run(tmp_path).status()["state"] == "starting"
+    with lease.Lease(directory.lease, 1):
+        assert shoal.Run(tmp_path).status()["state"] == "starting"
+    assert shoal.Run(tmp_path).status()["state"] == "stopped"
+
+
 def test_a_newer_format_or_no_run_at_all_is_named(tmp_path):
     with pytest.raises(shoal.JobError, match="holds no Shoal run"):
         shoal.Run(tmp_path).status()

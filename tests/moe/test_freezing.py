@@ -46,7 +46,8 @@ def test_m4_the_warm_up_touches_the_indexer_alone_whatever_top_k_is(tmp_path):
     assert losses[0] == losses[1]
 
 
-@pytest.mark.parametrize("sparse", [True, pytest.param(False, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("sparse", [True, False])
 def test_the_indexers_weight_leaves_the_main_models_update_bit_identical(tmp_path, sparse):
     results = {}
     for weight in (0, 1, 1000):

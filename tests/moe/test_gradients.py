@@ -50,7 +50,7 @@ def assert_equals_reference(programs, model, sparse=True):
 
 
 @pytest.mark.parametrize(
-    ("accumulation", "sparse"), [(1, True), (2, True), (4, True), (4, False), long(1, False)]
+    ("accumulation", "sparse"), [(1, True), (2, True), (4, True), long(4, False)]
 )
 def test_m2_accumulation_equals_the_single_batch(tmp_path, accumulation, sparse):
     programs = programs_for(tmp_path, sparse, data={"microbatch_size": 4 // accumulation})

@@ -9,7 +9,8 @@ from support.jobs import moe_job
 BIAS = "stacks.0.mlp.gate.e_score_correction_bias"
 
 
-@pytest.mark.parametrize("stored", [pytest.param("float32", marks=pytest.mark.long), "bfloat16"])
+@pytest.mark.long
+@pytest.mark.parametrize("stored", ["float32", "bfloat16"])
 def test_bfloat16_learns_like_float32_and_keeps_the_bias_exact(tmp_path, stored):
     batches = [packed([21], [9, 12], [21], [14])] * 6
     [exact] = programs_of(moe_job(tmp_path))
@@ -38,6 +39,7 @@ def test_bfloat16_learns_like_float32_and_keeps_the_bias_exact(tmp_path, stored)
     assert np.abs(model[BIAS] - 1).max() == pytest.approx(6e-3, abs=1e-6)
 
 
+@pytest.mark.long
 def test_initial_weights_depend_on_the_seed_and_not_on_the_mesh(tmp_path):
     def initial(**changes):
         job = moe_job(tmp_path, model={"num_hidden_layers": 1}, **changes)

@@ -60,7 +60,9 @@ def _private(job: Job) -> Iterator[None]:
     before, started = set(psutil.Process().children()), set()
     # Under /tmp, because Ray's sockets go in there and a socket's path must be short.
     scratch = tempfile.TemporaryDirectory(prefix="shoal-", dir="/tmp", ignore_cleanup_errors=True)
-    with scratch as home:
+    # Ray's metrics would otherwise go to loopback by way of the environment's web proxy.
+    direct = f"127.0.0.1,{os.environ.get('no_grpc_proxy') or os.environ.get('no_proxy', '')}"
+    with scratch as home, mock.patch.dict(os.environ, no_grpc_proxy=direct.rstrip(",")):
         try:
             _start_private(home, _private_hosts(job))
             started = {p for p in psutil.Process().children() if p not in before and _uses(p, home)}

@@ -28,7 +28,7 @@ def connect(assignment: Assignment) -> None:
     if cluster.accelerator == "cpu":
         jax.config.update("jax_num_cpu_devices", cluster.devices_per_host)
     # Or gRPC would reach rank 0 through any web proxy that the environment names.
-    os.environ["no_grpc_proxy"] = assignment.rendezvous.rpartition(":")[0].strip("[]")  # noqa: SIM112
+    os.environ["no_grpc_proxy"] = assignment.rendezvous.rpartition(":")[0].strip("[]")
     jax.distributed.initialize(
         coordinator_address=assignment.rendezvous,
         coordinator_bind_address=assignment.rendezvous,  # by default it listens everywhere

@@ -19,6 +19,19 @@ from support.jobs import save
 
 BIN = Path(sys.executable).parent
 PATIENCE_S = 300
+# `ray start --address` works only in the mode that finds its address through a public DNS server.
+JOIN = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+settings = RayParams(
+    gcs_address=sys.argv[1], node_ip_address="127.0.0.1", num_cpus=1, object_store_memory=10**8,
+    dashboard_agent_listen_port=0, min_worker_port=0, max_worker_port=0,
+)
+node = Node(settings, head=False)
+print("joined")
+signal.pause()
+"""
 
 
 def until(condition, what=""):
@@ -128,21 +141,23 @@ class RayCluster:
         self.address, self.url = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}"
         self.token = secrets.token_hex(16)
         self.env = os.environ | {"RAY_AUTH_TOKEN": self.token, "RAY_ADDRESS": self.address}
-        head = [f"--port={port}", f"--dashboard-port={dashboard}", f"--temp-dir={home}"]
-        self.add_node("--head", *head, f"--ray-client-server-port={free_port()}", cpus=cpus)
+        options = {
+            "port": port,
+            "dashboard-port": dashboard,
+            "ray-client-server-port": free_port(),
+            "temp-dir": home,
+            "node-ip-address": "127.0.0.1",
+            "num-cpus": cpus,
+            "object-store-memory": 10**8,
+        } | {f"{name}-port": 0 for name in ("dashboard-agent-listen", "min-worker", "max-worker")}
+        flags = [f"--{name}={value}" for name, value in options.items()]
+        self._start([BIN / "ray", "start", "--head", "--block", *flags], ready="--block")
 
-    def add_node(self, *options, cpus=1):
+    def add_node(self):
+        return self._start([sys.executable, "-c", JOIN, self.address], ready="joined")
+
+    def _start(self, command, ready):
         log = self._home / f"node-{len(self._nodes)}.log"
-        ports = ("dashboard-agent-listen", "min-worker", "max-worker")
-        command = [
-            *(BIN / "ray", "start", "--block", *(options or [f"--address={self.address}"])),
-            *(
-                "--node-ip-address=127.0.0.1",
-                f"--num-cpus={cpus}",
-                "--object-store-memory=100000000",
-            ),
-            *(f"--{name}-port=0" for name in ports),
-        ]
         private = {
             "HOME": str(self._home),
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
@@ -152,7 +167,7 @@ class RayCluster:
         with log.open("w") as output:
             node = subprocess.Popen(command, stdout=output, stderr=output, env=self.env | private)
         self._nodes.append(node)
-        until(lambda: node.poll() is not None or "--block" in log.read_text(), "a Ray node")
+        until(lambda: node.poll() is not None or ready in log.read_text(), "a Ray node")
         assert node.poll() is None, log.read_text()
         return node
 

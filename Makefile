@@ -5,7 +5,7 @@ PINS ?= --constraint constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: install run ui test test-long test-all lint pins
+.PHONY: install run drill ui test test-long test-all lint pins
 
 install: $(READY)
 
@@ -18,6 +18,9 @@ $(READY): pyproject.toml constraints.txt
 
 run: $(READY)
 	@$(BIN)/shoal run configs/quickstart.yaml $(ARGS)
+
+drill: $(READY)
+	@$(BIN)/shoal drill configs/elastic.yaml --fresh $(ARGS)
 
 ui: $(READY)
 	@$(BIN)/shoal ui

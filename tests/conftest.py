@@ -16,6 +16,7 @@ os.environ |= {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "TPU_SKIP_MDS_QUERY": "1",
 }
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

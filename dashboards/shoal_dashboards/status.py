@@ -1,14 +1,17 @@
 """A run's status in the terminal."""
 
+import sys
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from shoal.tracking import replays
+
 
 def show_status(status: dict[str, Any]) -> None:
-    console = Console()
+    console = Console(width=None if sys.stdout.isatty() else 1000)  # a pipe gets whole lines
     detail = f" ({status['detail']})" if status["detail"] else ""
     stage = f" in stage {status['stage']}" if status["stage"] else ""
     console.print(Text(f"{status['name']}: {status['state']}{detail}", "bold"), soft_wrap=True)
@@ -19,12 +22,28 @@ def show_status(status: dict[str, Any]) -> None:
         ),
         soft_wrap=True,
     )
+    if kept := status["checkpoints"]:
+        console.print(f"Checkpoints: {', '.join(map(str, kept))}", highlight=False)
+    if compared := status["replays"]["compared"]:
+        differences = status["replays"]["differences"]
+        console.print(
+            f"Steps trained again: {compared}, of which {len(differences)} differed",
+            highlight=False,
+        )
+        for difference in differences:
+            console.print(Text(replays.describe(difference), "yellow"), soft_wrap=True)
+    incidents = [incident | {"phases": _phases(incident)} for incident in status["incidents"]]
     for rows, columns in (
         (status["hosts"], ("slice", "rank", "node", "pid")),
-        (status["incidents"], ("step", "steps_lost", "downtime_s", "cause")),
+        (incidents, ("step", "steps_lost", "downtime_s", "cause", "phases")),
     ):
         if rows:
             table = Table(*columns, box=None)
             for row in rows:
                 table.add_row(*(Text(str(row[column])) for column in columns))
             console.print("", table)
+
+
+def _phases(incident: dict[str, Any]) -> str:
+    phases = incident["phases_s"].items()
+    return ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in phases if seconds >= 0.05)

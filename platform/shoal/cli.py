@@ -6,6 +6,8 @@ import math
 import sys
 import time
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -42,7 +44,16 @@ def run(
     fresh: Fresh = False,
 ) -> None:
     """Start a job, or resume it."""
-    _run(shoal.load_job(job, overrides), address, fresh)
+    _run(partial(shoal.run, shoal.load_job(job, overrides), address=address, fresh=fresh))
+
+
+@app.command()
+def drill(job: JobFile, overrides: Overrides = None, fresh: Fresh = False) -> None:
+    """Run a job on this machine, and watch it lose a host and get one back."""
+    from shoal.drill import drill
+    from shoal_dashboards.status import show_status
+
+    _run(partial(drill, shoal.load_job(job, overrides), fresh), show_status)
 
 
 @app.command(hidden=True)
@@ -50,7 +61,7 @@ def run_submitted(fresh: Fresh = False) -> None:
     """The entry point on the cluster of a job from `shoal submit`."""
     from shoal.submission import submitted_job
 
-    _run(submitted_job(), None, fresh)
+    _run(partial(shoal.run, submitted_job(), fresh=fresh))
 
 
 @app.command()
@@ -124,11 +135,16 @@ def ui(
     serve(place, port)
 
 
-def _run(job: "shoal.Job", address: str | None, fresh: bool) -> None:
+def _run(
+    train: Callable[[], "shoal.Run"], show: Callable[[dict[str, Any]], None] | None = None
+) -> None:
     try:
-        _exit_as(shoal.run(job, address=address, fresh=fresh).status())
+        found = train().status()
     except KeyboardInterrupt:
         raise typer.Exit(EXIT_STOPPED) from None
+    if show:
+        show(found)
+    _exit_as(found)
 
 
 def _exit_as(found: dict[str, Any]) -> None:

@@ -4,16 +4,21 @@ import os
 import shlex
 import shutil
 import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from shoal import resume
 from shoal.control.address import checked_address
-from shoal.control.machine import State
 from shoal.control.rules import Rules
+from shoal.control.signals import TookOver
+from shoal.control.state import State
 from shoal.errors import JobError
+from shoal.going_back import check_is_another_run
 from shoal.job.schema import Job
 from shoal.preflight import CheckedJob, check_job
+from shoal.rundir import commits, lease
 from shoal.rundir.directory import RunDirectory
-from shoal.rundir.lease import Lease, await_vacancy, latest_number
 from shoal.stop_signals import StopSignals
 from shoal.tracking import events, store
 from shoal.tracking.console import Console
@@ -23,12 +28,18 @@ from shoal.tracking.recorder import Recorder
 from shoal.tracking.tracker import tracking
 
 _RAY_WORKING_DIRS = "/runtime_resources/working_dir_files/"
+# Connects this process to Ray, and yields the environment variables that workers need there.
+Connect = Callable[[Job], AbstractContextManager[dict[str, str]]]
 
 
 class Launch:
-    def __init__(self, job: Job, address: str | None, fresh: bool) -> None:
-        self._job, self._address, self._fresh = job, checked_address(address), fresh
+    def __init__(
+        self, job: Job, address: str | None, fresh: bool, connect: Connect | None = None
+    ) -> None:
+        self._job, self._fresh, self._connect = job, fresh, connect
+        self._address = None if connect else checked_address(address)
         self._directory = RunDirectory(job.run_dir)
+        self.run_dir = self._directory.root
         self._uri = store.tracking_uri(job)
         self._console = Console()
         self.signals = StopSignals(self._console.say)
@@ -48,21 +59,25 @@ class Launch:
 
         self.signals.defer()
         directory.create()  # the first write: a launch that is refused changes nothing
-        with Lease(directory.lease, number) as lease:
-            journal = JournalWriter(directory.journal, lease.check)
+        with lease.hold(directory.lease, number) as tenure:
+            if start.adopted:
+                commits.adopt(start.adopted, directory.checkpoints)
+            earlier = _death_of_last_launch(history)
+            journal = JournalWriter(directory.journal, tenure.check)
             recorder = Recorder(journal, history, self._console)
             recorder.record(start.launched(number, self._uri), *map(events.Notice, start.notices))
             recorder.flush()
             state = State(Rules.of(self._job), start.checkpoints, len(history.incidents))
-            with tracking(directory, number, self._uri, self._console.warn), recorder:
+            with tracking(directory, number, self._uri, self._console), recorder:
                 if state.committed_step < state.rules.total_steps:
-                    self._coordinate(start.checked, state, lease, recorder)
+                    self._coordinate(start.checked, state, earlier, tenure, recorder)
                 else:
                     recorder.record(events.StateChanged("finished"))
         return history
 
     def _check_storage(self) -> None:
         self._directory.check_usable()
+        check_is_another_run(self._job)
         places = {"run_dir": self._directory.root, "tracking.uri": store.local_database(self._uri)}
         for key, place in places.items():
             if place and _RAY_WORKING_DIRS in os.path.realpath(place):
@@ -77,9 +92,9 @@ class Launch:
 
         def is_tidying_up() -> bool:
             history = History(read_journal(directory.journal))
-            return history.has_ended(latest_number(directory.lease))
+            return history.has_ended(lease.latest_number(directory.lease))
 
-        number = await_vacancy(directory.lease, is_tidying_up)
+        number = lease.await_vacancy(directory.lease, is_tidying_up)
         if self._fresh and directory.exists():
             self._console.say(f"The old run is now in {directory.move_aside()}")
             return 1, History()
@@ -87,7 +102,12 @@ class Launch:
         return number, History(read_journal(directory.journal))
 
     def _coordinate(
-        self, checked: CheckedJob, state: State, lease: Lease, recorder: Recorder
+        self,
+        checked: CheckedJob,
+        state: State,
+        earlier: list[TookOver],
+        tenure: lease.Tenure,
+        recorder: Recorder,
     ) -> None:
         # Only now, since Ray takes a second to import.
         from shoal.control.cluster import connected
@@ -97,12 +117,12 @@ class Launch:
 
         job, directory = self._job, self._directory
         checked.prepare_data()
-        with self._console, connected(job, self._address) as environment:
-            setup = WorkerSetup(
-                job.trainer, checked.import_root, environment, directory.logs, lease.number
-            )
-            with SlicePool(job.cluster, setup) as pool:
-                Coordinator(job, checked.specs, lease, recorder, pool, self.signals.stop).run(state)
+        connection = self._connect(job) if self._connect else connected(job, self._address)
+        with self._console, connection as variables:
+            setup = WorkerSetup(job, checked.import_root, variables, directory.logs, tenure)
+            with SlicePool(setup) as pool:
+                stop = self.signals.stop
+                Coordinator(job, checked.specs, tenure, recorder, pool, stop).run(state, earlier)
         shutil.rmtree(directory.executables, ignore_errors=True)
 
     def _sign_off(self, history: History) -> None:
@@ -116,3 +136,9 @@ class Launch:
             say(f"To open MLflow:  {shlex.join([*program, 'ui', self._job.run_dir])}")
         else:
             say(f"The run is in MLflow at {store.without_credentials(self._uri)}")
+
+
+def _death_of_last_launch(history: History) -> list[TookOver]:
+    if history.step == 0 or history.state in events.ENDED:
+        return []
+    return [TookOver(history.step, max(0.0, time.time() - history.latest_time))]

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal.errors import JobError
-from shoal.job.schema import Cluster, Mesh, Stage
+from shoal.job.cluster import Cluster
+from shoal.job.schema import Mesh, Stage
 
 Axes = tuple[str, ...]
 

@@ -1,5 +1,6 @@
 """What the coordinator tells a worker, and what comes back. No tensor passes this way."""
 
+import struct
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,9 +8,11 @@ from pydantic import BaseModel
 
 from shoal.job.schema import Job
 from shoal.job.spec import StageSpec
+from shoal.rundir.lease import Tenure
 from shoal.tracking.events import Measured, StageStarted, Stepped
 
 Phase = Literal["start", "connect", "restore", "compile", "step", "evaluate", "save"]
+FORK_ANSWER = struct.Struct("i")  # from a fork server to its host
 
 
 class Assignment(BaseModel):
@@ -18,17 +21,19 @@ class Assignment(BaseModel):
     job: Job
     specs: list[StageSpec]
     launch_token: str  # random, and new each time a coordinator starts
+    tenure: Tenure
     restore_step: int  # 0: from the beginning
     last_step: int
     slices: int
     rank: int
     node: str  # this host's address
     rendezvous: str  # rank 0's, with a port
+    environment: dict[str, str]
 
 
 @dataclass(frozen=True)
 class Progress:
-    """A rank entered a phase. All ranks send the same sequence of these."""
+    """A rank entered a phase, or is about to wait for its peers. All send the same sequence."""
 
     phase: Phase
     step: int
@@ -49,6 +54,11 @@ class Damaged:
 
 
 @dataclass(frozen=True)
+class Noticed:
+    """This rank got SIGTERM. All ranks will save at a step that they agree on."""
+
+
+@dataclass(frozen=True)
 class Raised:
     error: str
     permanent: bool  # another try cannot help
@@ -59,6 +69,7 @@ class Exited:
     """From the host. Workers never exit of their own accord, so this is always a fault."""
 
     code: int
+    out_of_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,4 +80,15 @@ class Vitals:
     suspended: bool
 
 
-Report = Progress | Saved | Damaged | Raised | Exited | Vitals | StageStarted | Stepped | Measured
+Report = (
+    Progress
+    | Saved
+    | Damaged
+    | Noticed
+    | Raised
+    | Exited
+    | Vitals
+    | StageStarted
+    | Stepped
+    | Measured
+)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.errors import JobError, ShoalError
-from shoal.job.schema import Cluster, Data, Job, Stage
+from shoal.job.schema import Data, Job, Stage
 from shoal.job.spec import Split, StageSpec
 from shoal.layout import Layout
 from shoal.rundir import records
@@ -46,7 +46,10 @@ def check_job(job: Job, with_weights: bool = True) -> CheckedJob:
     layouts = [Layout.of(stage, job.cluster, stage.cluster.slices.min) for stage in job.stages]
     for index, stage in enumerate(job.stages):
         _check_schedule(index, stage)
-        _check_placement(job.cluster, stage.cluster.slices.max)
+    if job.cluster.topology:
+        from shoal.control.placement import check_topology  # imports Ray
+
+        check_topology(job.cluster)
     with _blamed_on_trainer(job):
         kind = find_trainer(job.trainer)
         configs = [parse_config(kind, job, index) for index in range(len(job.stages))]
@@ -106,6 +109,7 @@ def _spec(
         first_example=first_example,
         fingerprints=fingerprints,
         data_root=RunDirectory(job.run_dir).data,
+        skip_batches=tuple(s for s in job.skip_batches if 0 <= s[0] - first_step < stage.steps),
     )
 
 
@@ -115,14 +119,6 @@ def _check_schedule(index: int, stage: Stage) -> None:
         raise JobError(
             f"stages.{index}.optimizer.decay_steps = {optimizer.decay_steps} counts from the "
             f"stage's start; make it more than warmup_steps = {optimizer.warmup_steps}"
-        )
-
-
-def _check_placement(cluster: Cluster, slices: int) -> None:
-    if cluster.accelerator == "tpu" and slices * cluster.hosts_per_slice > 1:
-        raise JobError(
-            f"cluster.accelerator = 'tpu' with {slices} slices of {cluster.hosts_per_slice} hosts: "
-            "this version places one TPU host only; set cluster.slices and hosts_per_slice to 1"
         )
 
 

@@ -3,10 +3,12 @@
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from shoal.advice import advise
 from shoal.errors import JobError, RunFailed
+from shoal.going_back import find_origin
 from shoal.job.spec import StageSpec
 from shoal.preflight import CheckedJob
 from shoal.rundir import commits
@@ -15,9 +17,9 @@ from shoal.tracking.events import Launched
 from shoal.tracking.history import History
 from shoal.tracking.store import stored_job
 
-_SCREEN_BYTES = 1 << 30  # of a checkpoint to checksum here; the hosts check all of it
 _DATA = ("seq_len", "batch_size", "shuffle", "limit")
 _FIXED_OPTIMIZER = ("name", "moment_dtype", "reset")
+_START_ANEW = "choose another run_dir, or pass --fresh to move the old run aside"
 Difference = tuple[str, Any, Any]  # key, before, now
 
 
@@ -27,6 +29,7 @@ class StartingPoint:
     run_id: str
     checkpoints: tuple[int, ...]
     notices: list[str]
+    adopted: Path | None = None  # another run's checkpoint, which is the one in `checkpoints`
 
     def launched(self, number: int, tracking_uri: str) -> Launched:
         checked, step = self.checked, max(self.checkpoints, default=0)
@@ -38,7 +41,13 @@ class StartingPoint:
 def starting_point(checked: CheckedJob, history: History, directory: RunDirectory) -> StartingPoint:
     checkpoints, notices = _sound_checkpoints(history, directory)
     before, run_id = history.launch, uuid.uuid4().hex
+    if checked.job.start_from and not (before and checkpoints):
+        origin = find_origin(checked.job)
+        checked, notices = continued(checked, origin.launch, origin.step, going_back=True)
+        notices += advise(checked.specs, origin.step)
+        return StartingPoint(checked, run_id, (origin.step,), notices, origin.checkpoint)
     if before and checkpoints:
+        _check_same_origin(checked, before)
         checked, changes = continued(checked, before, checkpoints[-1])
         notices += changes
     # Before the first checkpoint nothing is at stake: another job is simply another run.
@@ -48,9 +57,12 @@ def starting_point(checked: CheckedJob, history: History, directory: RunDirector
     return StartingPoint(checked, run_id, checkpoints, notices)
 
 
-def continued(checked: CheckedJob, before: Launched, step: int) -> tuple[CheckedJob, list[str]]:
+def continued(
+    checked: CheckedJob, before: Launched, step: int, going_back: bool = False
+) -> tuple[CheckedJob, list[str]]:
     """The job as it goes on after `step`, and a note for each setting that changes from there."""
     specs, refused, notes = list(checked.specs), list(_job_differences(checked, before)), []
+    refused += _skip_differences(checked, before, step)
     for old in (stage for stage in before.stages if stage["first_step"] <= step):
         index, done = old["index"], min(old["steps"], step - old["first_step"] + 1)
         if index >= len(specs):
@@ -73,9 +85,11 @@ def continued(checked: CheckedJob, before: Launched, step: int) -> tuple[Checked
                 refused.append((f"{prefix}optimizer.{key}", was, now))
     if refused:
         lines = "".join(f"\n  {key} was {was!r} and is now {now!r}" for key, was, now in refused)
+        origin = checked.job.start_from.run if going_back and checked.job.start_from else None
+        remedy = "or choose an earlier start_from.step" if origin else _START_ANEW
         raise JobError(
-            f"{checked.job.run_dir} has trained {step} steps of a different job:{lines}\n"
-            "Undo that, choose another run_dir, or pass --fresh to move the old run aside"
+            f"{origin or checked.job.run_dir} has trained {step} steps of a different job:{lines}\n"
+            f"Undo that, {remedy}"
         )
     return replace(checked, specs=specs), notes
 
@@ -86,7 +100,7 @@ def _sound_checkpoints(
     """Without the newest ones if they are visibly damaged, and a note for each of those."""
     folder, notices = directory.checkpoints, []
     steps = sorted({*commits.committed_steps(folder), *history.checkpoints})
-    while steps and (damage := commits.find_damage(folder / str(steps[-1]), limit=_SCREEN_BYTES)):
+    while steps and (damage := commits.screen(folder / str(steps[-1]))):
         notices.append(f"skipping the damaged checkpoint {steps.pop()}: {damage}")
     if notices and not steps:
         remedy = "Nothing was changed. Restore one, or pass --fresh to start anew"
@@ -94,9 +108,27 @@ def _sound_checkpoints(
     return tuple(steps), notices
 
 
+def _check_same_origin(checked: CheckedJob, before: Launched) -> None:
+    """Resuming must not pass for going back."""
+    origin, was = checked.job.start_from, before.job.get("start_from")
+    if origin and origin.model_dump() != was:
+        raise JobError(
+            f"start_from = {origin.model_dump()}, but {checked.job.run_dir} began from "
+            f"{was or 'step 0'}; remove start_from to resume, {_START_ANEW}"
+        )
+
+
+def _skip_differences(checked: CheckedJob, before: Launched, step: int) -> Iterator[Difference]:
+    both = before.job.get("skip_batches", ()), checked.job.skip_batches
+    was, now = (sorted(list(skip) for skip in skips if skip[0] <= step) for skips in both)
+    if was != now:
+        yield f"skip_batches (up to step {step})", was, now
+
+
 def _is_same_job(checked: CheckedJob, before: Launched) -> bool:
     def trained(stage: Mapping[str, Any]) -> Any:
-        return _stage_identity(stage), stage["steps"], stage["optimizer"]
+        skips = stage.get("skip_batches", [])
+        return _stage_identity(stage), stage["steps"], stage["optimizer"], skips
 
     stages = [trained(spec.model_dump(mode="json")) for spec in checked.specs]
     return stages == list(map(trained, before.stages)) and not any(

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shoal.errors import JobError, RunFailed
 from shoal.job.loading import load_job
@@ -13,6 +13,9 @@ from shoal.rundir.directory import RunDirectory
 from shoal.tracking import events
 from shoal.tracking.history import History, metric_rows
 from shoal.tracking.journal import read_journal
+
+if TYPE_CHECKING:
+    from shoal.launch import Launch
 
 JobOrPath = Job | str | os.PathLike[str]
 _POLL_S = 0.2
@@ -26,12 +29,14 @@ def run(job: JobOrPath, *, address: str | None = None, fresh: bool = False) -> "
     """
     from shoal.launch import Launch
 
-    job = job if isinstance(job, Job) else load_job(job)
-    launch = Launch(job, address, fresh)
+    return finish(Launch(job if isinstance(job, Job) else load_job(job), address, fresh))
+
+
+def finish(launch: "Launch") -> "Run":
     history = launch.run()
     if launch.signals.interrupted and history.state == "stopped":
         raise KeyboardInterrupt
-    handle = Run(job.run_dir)
+    handle = Run(launch.run_dir)
     if history.state == "failed":
         raise handle._failure(history.detail)
     return handle

@@ -27,7 +27,8 @@ def conform(case, run_dir, overrides="", env=None):
 
 
 def test_deepseek_v32_and_its_memory_by_stage_in_mlflow(tmp_path, cluster):
-    stages = Tracked(conform("deepseek-v32", tmp_path / "run", env=cluster.env)).stages
+    in_sqlite = cluster.env | {"MLFLOW_TRACKING_URI": ""}
+    stages = Tracked(conform("deepseek-v32", tmp_path / "run", env=in_sqlite)).stages
     indexer, everything, router_biases, counters = 53_856, 146_416, 32, 8
     for name, trained in {"indexer-warmup": indexer, "sparse": everything - router_biases}.items():
         memory = stages[name].data.metrics

@@ -5,7 +5,6 @@ import signal
 import socket
 import subprocess
 import sys
-import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,21 +12,16 @@ import psutil
 import pytest
 
 import shoal
-from support.jobs import save, toy_job
+from support.jobs import ENDLESS, save, toy_job
 from support.mlflow_store import Tracked
 from support.processes import (
-    BIN,
     Running,
     alive,
-    end_family,
-    free_port,
     metrics_of,
-    runs_on,
     shoal_command,
+    snapshot,
     until,
 )
-
-ENDLESS = [{"name": "only", "steps": 1_000_000}]
 
 
 @pytest.fixture
@@ -89,7 +83,7 @@ def test_a_private_cluster_dies_with_a_killed_coordinator(tmp_path):
 
 
 @pytest.mark.long
-def test_the_same_command_resumes_extends_refuses_or_starts_afresh(tmp_path, cluster):
+def test_c7_the_same_command_resumes_extends_refuses_or_starts_afresh(tmp_path, cluster, mlflow):
     job = toy_job(tmp_path)
 
     def run(*arguments, **options):
@@ -100,14 +94,23 @@ def test_the_same_command_resumes_extends_refuses_or_starts_afresh(tmp_path, clu
     assert "Stage" not in run().stdout
     assert metrics_of(job) == first
 
-    refused = run("seed=1", check=False)
-    assert (refused.returncode, "seed was 0 and is now 1" in refused.stderr) == (2, True)
-    run("stages.0.steps=22")
+    before = snapshot(job.run_dir)
+    refused = run("seed=1", "model.width=8", "data.train=x", "stages.0.name=b", check=False)
+    assert (refused.returncode, snapshot(job.run_dir)) == (2, before)
+    for named in ("seed was 0 and is now 1", "model.width", "data.train", "stages.0.name"):
+        assert named in refused.stderr
+
+    stages = "stages=[{name: only, steps: 22, optimizer: {lr: 0.01}}, {name: later, steps: 1}]"
+    machines = ("cluster.devices_per_host=2", "mesh.data=2", "memory.mode=minimal")
+    output = run(stages, *machines, "tracking.experiment=moved").stdout
+    assert "stages.0.optimizer.lr changes from 0.05 to 0.01 after step 20" in output
     assert metrics_of(job)[:20] == first
-    assert [step for step, _ in Tracked(job).points("loss")] == list(range(1, 23))
+    assert [row["lr"] for row in metrics_of(job)[20:]] == pytest.approx([0.01, 0.01, 0.05])
+    moved = toy_job(tmp_path, tracking={"experiment": "moved"})
+    assert Tracked(moved, mlflow).steps("loss") == list(range(1, 24))
 
     run("seed=1", "--fresh")
-    assert len(shoal.Run(f"{job.run_dir}.old-1").metrics()) == 22
+    assert len(shoal.Run(f"{job.run_dir}.old-1").metrics()) == 23
     assert [row["step"] for row in metrics_of(job)] == list(range(1, 21))
 
 
@@ -131,54 +134,3 @@ assert ray.is_initialized()
         rows = shoal.Run(tmp_path / name).metrics()
         seen = [(row["now"], row["later"], row["drained"]) for row in rows]
         assert seen == [(6, 12, 0), (12, 0, 0), (18, 0, 2)]
-
-
-@pytest.mark.long
-def test_resizing_and_notice_of_preemption_lose_no_step(tmp_path, cluster):
-    job = toy_job(
-        tmp_path,
-        stages=ENDLESS,
-        cluster={"slices": {"min": 1, "max": 2}},
-        checkpoint={"every_steps": 10**6},
-    )
-
-    with Running(job, env=cluster.env) as running:
-        running.until(runs_on(2))
-        assert shoal_command("resize", job.run_dir, 3, check=False).returncode == 2
-        shoal_command("resize", job.run_dir, 1)
-        running.until(runs_on(1))
-        running.run.resize(2)
-        before = running.until(runs_on(2))
-        os.kill(before["hosts"][1]["pid"], signal.SIGTERM)
-        running.until(lambda now: runs_on(2)(now) and now["hosts"] != before["hosts"])
-        assert running.run.stop()["state"] == "stopped"
-        incidents = running.ends_with(75)["incidents"]
-    assert [incident["category"] for incident in incidents[-3:]] == [
-        "resize",
-        "resize",
-        "preemption",
-    ]
-    assert {incident["steps_lost"] for incident in incidents} == {0}
-
-
-@pytest.mark.long
-def test_points_reach_an_mlflow_server_that_was_down_while_the_run_trained(tmp_path, cluster):
-    port = free_port()
-    job = toy_job(tmp_path, tracking={"uri": f"http://127.0.0.1:{port}"})
-    output = shoal_command("run", save(job), env=cluster.env).stdout
-    assert output.count("cannot write to MLflow") <= 1
-    assert "the same command sends it" in output
-
-    def answers():
-        with suppress(OSError):
-            return urllib.request.urlopen(job.tracking.uri).status == 200
-
-    (tmp_path / "mlflow.db").touch()
-    server = subprocess.Popen([BIN / "shoal", "ui", tmp_path, f"--port={port}"], cwd=tmp_path)
-    try:
-        until(answers)
-        assert "warning" not in shoal_command("run", save(job)).stdout
-        points = Tracked(job, job.tracking.uri).points("loss")
-    finally:
-        end_family(server)
-    assert points == [(row["step"], row["loss"]) for row in metrics_of(job)]

@@ -1,9 +1,7 @@
 from shoal_trainers.moe.trainer import MoeTrainer
-from support.trainers import gated
+from support.gates import gated
 
 
 class GatedMoe(MoeTrainer):
     def stage(self, spec, layout):
-        stage = super().stage(spec, layout)
-        stage.examples = gated(stage.examples, spec)
-        return stage
+        return gated(super().stage(spec, layout), spec)

@@ -30,6 +30,7 @@ TINY_MODEL = {
     "indexer_topk": 6,
     "initializer_range": 0.3,
 }
+ENDLESS = [{"name": "only", "steps": 1_000_000}]
 DENSE = {"indexer_sparse_training": False, "indexer_loss_weight": 0}
 WARMUP = {
     "trainable_parameters_mask": [".*indexer.*"],

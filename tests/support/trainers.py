@@ -1,41 +1,20 @@
-"""Trainers for tests of the platform, and gates that stop a worker at a chosen step."""
+"""Trainers for tests of the platform."""
 
-import os
-import time
-from pathlib import Path
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shoal.data.examples import TokenExamples
+from shoal.data.sources import Vocabulary, token_source
+from support.gates import gated
 from support.regression import Regression
-
-
-def gated(examples, spec):
-    """Obeys files called `<action>-<step>` in the folder `gates` beside the run directory."""
-    gates = spec.data_root.parents[2] / "gates"
-
-    def obeying(split, indices):
-        step = spec.first_step + (indices[0] - spec.first_example) // spec.data.batch_size
-        if split == "train" and jax.process_index() == jax.process_count() - 1:
-            if (gates / f"raise-{step}").exists():
-                raise ZeroDivisionError("told to fail")
-            while (gates / f"hold-{step}").exists():
-                (gates / f"held-{step}").write_text(str(os.getpid()))
-                time.sleep(0.02)
-        rows = examples(split, indices)
-        if split == "train" and (gates / f"poison-{step}").exists():
-            rows["x"][:] = np.nan
-        return rows
-
-    return obeying
 
 
 class Toy(Regression):
     def stage(self, spec, layout):
-        stage = super().stage(spec, layout)
-        stage.examples = gated(stage.examples, spec)
-        return stage
+        return gated(super().stage(spec, layout), spec)
 
 
 class Peeking(Regression):
@@ -69,7 +48,33 @@ class PeekingStage:
         return {"drained": model["drained"] + carry["pending"]}
 
 
-def gate(job, action, step):
-    path = Path(job.run_dir).parent / "gates" / f"{action}-{step}"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
+class Digesting(Peeking):
+    """Trains nothing: its loss is a digest of the step's global batch of packed text."""
+
+    def source(self, data, split):
+        return token_source(data, split, Vocabulary(257))
+
+    def stage(self, spec, layout):
+        return gated(DigestingStage(spec), spec)
+
+
+class DigestingStage(PeekingStage):
+    lookahead = 0
+
+    def __init__(self, spec):
+        self._examples = functools.cache(lambda: TokenExamples(spec, "train"))
+
+    def examples(self, split, indices):
+        return self._examples()(indices)
+
+    def step(self, model, carry, batches, key):
+        return model, carry, {"loss": digest(batches[0])}
+
+
+def digest(batch):
+    """Changes with any value and its place, and not with empty rows at the end."""
+    values = (
+        batch["inputs"] + 257 * batch["segments"] + 1031 * batch["positions"] + batch["targets"]
+    )
+    places = np.arange(1, values.size + 1, dtype=np.int32).reshape(values.shape)
+    return (values * places).sum()

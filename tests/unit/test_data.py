@@ -183,3 +183,30 @@ def test_bytes_need_257_tokens(folder):
     (folder / "a.txt").write_text("a")
     with pytest.raises(shoal.JobError, match=r"257 tokens, but model\.vocab_size = 256"):
         specs_of(folder, train="a.txt", model={"vocab_size": 256})
+
+
+def test_a_mixture_keeps_its_weights_and_each_source_its_own_epochs_and_held_out_end(folder):
+    np.save(folder / "a.npy", np.arange(10).repeat(5).reshape(10, 5))
+    np.save(folder / "b.npy", np.arange(100, 105).repeat(5).reshape(5, 5))
+    data = {"train": [{"path": "a.npy", "weight": 3}, {"path": "b.npy"}], "eval": 0.2}
+    drawn = firsts(read(folder, range(32), shuffle=True, **data))
+    a, b = [n for n in drawn if n < 100], [n for n in drawn if n >= 100]
+    assert [sorted(a[start : start + 8]) for start in (0, 8, 16)] == [list(range(8))] * 3
+    assert [sorted(b[:4]), sorted(b[4:])] == [[100, 101, 102, 103]] * 2
+    even = data | {"train": [{"path": "a.npy"}, {"path": "b.npy"}]}
+    assert firsts(read(folder, range(9), "eval", **even)) == [8, 104]  # until one runs out
+
+
+def test_a_mixtures_fingerprint_follows_its_shares(folder):
+    def fingerprint(*weights):
+        train = [{"path": "sample:random-tokens", "weight": weight} for weight in weights]
+        return specs_of(folder, train=train)[0].fingerprints["train"]
+
+    assert fingerprint(3, 1) == fingerprint(0.75, 0.25) != fingerprint(1, 3)
+
+
+def test_skipped_batches_move_all_later_steps_on_through_the_stages(folder):
+    stages = [{"name": name, "steps": 4} for name in "ab"]
+    specs = check_job(moe_job(folder, stages=stages, skip_batches=[[3, 5], [7, 7]])).specs
+    batches = [specs[step > 4].example_indices(step).start // 4 + 1 for step in range(1, 9)]
+    assert batches == [1, 2, 6, 7, 8, 9, 11, 12]

@@ -2,6 +2,7 @@ import pytest
 
 import shoal
 from shoal.job.schema import Stage
+from support.jobs import toy_job
 
 JOB = """\
 name: demo
@@ -159,3 +160,17 @@ def test_overrides_reach_the_stages_of_a_dumped_job(load):
     dumped = load(JOB, "stages.1.data.batch_size=3").model_dump_json()
     job = load(dumped, "data.batch_size=5", "cluster.slices=2")
     assert [(s.data.batch_size, s.cluster.slices.min) for s in job.stages] == [(5, 2), (3, 2)]
+
+
+@pytest.mark.parametrize(
+    ("given", "hosts", "devices"),
+    [
+        ({"type": "v5p", "topology": "4x4x8"}, 32, 4),
+        ({"type": "v6e", "topology": "2x4"}, 1, 8),
+        ({"type": "v6e", "topology": "2x4", "hosts_per_slice": 2}, 2, 4),
+        ({"type": "v5e", "topology": "1x1"}, 1, 1),
+    ],
+)
+def test_a_topology_sets_the_size_of_a_slice(tmp_path, given, hosts, devices):
+    cluster = toy_job(tmp_path, cluster={"accelerator": "tpu"} | given).cluster
+    assert (cluster.hosts_per_slice, cluster.devices_per_host) == (hosts, devices)

@@ -1,26 +1,30 @@
 import copy
-import random
+import itertools
 from pathlib import Path
 
 import pytest
 
-from shoal.control import machine
+from shoal.control import fleet, machine
 from shoal.control.rules import Rules
 from shoal.control.signals import (
     Commit,
     Interrupt,
     Kill,
     Launch,
+    Release,
     Reported,
     Reserve,
     ResizeRequested,
+    SliceDraining,
+    SliceGranted,
     SliceLost,
     SliceReady,
     StopRequested,
     Tick,
 )
-from shoal.messages import Damaged, Exited, Progress, Raised, Saved, Vitals
-from shoal.tracking.events import Incident, Stepped
+from shoal.control.state import State
+from shoal.messages import Damaged, Exited, Noticed, Progress, Raised, Saved, Vitals
+from shoal.tracking.events import Incident, Notice, Stepped
 from support.jobs import toy_job
 
 
@@ -29,9 +33,12 @@ class Script:
 
     def __init__(self, slices=2, ready=2, checkpoints=(), cluster=None, **changes):
         job = toy_job(Path("/"), cluster={"slices": slices} | (cluster or {}), **changes)
-        self.state = machine.State(Rules.of(job), checkpoints)
+        self.state = State(Rules.of(job), checkpoints)
         self.now, self.log = 0.0, []
-        self.tell(Tick(), *map(SliceReady, range(ready)))
+        self.tell(Tick()), self.arrive(*range(ready))
+
+    def arrive(self, *slices):
+        return self.tell(*map(SliceGranted, slices), *map(SliceReady, slices))
 
     def tell(self, *observations, after=0.0):
         self.now, start = self.now + after, len(self.log)
@@ -97,7 +104,7 @@ def test_an_error_that_returns_ends_the_run(permanent, launches):
             run.step(1), run.report(Raised("KeyError: 'x'", permanent))
         run.tell(Tick(), after=1)
     assert (run.state.shown.state, run.state.generations) == ("failed", launches)
-    assert "rank 0 raised KeyError: 'x'" in run.state.shown.detail
+    assert "rank 0: KeyError: 'x'" in run.state.shown.detail
 
 
 def test_faults_with_progress_between_them_never_use_up_the_budget():
@@ -130,9 +137,9 @@ def test_the_run_shrinks_waits_below_its_minimum_and_grows_without_losing_a_step
     assert run.last(Launch).slices == (0, 2)
     run.tell(SliceLost(0, "gone")), run.tell(Tick(), after=10)
     assert run.state.shown.state == "waiting"
-    run.tell(SliceReady(3)), run.tell(Tick(), after=machine.SETTLE_S)
+    run.arrive(3), run.tell(Tick(), after=fleet.SETTLE_S)
     run.step(1)
-    assert run.tell(SliceReady(4)) == [Interrupt()]
+    assert run.arrive(4) == [Interrupt()]
     run.step(2), run.save(2, last=True), run.step(3)
     assert run.last(Launch) == Launch(4, (2, 3, 4), 2, 20)
     assert (run.last(Incident).category, run.last(Incident).steps_lost) == ("resize", 0)
@@ -176,24 +183,27 @@ def test_the_watchdog_names_the_laggard_but_spares_slow_work():
     run = Script(cluster={"hang_timeout_s": 10})
     run.report(Progress("compile", 0), run.ranks)
     for _ in range(100):
-        assert run.report(Vitals(busy=True, suspended=False), after=5) == []
+        assert run.report(Vitals(busy=True, suspended=False), after=5) == run.tell(Tick()) == []
     run.step(1)
     run.report(Progress("step", 2), [0])
     run.report(Vitals(busy=True, suspended=False), after=11)  # spinning in a collective
+    run.tell(Tick())
     assert run.last(Incident).cause == "rank 1 hung in step for 10 s"
 
 
 def test_a_rank_that_spins_in_an_evaluation_does_not_hide_a_stuck_one():
     run = Script(cluster={"hang_timeout_s": 10})
     run.report(Progress("evaluate", 1), run.ranks)
-    run.report(Vitals(busy=True, suspended=False), after=11)
-    assert "hung in evaluate" in run.last(Incident).cause
+    run.report(Vitals(busy=True, suspended=False), after=11), run.tell(Tick())
+    assert "rank 0 and 1 more hung in evaluate" in run.last(Incident).cause
 
 
 def test_a_slice_that_was_given_up_before_it_arrived_is_never_used():
     run = Script({"min": 1, "max": 2}, ready=1)
-    run.tell(ResizeRequested(1), SliceReady(1), SliceLost(0, "gone"))
-    assert (run.state.ready, run.state.generation) == ((), None)
+    run.tell(ResizeRequested(1))
+    assert run.arrive(1) == [Release(1)]
+    run.tell(SliceLost(0, "gone"))
+    assert run.state.generation is None
 
 
 def test_several_skipped_steps_in_a_row_end_the_run():
@@ -204,41 +214,77 @@ def test_several_skipped_steps_in_a_row_end_the_run():
     assert "5 steps in a row, up to 9, were not finite" in run.state.shown.detail
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_any_history_of_faults_keeps_the_invariants_and_ends_once_they_cease(seed):
-    dice = random.Random(seed)
-    budgets = {"max_failures": 99, "max_preemptions": 99, "hosts_per_slice": dice.randint(1, 2)}
-    run = Script({"min": 1, "max": 3}, ready=0, cluster=budgets)
-    arrivals = iter(range(1000))
-    for turn in range(400):
-        state, generation = run.state, run.state.generation
-        fault = dice.randrange(20) if turn < 60 else None
-        if state.ended:
-            break
-        if fault == 0 and state.ready:
-            run.tell(SliceLost(dice.choice(state.ready), "gone"))
-        elif fault == 1:
-            run.tell(ResizeRequested(dice.randint(1, 3)))
-        elif fault in (2, 3, 4) and generation:
-            report = [Exited(-9), Exited(1), Raised("flaky", False)][fault - 2]
-            run.report(report, [dice.choice(run.ranks)])
-        elif len(state.ready) < state.reserved and dice.random() < 0.3:
-            run.tell(SliceReady(next(arrivals)))
-        elif generation and not generation.suspected:
-            assert set(generation.slices) <= set(state.ready)
-            run.step(step := generation.step + 1)
-            if (last := generation.interrupted or step == 20) or step % 5 == 0:
-                run.save(step, last)
-        else:
-            run.tell(Tick(), after=5)
+def test_losing_the_host_of_a_dead_worker_or_of_its_peer_is_one_incident():
+    for first_sign in (Exited(-9), Raised("connection reset", False)):
+        run = Script({"min": 1, "max": 3}, ready=3, cluster={"max_failures": 0})
+        run.step(1), run.report(first_sign), run.tell(Notice("time passes"), after=10)
+        run.tell(SliceLost(1, "the host was lost"), SliceLost(2, "so was another"), Tick())
+        run.step(1)
+        incident = run.last(Incident)
+        assert (incident.number, incident.cause, incident.over) == (1, "the host was lost", True)
+        assert (incident.category, run.last(Launch).slices) == ("preemption", (0,))
 
-    assert run.state.shown.state == "finished"
-    live, committed = False, 0
-    for command in run.log:
-        if isinstance(command, Launch):
-            assert (live, command.restore_step) == (False, committed)
-        if isinstance(command, Commit):
-            assert command.step > committed
-            committed = command.step
-        live = isinstance(command, Launch) or (live and command != Kill())
-    assert (live, committed) == (False, 20)
+
+@pytest.mark.parametrize(
+    ("death", "waits"),
+    [
+        (Exited(-9), [0, 0, 0, 1, 3, 7, 15, 30, 30]),
+        (Exited(-9, out_of_memory=True), [0, 1, 3, 7, 15, 31, 60, 60, 60]),
+    ],
+)
+def test_preemptions_and_failures_back_off_in_their_own_ways(death, waits):
+    run = Script(cluster={"max_failures": 9, "max_preemptions": 9})
+    for wait in waits:
+        run.report(death)
+        assert run.state.not_before - run.now == wait
+        run.tell(Tick(), after=wait)
+    run.report(death), run.tell(Tick())
+    assert "(10 " in run.state.shown.detail
+
+
+def test_growth_that_is_soon_undone_waits_longer_each_time():
+    run = Script({"min": 1, "max": 2}, ready=1)
+    run.tell(Tick(), after=10)
+    step, waits = itertools.count(1), []
+    for number, lifetime in enumerate((5, 5, 5, 500, 5), 1):
+        run.step(next(step)), run.arrive(number)
+        arrived = run.now
+        while not run.state.generation.interrupted:
+            run.report(Progress("step", 0), after=1), run.tell(Tick())
+        waits.append(run.now - arrived)
+        run.save(run.state.generation.step, last=True)
+        run.tell(SliceLost(number, "gone"), after=lifetime)
+    assert waits == [0, 10, 20, 40, 0]
+
+
+def test_a_start_waits_for_a_slice_that_is_still_doing_its_imports():
+    run = Script({"min": 1, "max": 2}, ready=1)
+    run.tell(SliceGranted(1)), run.tell(Tick(), after=20)
+    assert (run.state.generation, run.state.shown.state) == (None, "starting")
+    assert Launch(1, (0, 1), 0, 20) in run.tell(SliceReady(1))
+
+
+def test_a_draining_slice_saves_before_it_is_given_back():
+    run = Script({"min": 1, "max": 2})
+    run.step(1), run.tell(Tick(), after=10)
+    assert run.tell(SliceDraining(0, "drained")) == [Interrupt()]
+    commands = run.save(1, last=True)
+    assert commands.index(Kill()) < commands.index(Release(0))
+    assert (run.last(Launch), run.last(Incident).cause) == (Launch(2, (1,), 1, 20), "drained")
+
+
+@pytest.mark.parametrize(("minimum", "used"), [(1, (0,)), (2, (0, 1))])
+def test_a_slice_with_notice_is_left_out_if_the_run_can_do_without_it(minimum, used):
+    run = Script({"min": minimum, "max": 2})
+    run.step(1), run.tell(Tick(), after=10), run.report(Noticed(), [1]), run.save(1, last=True)
+    assert run.last(Launch).slices == used
+    assert not [command for command in run.log if isinstance(command, Release)]
+    run.step(2)
+    assert run.tell(Tick(), after=30) == [Interrupt()] * (minimum == 1)
+
+
+def test_a_busy_rank_that_is_ahead_does_not_hide_one_that_is_stuck():
+    run = Script(cluster={"hang_timeout_s": 10})
+    run.report(Progress("restore", 5), run.ranks), run.report(Progress("restore", 5), [0])
+    run.report(Vitals(busy=True, suspended=False), after=11), run.tell(Tick())
+    assert run.last(Incident).cause == "rank 1 hung in restore for 10 s"

@@ -27,6 +27,8 @@ T5 = {
 # Fails the command if anything imports Ray.
 WITHOUT_RAY = "import sys; sys.modules['ray'] = None; from shoal.cli import main; main()"
 
+V5P = {"accelerator": "tpu", "type": "v5p"}
+
 
 @pytest.mark.parametrize("case", T5)
 def test_t5_bad_input_exits_2_before_ray_starts(tmp_path, case):
@@ -63,7 +65,15 @@ def test_t5_bad_input_exits_2_before_ray_starts(tmp_path, case):
         ({"trainable_parameters_mask": "indexer", "objective": DENSE}, "leaves nothing to train"),
         ({"objective": DENSE | {"lm_loss_weight": 0}}, "leaves nothing to train"),
         ({"mesh": {"fsdp": 3}}, "mesh.fsdp = 3.* need 3 devices, but a slice has 1"),
-        ({"cluster": {"accelerator": "tpu", "slices": 2}}, "places one TPU host only"),
+        ({"cluster": {"accelerator": "tpu", "hosts_per_slice": 2}}, "by cluster.type and topology"),
+        ({"cluster": {"topology": "4x4"}}, "needs cluster.accelerator: tpu and a cluster.type"),
+        ({"cluster": V5P | {"topology": "4 by 4"}}, "such as 4x4x8"),
+        ({"cluster": V5P | {"topology": "4x4"}}, "no such v5p slice; the smallest are 2x2x1, "),
+        ({"cluster": V5P | {"topology": "2x2x2", "hosts_per_slice": 4}}, "not 4 hosts of 4 chips"),
+        ({"skip_batches": 3}, "skip_batches = 3: should be a first and a last step"),
+        ({"skip_batches": [3, 2]}, r"skip_batches = \[3, 2\]: the first step should be at most"),
+        ({"data": {"train": [{"path": "a", "wieght": 2}]}}, "train.0.wieght = 2: .* weight"),
+        ({"data": {"train": [{"path": "a", "weight": 0}]}}, "train.0.weight = 0: .* greater than"),
         ({"mesh": {"data": -1}}, "only one axis can be -1"),
         ({"optimizer": {"warmup_steps": 5, "decay_steps": 5}}, "more than warmup_steps = 5"),
         ({"data": {"train": None}}, "data.train is missing"),

@@ -61,17 +61,17 @@ def test_metrics_hold_the_pass_that_counted(tmp_path):
 
 
 def test_a_live_lease_refuses_and_a_released_one_does_not(tmp_path):
-    with lease.Lease(tmp_path, lease.await_vacancy(tmp_path)):
+    with lease.hold(tmp_path, lease.await_vacancy(tmp_path)):
         with pytest.raises(shoal.JobError, match=f"live coordinator .process {os.getpid()}"):
             lease.await_vacancy(tmp_path)
-        with pytest.raises(shoal.JobError, match="live coordinator"), lease.Lease(tmp_path, 1):
+        with pytest.raises(shoal.JobError, match="live coordinator"), lease.hold(tmp_path, 1):
             pass
     assert lease.await_vacancy(tmp_path) == 2
 
 
 def test_a_holder_that_died_here_is_replaced_at_once(tmp_path):
-    program = "import os, pathlib, shoal.rundir.lease as l; l.Lease(pathlib.Path(), 1).__enter__()"
-    subprocess.run([sys.executable, "-c", program + "; os._exit(0)"], cwd=tmp_path, check=True)
+    program = "import os, pathlib, shoal.rundir.lease as l\nwith l.hold(pathlib.Path(), 1)"
+    subprocess.run([sys.executable, "-c", program + ": os._exit(0)"], cwd=tmp_path, check=True)
     assert not lease.is_held(tmp_path, 1)
 
 
@@ -83,7 +83,7 @@ def test_a_holder_elsewhere_is_replaced_when_its_lease_expires(tmp_path):
 
 
 def test_a_holder_that_was_replaced_writes_nothing_more(tmp_path):
-    with lease.Lease(tmp_path / "lease", 1) as first, lease.Lease(tmp_path / "lease", 2):
+    with lease.hold(tmp_path / "lease", 1) as first, lease.hold(tmp_path / "lease", 2):
         writer = JournalWriter(tmp_path / "journal", first.check)
         writer.add(Notice("late"))
         with pytest.raises(LeaseLost):
@@ -155,7 +155,7 @@ def test_a_run_is_starting_until_its_first_coordinator_has_come_and_gone(tmp_pat
     directory = RunDirectory(tmp_path)
     directory.create()
     assert shoal.Run(tmp_path).status()["state"] == "starting"
-    with lease.Lease(directory.lease, 1):
+    with lease.hold(directory.lease, 1):
         assert shoal.Run(tmp_path).status()["state"] == "starting"
     assert shoal.Run(tmp_path).status()["state"] == "stopped"
 

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,13 @@ from ray._private import ray_constants, services
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from shoal.control.address import cannot_join
-from shoal.control.pool import host_resources
+from shoal.control.local_node import OBJECT_STORE_BYTES, LocalNode
+from shoal.control.placement import host_resources
 from shoal.errors import JobError
 from shoal.job.schema import Job
 
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
-_HOST_BYTES = 2 << 30  # an actor, a worker with a small model, and a spare
-_OBJECT_STORE_BYTES = 100 << 20  # only messages pass through Ray
+_HOST_BYTES = 2 << 30  # an actor, its fork server, and a worker with a small model
 
 
 @contextmanager
@@ -35,11 +35,12 @@ def connected(job: Job, address: str | None) -> Iterator[dict[str, str]]:
     if ray.is_initialized():
         yield {}
     elif address:
-        with _joined(address):
+        with _hushed(), _joined(address):
             yield {}
     else:
-        with _private(job):
-            yield {"HOME": str(Path.home())}
+        with private_cluster(private_hosts(job)) as cluster:
+            _check_capacity(job)
+            yield cluster.worker_variables
 
 
 @contextmanager
@@ -55,68 +56,94 @@ def _joined(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
+class PrivateCluster:
+    """On loopback, behind a token of its own, and contacting nothing."""
+
+    def __init__(self, home: str) -> None:
+        # A head that lacks this file asks the clouds' metadata servers where it runs.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        self.home, self.worker_variables = home, {"HOME": str(Path.home())}
+        self.nodes: list[LocalNode] = []
+        self._variables = {
+            "HOME": home,
+            "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",
+            ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # loopback, and no public DNS look-up
+        }
+
+    def start_head(self, cpus: int) -> None:
+        # A signal to our process group must leave Ray up until the run has saved. Only on Linux
+        # do Ray's processes die with this one wherever they are.
+        apart = partial(services.ConsolePopen, start_new_session=sys.platform == "linux")
+        with (
+            mock.patch.dict(os.environ, self._variables),
+            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            mock.patch.object(services, "ConsolePopen", apart),
+        ):
+            AuthenticationTokenLoader.instance().reset_cache()
+            _init(
+                address="local",
+                num_cpus=cpus,
+                include_dashboard=False,
+                object_store_memory=OBJECT_STORE_BYTES,
+                _node_ip_address="127.0.0.1",
+                _temp_dir=self.home,
+            )
+
+    def client_variables(self) -> dict[str, str]:
+        """The environment in which another process can join."""
+        return self._variables | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+
+    def add_node(self) -> LocalNode:
+        node = LocalNode(ray.get_runtime_context().gcs_address, os.environ | self._variables)
+        self.nodes.append(node)
+        return node
+
+
 @contextmanager
-def _private(job: Job) -> Iterator[None]:
+def private_cluster(cpus: int) -> Iterator[PrivateCluster]:
     before, started = set(psutil.Process().children()), set()
     # Under /tmp, because Ray's sockets go in there and a socket's path must be short.
     scratch = tempfile.TemporaryDirectory(prefix="shoal-", dir="/tmp", ignore_cleanup_errors=True)
     # Ray's metrics would otherwise go to loopback by way of the environment's web proxy.
     direct = f"127.0.0.1,{os.environ.get('no_grpc_proxy') or os.environ.get('no_proxy', '')}"
-    with scratch as home, mock.patch.dict(os.environ, no_grpc_proxy=direct.rstrip(",")):
+    with scratch as home, mock.patch.dict(os.environ, no_grpc_proxy=direct.rstrip(",")), _hushed():
+        cluster = PrivateCluster(home)
         try:
-            _start_private(home, _private_hosts(job))
+            cluster.start_head(cpus)
             started = {p for p in psutil.Process().children() if p not in before and _uses(p, home)}
-            _check_capacity(job)
-            yield
+            yield cluster
         finally:
+            for node in cluster.nodes:
+                node.kill()
             _shut_down(started)
             AuthenticationTokenLoader.instance().reset_cache()
 
 
-def _start_private(home: str, cpus: int) -> None:
-    """On loopback, behind a token of its own, and contacting nothing."""
-    # A head that lacks this file asks the clouds' metadata servers where it runs.
-    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    environment = {
-        "HOME": home,
-        "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_worker_niceness": "0",
-        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # loopback, and no public DNS look-up
-    }
-    # A signal to our process group must leave Ray up until the run has saved. Only on Linux
-    # do Ray's processes die with this one wherever they are.
-    apart = partial(services.ConsolePopen, start_new_session=sys.platform == "linux")
-    with (
-        mock.patch.dict(os.environ, environment),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        mock.patch.object(services, "ConsolePopen", apart),
-    ):
-        AuthenticationTokenLoader.instance().reset_cache()
-        _init(
-            address="local",
-            num_cpus=cpus,
-            include_dashboard=False,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            _node_ip_address="127.0.0.1",
-            _temp_dir=home,
-        )
-
-
-def _private_hosts(job: Job) -> int:
+def private_hosts(job: Job) -> int:
     """A job written for a large elastic cluster gets what this machine's memory has room for."""
     sizes, per_slice = [stage.cluster.slices for stage in job.stages], job.cluster.hosts_per_slice
     room = psutil.virtual_memory().total // _HOST_BYTES // per_slice
     return per_slice * max(max(size.min, min(size.max, room)) for size in sizes)
 
 
+def _hushed() -> AbstractContextManager[object]:
+    """Ray prints a paragraph about each dead node, whatever its logging is set to."""
+    return mock.patch.object(ray._private.worker, "print_to_stdstream", return_value=None)
+
+
 def _init(**options: Any) -> None:
     # Ray makes SIGTERM end the process at once, but a run must save first.
     on_main_thread = threading.current_thread() is threading.main_thread()
     handler = signal.getsignal(signal.SIGTERM)
-    with mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False):
+    with (
+        mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        # Or a call to a dead host fails only after a second or two of waiting to learn why.
+        mock.patch.dict(os.environ, RAY_timeout_ms_task_wait_for_death_info="0"),
+    ):
         ray.init(**options, **_QUIET)
     if on_main_thread and handler is not None:
         signal.signal(signal.SIGTERM, handler)

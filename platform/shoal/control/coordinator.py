@@ -3,18 +3,20 @@
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain
 
 from shoal.control import signals
-from shoal.control.machine import State, decide
+from shoal.control.machine import decide
 from shoal.control.pool import SlicePool
+from shoal.control.state import State
 from shoal.job.schema import Job
 from shoal.job.spec import StageSpec
 from shoal.messages import Assignment
 from shoal.rundir import commits, requests
 from shoal.rundir.directory import RunDirectory
-from shoal.rundir.lease import Lease
+from shoal.rundir.lease import Tenure
 from shoal.tracking import events
 from shoal.tracking.recorder import Recorder
 
@@ -26,21 +28,22 @@ class Coordinator:
         self,
         job: Job,
         specs: list[StageSpec],
-        lease: Lease,
+        tenure: Tenure,
         recorder: Recorder,
         pool: SlicePool,
         stop: threading.Event,
     ) -> None:
-        self._lease, self._recorder, self._pool, self._stop = lease, recorder, pool, stop
+        self._tenure, self._recorder, self._pool, self._stop = tenure, recorder, pool, stop
         self._directory = RunDirectory(job.run_dir)
         self._assignment: Callable[..., Assignment] = partial(
-            Assignment, job=job, specs=specs, launch_token=secrets.token_hex(16)
+            Assignment, job=job, specs=specs, tenure=tenure, launch_token=secrets.token_hex(16)
         )
         self._ticked_at = 0.0
 
-    def run(self, state: State) -> None:
+    def run(self, state: State, earlier: Iterable[signals.Observation]) -> None:
+        earlier = iter(earlier)
         while not state.ended:
-            for observation in self._observations():
+            for observation in chain(earlier, self._observations()):
                 state, commands = decide(state, observation, time.monotonic())
                 for command in commands:
                     self._execute(command)
@@ -51,11 +54,11 @@ class Coordinator:
         if time.monotonic() - self._ticked_at < _TICK_S:
             return
         self._ticked_at = time.monotonic()
-        self._lease.check()
+        self._tenure.check()
         self._recorder.flush()
         if self._stop.is_set():
             yield signals.StopRequested()
-        for request in requests.receive(self._directory.requests, self._lease.number):
+        for request in requests.receive(self._directory.requests, self._tenure.number):
             size = request.get("resize")
             yield signals.ResizeRequested(size) if size else signals.StopRequested()
         yield signals.Tick()
@@ -64,7 +67,10 @@ class Coordinator:
         match command:
             case signals.Reserve(slices):
                 self._pool.reserve(slices)
+            case signals.Release(number):
+                self._pool.release(number)
             case signals.Launch(generation, slices, restore_step, last_step):
+                self._tenure.check()
                 steps = {"restore_step": restore_step, "last_step": last_step}
                 assign = partial(self._assignment, slices=len(slices), **steps)
                 hosts = self._pool.launch(generation, slices, assign)
@@ -82,7 +88,7 @@ class Coordinator:
     def _commit(self, commit: signals.Commit) -> None:
         # Metrics first: the steps up to a committed checkpoint never run again.
         self._recorder.flush()
-        self._lease.check()
+        self._tenure.check()
         commits.commit(self._directory.checkpoints, commit.step, commit.hosts)
         self._recorder.record(events.Committed(commit.step, list(commit.kept)))
         self._recorder.flush()

@@ -1,50 +1,68 @@
-"""The Ray actor that owns one host. It runs a worker, and keeps a spare with its imports done."""
+"""The Ray actor that owns one host. It keeps a warm fork server, and runs one worker at a time."""
 
 import asyncio
-import itertools
 import os
 import socket
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import ray
+from ray.util.placement_group import PlacementGroup
 
+from shoal.control import placement
 from shoal.control.signals import Reported
-from shoal.control.worker_process import WorkerProcess
-from shoal.messages import Assignment, Progress, Report
+from shoal.control.worker_process import ForkServer, WorkerProcess
+from shoal.errors import LeaseLost
+from shoal.job.schema import Job
+from shoal.messages import Assignment, Report
+from shoal.rundir.lease import RENEW_S, Tenure
 
 _POLL_S = 1.0
+_IMPORTS_S = 600.0
 
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    trainer: str
+    job: Job
     import_root: str  # the folder in which the coordinator found the trainer
     environment: dict[str, str]
     logs: Path
-    launch: int
+    tenure: Tenure
+
+
+@dataclass(frozen=True)
+class Node:
+    address: str
+    id: str  # Ray's
 
 
 class Host:
     """An async actor: all of it runs on one thread, which lives as long as the actor does."""
 
-    def __init__(self, setup: WorkerSetup, name: str) -> None:
-        self._setup = setup
-        prefix = f"launch-{setup.launch}-{name}"
-        self._logs = (setup.logs / f"{prefix}-worker-{n}.log" for n in itertools.count(1))
+    def __init__(self, setup: WorkerSetup, name: str, groups: list[PlacementGroup]) -> None:
+        self._setup, self._groups = setup, groups
+        self._name = f"launch-{setup.tenure.number}-{name}"
         self._reports: asyncio.Queue[Reported] = asyncio.Queue()
+        self._server: ForkServer | None = None
         self._worker: WorkerProcess | None = None
-        self._spare: WorkerProcess | None = None
         self._identity = (0, 0)  # the worker's generation and rank
         self._examined_at = time.monotonic()
 
-    async def prepare(self) -> str | None:
-        """Starts the first spare. Returns this host's address, or None if it lacks the run."""
+    async def locate(self) -> Node | None:
+        """None if this host cannot see the run directory."""
         if not self._setup.logs.is_dir():
             return None
-        self._keep_spare()
-        return ray.util.get_node_ip_address()
+        self._fence = asyncio.create_task(self._leave_when_superseded())
+        return Node(ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id())
+
+    async def warm_up(self) -> None:
+        if not (self._server and self._server.alive):
+            setup, log = self._setup, self._setup.logs / f"{self._name}-imports.log"
+            environment = placement.without_multislice(os.environ) | setup.environment
+            self._server = ForkServer(setup.import_root, environment, log)
+            await asyncio.wait_for(asyncio.to_thread(self._server.warm_up, setup.job), _IMPORTS_S)
 
     async def free_port(self) -> int:
         address = ray.util.get_node_ip_address()
@@ -55,19 +73,18 @@ class Host:
     async def launch(self, generation: int, assignment: Assignment) -> tuple[int, str]:
         """Returns the worker's process id and log."""
         await self.kill()
-        worker = self._worker = self._keep_spare()
-        self._spare, self._identity = None, (generation, assignment.rank)
-        loop = asyncio.get_running_loop()
+        await self.warm_up()
+        await asyncio.to_thread(placement.await_free_devices, assignment.job.cluster)
+        loop, self._identity = asyncio.get_running_loop(), (generation, assignment.rank)
 
-        def receive(report: Report) -> None:
-            self._reports.put_nowait(Reported(generation, assignment.rank, report))
-            # Any earlier, the spare's imports would compete with this worker's start.
-            stepping = isinstance(report, Progress) and report.step > assignment.restore_step + 1
-            if stepping and self._worker is worker and self._spare is None:
-                self._keep_spare()
+        def deliver(report: Report) -> None:
+            reported = Reported(generation, assignment.rank, report)
+            loop.call_soon_threadsafe(self._reports.put_nowait, reported)
 
-        worker.assign(assignment, lambda report: loop.call_soon_threadsafe(receive, report))
-        return worker.pid, str(worker.log)
+        assert self._server
+        log = self._setup.logs / f"{self._name}-worker-{generation}.log"
+        self._worker = WorkerProcess(self._server, assignment, log, deliver)
+        return self._worker.pid, str(log)
 
     async def poll(self) -> list[Reported]:
         """Returns as soon as there is news, and about once a second regardless."""
@@ -88,16 +105,20 @@ class Host:
     async def kill(self) -> None:
         if worker := self._worker:
             self._worker = None
-            worker.kill()
+            await asyncio.to_thread(worker.kill)
 
     async def close(self) -> None:
         await self.kill()
-        if self._spare:
-            self._spare.kill()
+        if self._server:
+            self._server.close()
 
-    def _keep_spare(self) -> WorkerProcess:
-        if not (self._spare and self._spare.alive):
-            setup = self._setup
-            arguments = [setup.trainer, setup.import_root]
-            self._spare = WorkerProcess(arguments, os.environ | setup.environment, next(self._logs))
-        return self._spare
+    async def _leave_when_superseded(self) -> None:
+        """A coordinator that is paused or cut off cannot give its slices to its successor."""
+        with suppress(LeaseLost):
+            while True:
+                await asyncio.sleep(RENEW_S)
+                with suppress(OSError):
+                    await asyncio.to_thread(self._setup.tenure.check)
+        await self.close()
+        for group in self._groups:  # this actor's own comes last
+            ray.util.remove_placement_group(group)

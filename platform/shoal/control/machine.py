@@ -1,91 +1,31 @@
-"""The coordinator's decisions, as a pure function: (state, observation, now) -> (state, commands).
-
-A generation is one set of workers joined into one JAX program. It is never repaired: after any
-fault all of it is killed, and the next starts from the newest committed checkpoint.
-"""
+"""The coordinator's decisions, a pure function: (state, observation, now) -> (state, commands)."""
 
 import copy
-import signal
-from dataclasses import dataclass, replace
-from typing import Literal
+import math
+from dataclasses import replace
 
 from shoal import messages
 from shoal.control import signals
+from shoal.control.faults import Fault
 from shoal.control.outage import Outage
-from shoal.control.rules import Rules
 from shoal.control.signals import Command, Observation
+from shoal.control.state import Generation, State
 from shoal.control.watchdog import Watchdog
-from shoal.job.schema import Slices
 from shoal.tracking import events
 
-SETTLE_S = 3.0  # slices that arrive together should cause one start, not one each
-PATIENCE_S = 10.0  # hosts take some seconds to answer even when Ray has room for them
 BLAME_S = 1.0  # an error may only be the echo of a peer's death, which is then heard within this
-MAX_BACKOFF_S = 60.0
 MAX_SKIPPED_STEPS = 5
-
-
-@dataclass(frozen=True)
-class Fault:
-    category: Literal["preemption", "failure"]
-    cause: str
-    at: float
-    permanent: bool = False
-
-
-@dataclass(frozen=True)
-class Generation:
-    number: int
-    slices: tuple[int, ...]
-    last_step: int
-    watchdog: Watchdog
-    step: int  # the latest finished
-    saved: frozenset[tuple[int, int]] = frozenset()  # (step, rank), until all ranks have the step
-    interrupted: bool = False
-    suspected: Fault | None = None
-
-
-@dataclass
-class State:
-    """Every field holds an immutable value, so a shallow copy is a snapshot."""
-
-    rules: Rules
-    checkpoints: tuple[int, ...] = ()  # committed, ascending
-    incidents: int = 0
-    shown: events.StateChanged = events.StateChanged("starting")  # noqa: RUF009
-
-    reserved: int = 0
-    ready: tuple[int, ...] = ()
-    changed_at: float = 0.0  # when a slice was last asked for, or arrived
-    size_limit: int | None = None
-    stopping: bool = False
-
-    generation: Generation | None = None
-    generations: int = 0
-    outage: Outage | None = None
-    not_before: float = 0.0
-
-    furthest_step: int = 0
-    faults: tuple[str, ...] = ()  # the categories of those since the run last got further
-    skipped_steps: int = 0
-
-    @property
-    def committed_step(self) -> int:
-        return max(self.checkpoints, default=0)
-
-    @property
-    def ended(self) -> bool:
-        return self.shown.state in events.ENDED
 
 
 def decide(state: State, observation: Observation, now: float) -> tuple[State, list[Command]]:
     turn = _Turn(copy.copy(state), now)
     if not turn.state.ended:
         turn.observe(observation)
-    if not turn.state.ended and turn.state.generation:
+    # A thousand hosts report many times a second, and the next tick is soon enough.
+    if turn.state.generation and not isinstance(observation, signals.Reported):
         turn.supervise(turn.state.generation)
     if not turn.state.ended and not turn.state.generation:
-        turn.proceed()
+        turn.proceed(heard_everything=isinstance(observation, signals.Tick))
     return turn.state, turn.commands
 
 
@@ -97,33 +37,37 @@ class _Turn:
     def observe(self, observation: Observation) -> None:
         state, generation = self.state, self.state.generation
         match observation:
-            # A slice beyond those reserved was given up while its arrival was on the way here.
-            case signals.SliceReady(arrived) if len(state.ready) < state.reserved:
-                state.ready, state.changed_at = (*state.ready, arrived), self.now
-            case signals.SliceLost(lost, cause):
-                state.ready = tuple(ready for ready in state.ready if ready != lost)
-                if generation and lost in generation.slices:
-                    self._recover(generation, Fault("preemption", cause, self.now))
             case signals.Reported(number, rank, report) if generation:
                 if number == generation.number:
                     self._hear(generation, rank, report)
+            case signals.SliceGranted(number):
+                state.fleet = state.fleet.granted(number, self.now)
+            case signals.SliceReady(number):
+                state.fleet = state.fleet.ready(number, self.now)
+            case signals.SliceDraining(number, cause):
+                self._heed_notice(number, cause, until=math.inf)
+            case signals.SliceLost():
+                self._lose(observation)
             case signals.StopRequested():
                 state.stopping = True
             case signals.ResizeRequested(slices):
-                state.size_limit = slices
+                state.fleet = replace(state.fleet, limit=slices, hold_s=0.0)
+            case signals.TookOver(step, ago_s):
+                cause = "the coordinator died"
+                self._open_outage("preemption", cause, step, ("relaunch", self.now - ago_s))
             case events.Notice():
                 self.commands.append(observation)
 
     def supervise(self, generation: Generation) -> None:
-        """Watches a live generation, and winds it up when it should stop or change size."""
+        """Watches a live generation, and winds it up when it should stop or move."""
         state, watchdog = self.state, generation.watchdog
-        self._reserve(max(self._wanted(), len(generation.slices)))
+        self._reserve(generation.slices)
         if generation.suspected:
             if self.now - generation.suspected.at >= BLAME_S:
                 self._recover(generation, generation.suspected)
         elif hang := watchdog.verdict(state.rules.cluster.hang_timeout_s, self.now):
             self._recover(generation, Fault("failure", hang, watchdog.progressed_at))
-        elif state.stopping or self._size() not in (None, len(generation.slices)):
+        elif state.stopping or generation.notice or self._better_size(generation):
             idle = watchdog.phase in ("start", "connect", "restore", "compile")
             if idle and generation.step == state.committed_step:
                 self._wind_up(generation)  # there is nothing to save
@@ -131,44 +75,71 @@ class _Turn:
                 state.generation = replace(generation, interrupted=True)
                 self.commands.append(signals.Interrupt())
 
-    def proceed(self) -> None:
+    def proceed(self, heard_everything: bool) -> None:
         """With no live generation: ends the run, starts one, or waits."""
         state = self.state
         if state.committed_step >= state.rules.total_steps:
             self._end("finished")
         elif state.stopping:
             self._end("stopped")
+        elif verdict := state.setbacks.verdict(state.rules.cluster):
+            if heard_everything:  # killing the workers may yet show that a host was lost
+                self._end("failed", verdict)
         else:
-            self._reserve(self._wanted())
-            size, have, need = self._size(), len(state.ready), self._allowed().min
-            if size and self.now >= state.not_before:
-                self._launch(state.ready[:size])
-            elif have < need and self.now - state.changed_at >= PATIENCE_S:
-                self._show("waiting", f"Ray has {have} of the {need} slices needed")
+            self._reserve(())
+            slices, have = state.fleet.choose(state.allowed, self.now), len(state.fleet.held)
+            if slices and self.now >= state.not_before:
+                self._launch(slices)
+            elif state.fleet.is_short(state.allowed, self.now):
+                need = f"{state.allowed.min} slices needed, each {state.rules.cluster.describe()}"
+                self._show("waiting", f"Ray has {have} of the {need}")
             else:
                 self._show("starting")
 
-    def _allowed(self) -> Slices:
-        # A generation ends where the allowed size changes, so any of its steps would do.
-        return self.state.rules.span_after(self.state.committed_step)[1]
+    # Slices
 
-    def _wanted(self) -> int:
-        allowed = self._allowed()
-        return max(allowed.min, min(allowed.max, self.state.size_limit or allowed.max))
+    def _better_size(self, generation: Generation) -> int | None:
+        fleet, size = self.state.fleet, len(generation.slices)
+        chosen = len(fleet.choose(self.state.allowed, self.now) or generation.slices)
+        return chosen if chosen < size or (chosen > size and fleet.may_grow(self.now)) else None
 
-    def _size(self) -> int | None:
-        """The number of slices to run on, unless it is too early to say."""
-        have = len(self.state.ready)
-        if have >= self._wanted():
-            return self._wanted()
-        settled = self.now - self.state.changed_at >= SETTLE_S
-        return have if settled and have >= self._allowed().min else None
-
-    def _reserve(self, slices: int) -> None:
+    def _reserve(self, in_use: tuple[int, ...]) -> None:
         state = self.state
-        if slices != state.reserved:
-            state.reserved, state.ready, state.changed_at = slices, state.ready[:slices], self.now
-            self.commands.append(signals.Reserve(slices))
+        count = max(state.fleet.wanted(state.allowed), len(in_use))
+        if count != state.fleet.reserved:
+            state.fleet = replace(state.fleet, reserved=count, changed_at=self.now)
+            self.commands.append(signals.Reserve(count))
+        if surplus := state.fleet.surplus(set(in_use)):
+            state.fleet = state.fleet.without(surplus)
+            self.commands += map(signals.Release, surplus)
+
+    def _heed_notice(self, number: int, cause: str, until: float) -> None:
+        state, generation = self.state, self.state.generation
+        state.fleet = state.fleet.shunning(number, until)
+        if generation and number in generation.slices and not generation.notice:
+            state.generation = replace(generation, notice=cause)
+            state.fleet = state.fleet.after_loss(self.now)
+
+    def _lose(self, lost: signals.SliceLost) -> None:
+        state, generation, outage = self.state, self.state.generation, self.state.outage
+        in_use = generation is not None and lost.slice in generation.slices
+        fault = Fault(lost.category, lost.cause, self.now - lost.ago_s)
+        state.fleet = state.fleet.without([lost.slice])
+        if outage and lost.slice in outage.slices:  # the same incident, heard of again
+            if in_use:
+                self._kill()
+            if outage.blames_worker:
+                state.setbacks = state.setbacks.correcting(fault)
+                state.not_before = self.now + state.setbacks.back_off_s
+                state.outage = outage.blaming(fault)
+                self.commands.append(state.outage.incident)
+        elif generation and in_use:
+            self._recover(generation, fault, blames_worker=False)
+        else:
+            return
+        state.fleet = state.fleet.after_loss(self.now)
+
+    # Workers
 
     def _launch(self, slices: tuple[int, ...]) -> None:
         state, step = self.state, self.state.committed_step
@@ -176,13 +147,15 @@ class _Turn:
         watchdog = Watchdog.start(len(slices) * state.rules.cluster.hosts_per_slice, self.now)
         state.generations += 1
         state.generation = Generation(state.generations, slices, last_step, watchdog, step)
+        state.setbacks = state.setbacks.reaching(step)
         self.commands.append(signals.Launch(state.generations, slices, step, last_step))
         self._enter("start")
         self._show("starting")
 
     def _hear(self, generation: Generation, rank: int, report: messages.Report) -> None:
+        state, cluster = self.state, self.state.rules.cluster
         watchdog = generation.watchdog.hear(rank, report, self.now)
-        generation = self.state.generation = replace(generation, watchdog=watchdog)
+        generation = state.generation = replace(generation, watchdog=watchdog)
         match report:
             case messages.Progress(phase) if rank == 0:
                 self._enter(phase)
@@ -194,29 +167,31 @@ class _Turn:
                 self._count_save(generation, rank, step, last)
             case messages.Damaged(step, reason):
                 self._fall_back(step, reason)
-            case messages.Exited(code) if -code in (signal.SIGKILL, signal.SIGTERM):
-                self._recover(generation, Fault("preemption", _exit_cause(rank, code), self.now))
-            case messages.Exited(code) if not generation.suspected:
-                fault = Fault("failure", _exit_cause(rank, code), self.now)
-                self.state.generation = replace(generation, suspected=fault)
-            case messages.Raised(error, permanent) if not generation.suspected:
-                fault = Fault("failure", f"rank {rank} raised {error}", self.now, permanent)
-                self.state.generation = replace(generation, suspected=fault)
+            case messages.Noticed() if rank or not generation.interrupted:  # else it was ours
+                number = generation.slices[rank // cluster.hosts_per_slice]
+                cause = f"the worker of rank {rank} got notice of preemption"
+                self._heed_notice(number, cause, until=self.now + cluster.notice_s)
+            case messages.Exited() | messages.Raised():
+                if not (fault := Fault.of(rank, report, self.now)).may_be_echo:
+                    self._recover(generation, fault)
+                elif not generation.suspected:
+                    state.generation = replace(generation, suspected=fault)
 
     def _count_step(self, generation: Generation, stepped: events.Stepped) -> None:
-        state = self.state
-        state.generation = replace(generation, step=stepped.step)
+        state, step = self.state, stepped.step
+        skipped = generation.skipped_steps + 1 if stepped.values.get("skipped") else 0
+        state.generation = replace(
+            generation, step=step, stepped_at=self.now, skipped_steps=skipped
+        )
+        state.setbacks = state.setbacks.reaching(step)
         self.commands.append(stepped)
         self._close_outage()
         self._show("running")
-        if stepped.step > state.furthest_step:
-            state.furthest_step, state.faults = stepped.step, ()
-        state.skipped_steps = state.skipped_steps + 1 if stepped.values.get("skipped") else 0
-        if state.skipped_steps >= MAX_SKIPPED_STEPS:
-            cause = f"{state.skipped_steps} steps in a row, up to {stepped.step}, were not finite"
+        if skipped >= MAX_SKIPPED_STEPS:
+            cause = f"{skipped} steps in a row, up to {step}, were not finite"
             self._end("failed", f"{cause}; lower the learning rate or check the data")
-        elif state.skipped_steps:
-            text = f"step {stepped.step} was not finite, so its update was skipped"
+        elif skipped:
+            text = f"step {step} was not finite, so its update was skipped"
             self.commands.append(events.Notice(text))
 
     def _count_save(self, generation: Generation, rank: int, step: int, last: bool) -> None:
@@ -234,32 +209,32 @@ class _Turn:
 
     def _wind_up(self, generation: Generation) -> None:
         """Ends a generation that has lost nothing."""
+        state, size = self.state, len(generation.slices)
         self._kill()
-        if self.state.stopping or generation.step == generation.last_step:
+        if state.stopping or generation.step == generation.last_step:
             return
-        size = len(generation.slices)
-        if generation.interrupted or self._size() not in (None, size):
-            cause = f"the run changed size from {size} slices to {self._size() or size}"
-            self._open_outage("resize", cause, generation.step, self.now)
-        else:
-            cause = "a worker got notice of preemption"
-            self._open_outage("preemption", cause, generation.step, self.now)
+        new_size = self._better_size(generation)
+        began = "save", generation.stepped_at or self.now
+        if generation.notice or not (new_size or generation.interrupted):
+            cause = generation.notice or "a worker got notice of preemption"
+            self._open_outage("preemption", cause, generation.step, began, generation.slices)
+            return
+        if (new_size or size) > size:
+            state.fleet = replace(state.fleet, grown_at=self.now)
+        if generation.stepped_at is not None:  # else training had not begun again
+            cause = f"the run changed size from {size} to {new_size or size} slices"
+            self._open_outage("resize", cause, generation.step, began)
 
-    def _recover(self, generation: Generation, fault: Fault) -> None:
-        state, cluster = self.state, self.state.rules.cluster
+    def _recover(self, generation: Generation, fault: Fault, blames_worker: bool = True) -> None:
+        state, began = self.state, ("detect", fault.at)
         self._kill()
-        self._open_outage(fault.category, fault.cause, generation.step, fault.at)
-        state.faults = (*state.faults, fault.category)
-        count = state.faults.count(fault.category)
-        budget = cluster.max_failures if fault.category == "failure" else cluster.max_preemptions
+        self._open_outage(fault.category, fault.cause, generation.step, began, generation.slices)
+        assert state.outage
+        state.outage = replace(state.outage, blames_worker=blames_worker)
+        state.setbacks = state.setbacks.adding(fault)
+        state.not_before = self.now + state.setbacks.back_off_s
         if fault.permanent:
             self._end("failed", fault.cause)
-        elif count > budget and not state.stopping:
-            furthest = max(state.furthest_step, state.committed_step)
-            tries = f"{count} {fault.category}s without getting past step {furthest}"
-            self._end("failed", f"{fault.cause} ({tries})")
-        # The first retry is immediate, since most faults do not come back.
-        state.not_before = self.now + min(MAX_BACKOFF_S, 2 ** min(count - 1, 10) - 1)
 
     def _fall_back(self, step: int, reason: str) -> None:
         state = self.state
@@ -269,30 +244,39 @@ class _Turn:
         if not state.checkpoints:
             self._end("failed", "every checkpoint is damaged; restore one, or pass --fresh")
 
+    def _kill(self) -> None:
+        if self.state.generation:
+            self.state.generation = None
+            self.commands.append(signals.Kill())
+
+    # The record
+
     def _open_outage(
-        self, category: Literal["preemption", "failure", "resize"], cause: str, step: int, at: float
+        self,
+        category: events.IncidentCategory,
+        cause: str,
+        step: int,
+        began: tuple[str, float],
+        slices: tuple[int, ...] = (),
     ) -> None:
-        state = self.state
-        self._close_outage()
+        state, (phase, since) = self.state, began
+        if state.outage:  # the two must not count the same seconds
+            since = max(since, state.outage.since)
+            self._close_outage(since)
         state.incidents += 1
         lost = max(0, step - state.committed_step)
         incident = events.Incident(state.incidents, category, cause, step, lost, 0.0, {})
-        state.outage = Outage(incident, "detect", at).enter("wait", self.now)
+        state.outage = Outage(incident, phase, since, slices).enter("wait", self.now)
         self.commands.append(state.outage.incident)
 
-    def _close_outage(self) -> None:
+    def _close_outage(self, at: float | None = None) -> None:
         if outage := self.state.outage:
-            self.commands.append(outage.end(self.state.committed_step, self.now))
+            self.commands.append(outage.end(self.state.committed_step, at or self.now))
             self.state.outage = None
 
     def _enter(self, phase: str) -> None:
         if self.state.outage:
             self.state.outage = self.state.outage.enter(phase, self.now)
-
-    def _kill(self) -> None:
-        if self.state.generation:
-            self.state.generation, self.state.skipped_steps = None, 0
-            self.commands.append(signals.Kill())
 
     def _end(self, outcome: events.RunState, detail: str = "") -> None:
         self._kill()
@@ -303,9 +287,3 @@ class _Turn:
         if (shown := events.StateChanged(run_state, detail)) != self.state.shown:
             self.state.shown = shown
             self.commands.append(shown)
-
-
-def _exit_cause(rank: int, code: int) -> str:
-    if -code in set(signal.Signals):
-        return f"the worker of rank {rank} was killed by {signal.Signals(-code).name}"
-    return f"the worker of rank {rank} exited with code {code}"

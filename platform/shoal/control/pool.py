@@ -1,88 +1,88 @@
-"""The slices that a run holds or has asked Ray for: a placement group and host actors each."""
+"""The slices that a run holds or has asked Ray for: a reservation and host actors each."""
 
 import itertools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import ray
-from ray.exceptions import RayError
-from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.exceptions import OutOfMemoryError, RayError
 
-from shoal.control.host import Host, WorkerSetup
-from shoal.control.signals import Observation, SliceLost, SliceReady
+from shoal.control import placement, signals
+from shoal.control.host import Host, Node, WorkerSetup
 from shoal.errors import JobError, RunFailed
-from shoal.job.schema import Cluster
 from shoal.messages import Assignment
 from shoal.tracking.events import Notice
 
 _ANSWER_S = 30.0  # for calls that do no work
+_SURVEY_S = 1.0
+_SILENT_SURVEYS = 20  # Ray takes about a minute to give up on a machine that has vanished
 _MAX_FALSE_STARTS = 5
 
 
 @dataclass(eq=False)
 class _Member:
-    """One host of a slice."""
+    """One host of a slice. There is always one call to it under way, named by `doing`."""
 
     slice: int
     actor: Any
-    node: str | None = None  # known once it has answered
+    doing: Literal["locate", "warm_up", "poll"] = "locate"
+    node: Node = Node("unknown", "")  # noqa: RUF009
+    silent: int = 0  # surveys since it answered; a clock would also count our own pauses
 
 
 @dataclass
 class _Slice:
-    group: PlacementGroup
+    reservation: placement.Reservation
     hosts: list[_Member] = field(default_factory=list)
-
-    @property
-    def ready(self) -> bool:
-        return all(host.node for host in self.hosts)
-
-
-def host_resources(cluster: Cluster) -> dict[str, float]:
-    resources = {"CPU": 1.0}
-    if cluster.accelerator != "cpu":
-        resources[cluster.accelerator.upper()] = cluster.devices_per_host
-    if cluster.type:
-        prefix = "TPU-" if cluster.accelerator == "tpu" else ""
-        resources[f"accelerator_type:{prefix}{cluster.type.upper()}"] = 0.001
-    return resources
+    granted: bool = False  # from then on the decision function knows it, and says when it goes
+    draining: bool = False
 
 
 class SlicePool:
-    def __init__(self, cluster: Cluster, setup: WorkerSetup) -> None:
-        self._cluster, self._setup = cluster, setup
+    def __init__(self, setup: WorkerSetup) -> None:
+        self._cluster, self._setup = setup.job.cluster, setup
         self._slices: dict[int, _Slice] = {}
         self._numbers = itertools.count()
-        self._calls: dict[Any, _Member] = {}  # each host's `prepare`, and then its `poll`
-        self._arrivals: list[int] = []  # ready slices, in the order that the machine knows them
+        self._calls: dict[Any, _Member] = {}
         self._working: list[_Member] = []
-        self._news: list[Observation] = []
+        self._news: deque[signals.Observation] = deque()
         self._wanted = self._false_starts = 0
+        self._surveyed_at = 0.0
         self._proven = False  # once a slice has worked, a bad host is no reason to end the run
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._wanted = 0
-        hosts = [host for held in self._slices.values() for host in held.hosts if host.node]
-        self._ask({host: host.actor.close.remote() for host in hosts})
-        self.reserve(0)
+        hosts = [host for host in self._calls.values() if host.doing != "locate"]
+        with suppress(RunFailed):
+            self._ask({host: host.actor.close.remote() for host in hosts})
+        for number in list(self._slices):
+            self.release(number)
 
     def reserve(self, count: int) -> None:
-        """Gives up the slices that were last to arrive, if there are too many."""
+        """What Ray cannot grant stays pending, which is the demand that its autoscaler sees."""
         self._wanted = count
-        pending = [number for number in self._slices if number not in self._arrivals]
-        for number in [*self._arrivals, *pending][count:]:
-            self._release(number)
+        pending = [number for number, held in self._slices.items() if not held.granted]
+        while pending and len(self._slices) > count:
+            self.release(pending.pop())
         while len(self._slices) < count:
-            self._request()
+            self._request(placement.Reservation(self._cluster))
 
-    def observe(self, timeout_s: float) -> list[Observation]:
+    def release(self, number: int) -> None:
+        if released := self._slices.pop(number, None):
+            self._calls = {call: h for call, h in self._calls.items() if h.slice != number}
+            with suppress(RayError):
+                for host in released.hosts:
+                    ray.kill(host.actor)
+                released.reservation.release()
+
+    def observe(self, timeout_s: float) -> Iterator[signals.Observation]:
+        """All the news, including what comes up while the caller acts on it."""
         if not self._calls:
             time.sleep(timeout_s)
         elif not self._news:
@@ -90,8 +90,10 @@ class SlicePool:
         for call in ray.wait(list(self._calls), num_returns=len(self._calls) or 1, timeout=0)[0]:
             if host := self._calls.pop(call, None):
                 self._collect(host, call)
-        news, self._news = self._news, []
-        return news
+        if time.monotonic() - self._surveyed_at >= _SURVEY_S:
+            self._survey()
+        while self._news:
+            yield self._news.popleft()
 
     def launch(
         self, generation: int, slices: Sequence[int], assign: Callable[..., Assignment]
@@ -102,22 +104,18 @@ class SlicePool:
         hosts = self._working = [host for number in slices for host in self._slices[number].hosts]
         if not (ports := self._ask({hosts[0]: hosts[0].actor.free_port.remote()})):
             return []
-        first = f"[{hosts[0].node}]" if ":" in str(hosts[0].node) else hosts[0].node
-        rendezvous = f"{first}:{ports[hosts[0]]}"
-        workers = self._ask(
-            {
-                host: host.actor.launch.remote(
-                    generation, assign(rank=rank, node=host.node, rendezvous=rendezvous)
-                )
-                for rank, host in enumerate(hosts)
-            }
-        )
-        return [
-            {"slice": slices.index(host.slice), "rank": rank, "node": host.node}
-            | dict(zip(("pid", "log"), workers[host], strict=True))
-            for rank, host in enumerate(hosts)
-            if host in workers
-        ]
+        first = hosts[0].node.address
+        rendezvous = f"{f'[{first}]' if ':' in first else first}:{ports[hosts[0]]}"
+        calls, places = {}, {}
+        for rank, host in enumerate(hosts):
+            index = rank // self._cluster.hosts_per_slice
+            variables = placement.multislice_variables(first, len(slices), index)
+            where: dict[str, Any] = {"rank": rank, "node": host.node.address}
+            assignment = assign(**where, rendezvous=rendezvous, environment=variables)
+            calls[host] = host.actor.launch.remote(generation, assignment)
+            places[host] = {"slice": index, **where, "node_id": host.node.id}
+        workers = self._ask(calls)
+        return [places[host] | {"pid": pid, "log": log} for host, (pid, log) in workers.items()]
 
     def interrupt(self) -> None:
         """One worker's notice reaches all of them."""
@@ -127,24 +125,38 @@ class SlicePool:
         self._ask({host: host.actor.kill.remote() for host in self._held(self._working)})
         self._working = []
 
-    def _request(self) -> None:
-        number, resources = next(self._numbers), host_resources(self._cluster)
-        group = ray.util.placement_group([resources] * self._cluster.hosts_per_slice, "SPREAD")
-        self._slices[number] = _Slice(group)
-        for index in range(self._cluster.hosts_per_slice):
-            options = {
-                "num_cpus": resources["CPU"],
-                "num_gpus": resources.get("GPU", 0),
-                "resources": {k: v for k, v in resources.items() if k not in ("CPU", "GPU")},
-                "scheduling_strategy": PlacementGroupSchedulingStrategy(group, index),
-            }
-            actor: Any = (
-                ray.remote(Host)
-                .options(**options)
-                .remote(self._setup, f"slice-{number}-host-{index}")
-            )
-            self._slices[number].hosts.append(host := _Member(number, actor))
-            self._calls[actor.prepare.remote()] = host
+    def _request(self, reservation: placement.Reservation) -> None:
+        self._slices[number := next(self._numbers)] = _Slice(reservation)
+        self._start_hosts(number)
+
+    def _start_hosts(self, number: int) -> None:
+        held = self._slices[number]
+        for index, options in enumerate(held.reservation.actor_options()):
+            arguments = self._setup, f"slice-{number}-host-{index}", held.reservation.groups
+            actor: Any = ray.remote(Host).options(**options).remote(*arguments)
+            held.hosts.append(host := _Member(number, actor))
+            self._calls[actor.locate.remote()] = host
+
+    def _survey(self) -> None:
+        """Looks for what no call reports: silence, drains, and progress in placing slices."""
+        self._surveyed_at = time.monotonic()
+        draining = placement.draining_nodes()
+        for host in list(self._calls.values()):
+            host.silent += host.doing == "poll"
+            held = self._slices.get(host.slice)
+            if host.silent > _SILENT_SURVEYS:
+                self._lose(host, TimeoutError(), ago_s=_SILENT_SURVEYS * _SURVEY_S)
+            elif held and held.granted and host.node.id in draining and not held.draining:
+                held.draining = True
+                cause = f"Ray is draining {self._describe(host)}"
+                self._news.append(signals.SliceDraining(host.slice, cause))
+        for number, held in list(self._slices.items()):
+            if not held.hosts:
+                self._start_hosts(number)
+            elif not held.granted and (other := held.reservation.alternative()):
+                self.release(number)
+                self._request(other)
+        self.reserve(self._wanted)
 
     def _collect(self, host: _Member, call: Any) -> None:
         try:
@@ -152,18 +164,23 @@ class SlicePool:
         except RayError as error:
             self._lose(host, error)
             return
-        if host.node:
+        held, host.silent = self._slices[host.slice], 0
+        if host.doing == "poll":
             self._news += answer
+        elif host.doing == "warm_up":
+            host.doing = "poll"
+            if all(peer.doing == "poll" for peer in held.hosts):
+                self._proven = True
+                self._news.append(signals.SliceReady(host.slice))
         elif answer is None:
             self._turn_away()
             return
         else:
-            host.node = answer
-            if self._slices[host.slice].ready:
-                self._arrivals.append(host.slice)
-                self._news.append(SliceReady(host.slice))
-                self._proven = True
-        self._calls[host.actor.poll.remote()] = host
+            host.doing, host.node = "warm_up", answer
+            if all(peer.doing != "locate" for peer in held.hosts):
+                held.granted = True
+                self._news.append(signals.SliceGranted(host.slice))
+        self._calls[getattr(host.actor, host.doing).remote()] = host
 
     def _turn_away(self) -> None:
         """The slice stays reserved and unused, or Ray would offer the same host again."""
@@ -185,27 +202,26 @@ class SlicePool:
                 self._lose(host, error)
         return answers
 
-    def _lose(self, host: _Member, error: RayError) -> None:
+    def _lose(self, host: _Member, error: Exception, ago_s: float = 0.0) -> None:
         if host.slice not in self._slices:
             return
-        if not (host.node or self._proven):
+        if not self._proven:
             self._false_starts += 1
             if self._false_starts >= _MAX_FALSE_STARTS * self._wanted:
-                raise RunFailed(f"Shoal's actor does not start on the cluster: {error}")
-        rank = f" of rank {self._working.index(host)}" if host in self._working else ""
-        self._news.append(SliceLost(host.slice, f"the host{rank} on node {host.node} was lost"))
-        self._release(host.slice)
-        if len(self._slices) < self._wanted:
-            self._request()
+                reason = getattr(error, "cause", error)
+                raise RunFailed(f"Shoal's hosts do not start on the cluster: {reason}")
+        if isinstance(error, OutOfMemoryError):  # Ray kills before the kernel would
+            lost = signals.SliceLost(
+                host.slice, f"{self._describe(host)} ran out of memory", "failure"
+            )
+        else:
+            lost = signals.SliceLost(host.slice, f"{self._describe(host)} was lost", ago_s=ago_s)
+        self._news.append(lost)
+        self.release(host.slice)
 
-    def _release(self, number: int) -> None:
-        released = self._slices.pop(number)
-        self._arrivals = [arrived for arrived in self._arrivals if arrived != number]
-        self._calls = {call: host for call, host in self._calls.items() if host.slice != number}
-        with suppress(RayError):
-            for host in released.hosts:
-                ray.kill(host.actor)
-            ray.util.remove_placement_group(released.group)
+    def _describe(self, host: _Member) -> str:
+        rank = f" of rank {self._working.index(host)}" if host in self._working else ""
+        return f"the host{rank} on node {host.node.address}"
 
     def _held(self, hosts: Iterable[_Member]) -> list[_Member]:
         return [host for host in hosts if host.slice in self._slices]

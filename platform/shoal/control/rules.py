@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shoal.job.schema import Checkpoint, Cluster, Job, Slices
+from shoal.job.cluster import Cluster, Slices
+from shoal.job.schema import Checkpoint, Job
 
 
 @dataclass(frozen=True)

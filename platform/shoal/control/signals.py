@@ -2,8 +2,16 @@
 
 from dataclasses import dataclass
 
+from shoal.control.faults import Category
 from shoal.messages import Report
 from shoal.tracking.events import Event, Notice
+
+
+@dataclass(frozen=True)
+class SliceGranted:
+    """Its hosts answer, and are doing their imports."""
+
+    slice: int
 
 
 @dataclass(frozen=True)
@@ -12,9 +20,17 @@ class SliceReady:
 
 
 @dataclass(frozen=True)
+class SliceDraining:
+    slice: int
+    cause: str
+
+
+@dataclass(frozen=True)
 class SliceLost:
     slice: int
     cause: str
+    category: Category = "preemption"
+    ago_s: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -35,18 +51,32 @@ class ResizeRequested:
 
 
 @dataclass(frozen=True)
+class TookOver:
+    """The launch before this one died, `ago_s` after its last record."""
+
+    step: int
+    ago_s: float
+
+
+@dataclass(frozen=True)
 class Tick:
-    pass
+    """Time has passed, and all that was known until now has been observed."""
 
 
-Observation = SliceReady | SliceLost | Reported | StopRequested | ResizeRequested | Notice | Tick
+SliceNews = SliceGranted | SliceReady | SliceDraining | SliceLost
+Observation = SliceNews | Reported | StopRequested | ResizeRequested | TookOver | Notice | Tick
 
 
 @dataclass(frozen=True)
 class Reserve:
-    """Hold this many slices, or ask Ray for them."""
+    """Keep asking Ray for slices until there are this many."""
 
     slices: int
+
+
+@dataclass(frozen=True)
+class Release:
+    slice: int
 
 
 @dataclass(frozen=True)
@@ -74,4 +104,4 @@ class Commit:
     kept: tuple[int, ...]
 
 
-Command = Reserve | Launch | Interrupt | Kill | Commit | Event
+Command = Reserve | Release | Launch | Interrupt | Kill | Commit | Event

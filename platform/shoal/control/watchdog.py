@@ -14,7 +14,7 @@ _ON_DEVICE = ("step", "evaluate")  # these prove themselves by ending: a waiting
 @dataclass(frozen=True)
 class _Rank:
     phase: Phase = "start"
-    marks: int = 0  # phases entered so far
+    marks: int = 0  # `Progress` reports so far
     suspended: bool = False
 
 
@@ -42,8 +42,8 @@ class Watchdog:
             case Stepped(values=values):
                 return replace(self, progressed_at=now, step_time_s=values["step_time_s"])
             case Vitals(busy, suspended):
-                working = busy and known.phase not in _ON_DEVICE and not self._any_suspended
                 heard = self._with(rank, replace(known, suspended=suspended))
+                working = busy and known.phase not in _ON_DEVICE and rank in heard._laggards()
                 return replace(heard, progressed_at=now) if working else heard
         return self
 
@@ -55,14 +55,15 @@ class Watchdog:
                 timeout_s = _FIRST_STEP_S
         if now - self.progressed_at <= timeout_s:
             return None
-        # The others wait for the rank that is furthest behind.
-        lateness = [(not rank.suspended, rank.marks) for rank in self.ranks]
-        laggard = lateness.index(min(lateness))
-        return f"rank {laggard} hung in {self.ranks[laggard].phase} for {timeout_s:.0f} s"
+        first, *others = self._laggards()
+        who = f"rank {first} and {len(others)} more" if others else f"rank {first}"
+        return f"{who} hung in {self.ranks[first].phase} for {timeout_s:.0f} s"
 
-    @property
-    def _any_suspended(self) -> bool:
-        return any(rank.suspended for rank in self.ranks)
+    def _laggards(self) -> list[int]:
+        """The ranks that are furthest behind. The others only wait for them, if busily."""
+        lateness = [(not rank.suspended, rank.marks) for rank in self.ranks]
+        latest = min(lateness)
+        return [rank for rank, late in enumerate(lateness) if late == latest]
 
     def _with(self, rank: int, known: _Rank) -> "Watchdog":
         if known == self.ranks[rank]:

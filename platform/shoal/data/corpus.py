@@ -85,7 +85,14 @@ def _cut(length: int, fraction: float) -> int:
     return max(1, length - max(1, round(length * fraction)))
 
 
-def open_corpus(folder: Path, seq_len: int) -> Corpus:
+def open_corpora(folder: Path, seq_len: int) -> list[tuple[Corpus, float]]:
+    """A mixture's corpora and their shares; or the one corpus of any other source."""
+    if shares := json.loads((folder / _MANIFEST).read_text()).get("shares"):
+        return [(_open(folder / str(n), seq_len), share) for n, share in enumerate(shares)]
+    return [(_open(folder, seq_len), 1.0)]
+
+
+def _open(folder: Path, seq_len: int) -> Corpus:
     manifest = json.loads((folder / _MANIFEST).read_text())
     if "random_below" in manifest:
         return RandomTokens(manifest["random_below"], seq_len)
@@ -93,6 +100,15 @@ def open_corpus(folder: Path, seq_len: int) -> Corpus:
     if manifest["row_length"]:
         return Rows(tokens.reshape(-1, manifest["row_length"]))
     return Documents(tokens, np.load(folder / _ENDS, mmap_mode="r"), range(len(tokens)), seq_len)
+
+
+def write_mixture(folder: Path, shares: list[float]) -> list[Path]:
+    """Returns the folders for its corpora."""
+    (folder / _MANIFEST).write_text(json.dumps({"format": FORMAT, "shares": shares}))
+    places = [folder / str(number) for number in range(len(shares))]
+    for place in places:
+        place.mkdir(exist_ok=True)
+    return places
 
 
 def write_random(folder: Path, vocab_size: int) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shoal.errors import JobError, MissingInput
 from shoal.job.paths import SAMPLE, is_url
-from shoal.job.schema import Sources
+from shoal.job.schema import Paths
 
 PYTHON_STDLIB = f"{SAMPLE}python-stdlib"
 RANDOM_TOKENS = f"{SAMPLE}random-tokens"
@@ -17,7 +17,7 @@ _NOT_TEXT = {".jsonl", ".ndjson", ".parquet", ".arrow", ".bin", ".npz", ".gz", "
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 
 
-def find_files(key: str, sources: Sources) -> list[Path]:
+def find_files(key: str, sources: Paths) -> list[Path]:
     """In the order given; within a folder or a glob, by name."""
     names = [sources] if isinstance(sources, str) else sources
     files = [file for name in names for file in _expand(key, name)]

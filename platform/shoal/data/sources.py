@@ -12,7 +12,7 @@ from shoal.data import corpus
 from shoal.data.files import RANDOM_TOKENS, find_files
 from shoal.data.tokenizers import ByteTokenizer, Tokenizer, load_tokenizer
 from shoal.errors import JobError
-from shoal.job.schema import Data, Sources
+from shoal.job.schema import Data, Paths
 from shoal.job.spec import Split
 from shoal.text import open_text
 from shoal.trainer import Source
@@ -33,9 +33,28 @@ def token_source(data: Data, split: Split, vocabulary: Vocabulary) -> Source:
     key, sources = f"data.{split}", getattr(data, split)
     if sources is None:
         raise JobError(f"{key} is missing: give files, or sample:python-stdlib to try things out")
-    if sources == RANDOM_TOKENS:
-        return _RandomSource(vocabulary.size)
-    return _FileSource(key, sources, data, vocabulary)
+
+    def single(paths: Paths) -> Source:
+        if paths == RANDOM_TOKENS:
+            return _RandomSource(vocabulary.size)
+        return _FileSource(key, paths, data, vocabulary)
+
+    if isinstance(sources[0], str):
+        return single(sources)
+    return _Mixture([single(part.path) for part in sources], [part.weight for part in sources])
+
+
+class _Mixture:
+    def __init__(self, parts: list[Source], weights: list[float]) -> None:
+        self._parts, self._shares = parts, [weight / sum(weights) for weight in weights]
+        recipe = [part.fingerprint for part in parts], self._shares
+        self.fingerprint = hashlib.sha256(repr(recipe).encode()).hexdigest()[:20]
+
+    def prepare(self, folder: Path) -> None:
+        for part, place in zip(
+            self._parts, corpus.write_mixture(folder, self._shares), strict=True
+        ):
+            part.prepare(place)
 
 
 class _RandomSource:
@@ -50,7 +69,7 @@ class _RandomSource:
 class _FileSource:
     """Reads every file once to check and fingerprint it; writes nothing until `prepare`."""
 
-    def __init__(self, key: str, sources: Sources, data: Data, vocabulary: Vocabulary) -> None:
+    def __init__(self, key: str, sources: Paths, data: Data, vocabulary: Vocabulary) -> None:
         self._key, self._data, self._vocabulary = key, data, vocabulary
         self._files = find_files(key, sources)
         self._rows = self._highest_id = 0

@@ -40,9 +40,12 @@ def _tracking_uri(text: str, base: Path) -> str:
 _RULES: dict[str, Callable[[str, Path], str]] = {
     "run_dir": _path,
     "data.train": _source,
+    "data.train.path": _source,
     "data.eval": _source,
+    "data.eval.path": _source,
     "data.tokenizer": _tokenizer,
     "model.pretrained": _path_or_hub_id,
+    "start_from.run": _path,
     "tracking.uri": _tracking_uri,
 }
 

@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from shoal.job.cluster import Cluster, StageCluster, as_range
 from shoal.job.paths import anchored, is_url
 from shoal.job.section import Section, explained, problem
 from shoal.job.tree import beyond, merged
@@ -24,7 +25,7 @@ from shoal.job.tree import beyond, merged
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 FloatType = Literal["float32", "bfloat16"]
-Sources = str | tuple[str, ...]
+Paths = str | tuple[str, ...]
 
 
 def _printable(name: str) -> str:
@@ -34,6 +35,31 @@ def _printable(name: str) -> str:
 
 
 Name = Annotated[str, Field(max_length=200), pydantic.AfterValidator(_printable)]
+
+
+class Ingredient(Section):
+    """One source of a mixture."""
+
+    path: Paths
+    weight: PositiveFloat = 1.0
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _check_path(cls, path: Any) -> Any:
+        return _checked_paths(path)
+
+
+Sources = Paths | tuple[Ingredient, ...]
+
+
+def _checked_paths(given: Any) -> Any:
+    paths = given if isinstance(given, list | tuple) else [given]
+    if not (paths and all(isinstance(path, str) and path for path in paths)):
+        raise ValueError("should be a path, a glob, a sample: name or a list of paths")
+    return given
+
+
+_MIXTURE = pydantic.TypeAdapter(tuple[Ingredient, ...])
 
 
 class Data(Section):
@@ -56,12 +82,9 @@ class Data(Section):
             if not 0 < source < 1:
                 raise ValueError("a held-out fraction lies between 0 and 1, such as 0.02")
             return source
-        paths = source if isinstance(source, list | tuple) else [source]
-        if any(isinstance(path, Mapping) for path in paths):
-            raise ValueError("this version has no weighted mixtures; list plain paths")
-        if source is not None and not (paths and all(isinstance(p, str) and p for p in paths)):
-            raise ValueError("should be a path, a glob, a sample: name or a list of paths")
-        return source
+        if isinstance(source, list | tuple) and any(isinstance(s, Mapping) for s in source):
+            return _MIXTURE.validate_python(source)
+        return None if source is None else _checked_paths(source)
 
 
 class OptimizerDefaults(Section):
@@ -90,50 +113,6 @@ class OptimizerDefaults(Section):
 
 class Optimizer(OptimizerDefaults):
     lr: NonNegativeFloat
-
-
-def _as_range(slices: Any) -> Any:
-    return {"min": slices, "max": slices} if isinstance(slices, int | float) else slices
-
-
-class Slices(Section):
-    min: PositiveInt = 1
-    max: PositiveInt = 1
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_number(cls, given: Any) -> Any:
-        given = _as_range(given)
-        return {"max": given.get("min", 1), **given} if isinstance(given, Mapping) else given
-
-    @model_validator(mode="after")
-    def _check_order(self) -> Self:
-        if self.max < self.min:
-            raise problem("max", self.max, f"should be at least min, which is {self.min}")
-        return self
-
-
-class StageCluster(Section):
-    slices: Slices = Slices()
-
-
-class Cluster(StageCluster):
-    accelerator: Literal["cpu", "gpu", "tpu"] = "cpu"
-    type: str | None = None
-    topology: str | None = None
-    hosts_per_slice: PositiveInt = 1
-    devices_per_host: PositiveInt = 1
-    hang_timeout_s: PositiveFloat | None = None
-    max_failures: NonNegativeInt = 2
-    max_preemptions: NonNegativeInt = 10
-
-    @model_validator(mode="after")
-    def _check_hardware(self) -> Self:
-        if self.type and self.accelerator == "cpu":
-            raise problem("type", self.type, "needs cluster.accelerator: gpu or tpu")
-        if self.topology:
-            raise problem("topology", self.topology, "this version cannot place by topology")
-        return self
 
 
 class Mesh(Section):
@@ -171,8 +150,16 @@ class Memory(Section):
 
 class Checkpoint(Section):
     every_steps: PositiveInt = 100
+    every_seconds: PositiveFloat | None = None
     keep: PositiveInt = 3
     keep_every: PositiveInt | None = None
+
+
+class StartFrom(Section):
+    renamed = {"run_dir": "run"}  # noqa: RUF012
+
+    run: Annotated[str, Field(min_length=1)]
+    step: PositiveInt | None = None  # its newest checkpoint
 
 
 class Tracking(Section):
@@ -225,6 +212,8 @@ class Job(Section):
     memory: Memory = Memory()
     checkpoint: Checkpoint = Checkpoint()
     tracking: Tracking = Tracking()
+    start_from: StartFrom | None = None
+    skip_batches: tuple[tuple[PositiveInt, PositiveInt], ...] = ()
     stages: Annotated[list[Stage], Field(min_length=1)]
 
     def __init__(self, /, **keys: Any) -> None:
@@ -240,6 +229,24 @@ class Job(Section):
         if is_url(run_dir):
             raise ValueError("this version needs a folder that every host has mounted")
         return run_dir
+
+    @field_validator("skip_batches", mode="before")
+    @classmethod
+    def _as_ranges(cls, given: Any) -> Any:
+        listed = given if isinstance(given, list) else [given]
+        ranges = listed if all(isinstance(item, list) for item in listed) else [listed]
+        if given is not None and not all(len(steps) == 2 for steps in ranges):
+            raise ValueError("should be a first and a last step, as in [120, 140], or several such")
+        return () if given is None else ranges
+
+    @model_validator(mode="after")
+    def _check_skips(self) -> Self:
+        total = sum(stage.steps for stage in self.stages)
+        for first, last in self.skip_batches:
+            if first > min(last, total):
+                remedy = f"the first step should be at most the last, and at most the job's {total}"
+                raise problem("skip_batches", [first, last], remedy)
+        return self
 
     @field_validator("stages")
     @classmethod
@@ -263,7 +270,7 @@ def _heritage(job: dict[str, Any]) -> dict[str, Any]:
     shared = ("trainable_parameters_mask", "optimizer", "objective", "data", "mesh", "memory")
     heritage: dict[str, Any] = {"optimizer": {}} | {key: job[key] for key in shared if key in job}
     if isinstance(cluster := job.get("cluster"), dict) and "slices" in cluster:
-        heritage["cluster"] = {"slices": _as_range(cluster["slices"])}
+        heritage["cluster"] = {"slices": as_range(cluster["slices"])}
     return heritage
 
 

@@ -15,6 +15,7 @@ class StageSpec(Stage):
     first_example: int
     fingerprints: dict[Split, str]  # of the data sources
     data_root: Path
+    skip_batches: tuple[tuple[int, int], ...] = ()  # the job's ranges that begin in this stage
 
     @property
     def last_step(self) -> int:
@@ -30,5 +31,6 @@ class StageSpec(Stage):
 
     def example_indices(self, step: int) -> range:
         """The global batch of a step: a function of the step alone."""
-        start = self.first_example + (step - self.first_step) * self.data.batch_size
+        skipped = sum(last - first + 1 for first, last in self.skip_batches if first <= step)
+        start = self.first_example + (step - self.first_step + skipped) * self.data.batch_size
         return range(start, start + self.data.batch_size)

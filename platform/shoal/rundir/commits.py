@@ -3,6 +3,7 @@
 Orbax restores flipped bits as wrong values, and offers truncated steps as its latest.
 """
 
+import errno
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ from shoal.rundir import records
 
 FORMAT = 1
 _MARKER = "shoal-commit.json"
+_SCREEN_BYTES = 1 << 30
 
 
 def record_checksums(folder: Path, host: int) -> None:
@@ -48,6 +50,20 @@ def prune(checkpoints: Path, kept: Collection[int]) -> None:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
+def adopt(folder: Path, checkpoints: Path) -> None:
+    """Makes another run's checkpoint one of these, by hard links where the storage has them."""
+    target = checkpoints / folder.name
+    shutil.rmtree(target, ignore_errors=True)
+    shutil.copytree(folder, target, copy_function=_link, ignore=shutil.ignore_patterns(_MARKER))
+    records.write(target / _MARKER, records.read(folder / _MARKER))
+    prune(checkpoints, [int(folder.name)])
+
+
+def screen(folder: Path) -> str | None:
+    """A quick look for damage before any host is reserved. The hosts check all of it."""
+    return find_damage(folder, limit=_SCREEN_BYTES)
+
+
 def find_damage(
     folder: Path, share: int = 0, shares: int = 1, limit: float = float("inf")
 ) -> str | None:
@@ -61,6 +77,10 @@ def find_damage(
         return f"{Path(error.filename).relative_to(folder)} is missing"
     except ValueError as error:
         return str(error)
+    except OSError as error:
+        if error.errno not in (errno.EIO, errno.EISDIR, errno.ENOTDIR):
+            raise  # the storage is at fault, perhaps not for long, and an older step would not help
+        return f"it cannot be read: {error}"
     return None
 
 
@@ -77,6 +97,13 @@ def _listed_files(folder: Path, share: int, shares: int) -> Iterator[tuple[Path,
                     yield folder / name, size, checksum
         case _:
             raise ValueError(f"{_MARKER} is missing or unreadable")
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def _manifest(folder: Path, host: int) -> Path:

@@ -7,10 +7,11 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import psutil
 
@@ -20,41 +21,48 @@ from shoal.rundir import records
 RENEW_S, EXPIRE_S = 2.0, 30.0
 
 
-class Lease:
-    def __init__(self, folder: Path, number: int) -> None:
-        self.number = number
-        self._folder = folder
-        self._holder = {"machine": _machine(), "pid": os.getpid(), "born": _born(os.getpid())}
-        self._released = threading.Event()
-        self._renewer = threading.Thread(target=self._renew, daemon=True)
+@dataclass(frozen=True)
+class Tenure:
+    """One launch's right to write. Its hosts and workers carry a copy."""
 
-    def __enter__(self) -> Self:
-        try:
-            records.write(_path(self._folder, self.number), self._holder, exclusive=True)
-        except FileExistsError:
-            raise _refusal(self._folder, self.number) from None
-        self._renewer.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._released.set()
-        self._renewer.join()
-        with suppress(OSError, LeaseLost):
-            self.check()
-            records.write(_path(self._folder, self.number), self._holder | {"released": True})
+    folder: Path
+    number: int
+    holder: dict[str, Any]
 
     def check(self) -> None:
         """Call before every write to the run directory."""
-        holder = records.read(_path(self._folder, self.number))  # None while it is rewritten
-        mine = _path(self._folder, self.number).exists() and holder in (None, self._holder)
-        if not mine or _path(self._folder, self.number + 1).exists():
-            raise LeaseLost(f"another coordinator took over {self._folder.parent}; this one ends")
+        path = _path(self.folder, self.number)
+        mine = path.exists() and records.read(path) in (None, self.holder)  # None: being rewritten
+        if not mine or _path(self.folder, self.number + 1).exists():
+            raise LeaseLost(f"another coordinator took over {self.folder.parent}; this one ends")
 
-    def _renew(self) -> None:
-        while not self._released.wait(RENEW_S):
-            with suppress(OSError, LeaseLost):
-                self.check()
-                records.write(_path(self._folder, self.number), self._holder)
+
+@contextmanager
+def hold(folder: Path, number: int) -> Iterator[Tenure]:
+    holder = {"machine": _machine(), "pid": os.getpid(), "born": _born(os.getpid())}
+    tenure, released = Tenure(folder, number, holder), threading.Event()
+    try:
+        records.write(_path(folder, number), holder, exclusive=True)
+    except FileExistsError:
+        raise _refusal(folder, number) from None
+
+    def rewrite(content: dict[str, Any]) -> None:
+        with suppress(OSError, LeaseLost):
+            tenure.check()
+            records.overwrite(_path(folder, number), content)
+
+    def renew() -> None:
+        while not released.wait(RENEW_S):
+            rewrite(holder)
+
+    renewer = threading.Thread(target=renew, daemon=True)
+    renewer.start()
+    try:
+        yield tenure
+    finally:
+        released.set()
+        renewer.join()
+        rewrite(holder | {"released": True})
 
 
 def latest_number(folder: Path) -> int:

@@ -12,9 +12,18 @@ from typing import Any
 def write(path: Path, content: Any, *, exclusive: bool = False) -> None:
     """With `exclusive`, raises `FileExistsError` unless this call made the file."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("x" if exclusive else "w", encoding="utf-8") as file:
+    _store(path, "x" if exclusive else "w", content)
+
+
+def overwrite(path: Path, content: Any) -> None:
+    """In place, so that a full disk or a pause half-way never leaves the file empty."""
+    _store(path, "r+", content)
+
+
+def _store(path: Path, mode: str, content: Any) -> None:
+    with path.open(mode, encoding="utf-8") as file:
         file.write(json.dumps(content, separators=(",", ":")))
-        file.flush()
+        file.truncate()
         os.fsync(file.fileno())
 
 

@@ -29,7 +29,7 @@ class Console:
         )
         self._task = self._bar.add_task("starting", total=None, figures="")
         self._live = self._output.is_terminal or self._output.is_jupyter
-        self._total = 0
+        self._total = self._hosts = 0
         self._stage_ends: set[int] = set()
         self._step_time = self._last_line = 0.0
 
@@ -62,6 +62,10 @@ class Console:
                     self.say(f"{verb} {job['name']} in {job['run_dir']}", "bold")
             case events.StateChanged("waiting", detail):
                 self.say(f"Waiting: {detail}")
+            case events.HostsAssigned(hosts) if hosts and len(hosts) != self._hosts:
+                if self._hosts:
+                    self.say(f"Hosts: from {self._hosts} to {len(hosts)}", "bold")
+                self._hosts = len(hosts)
             case events.StageStarted(stage, mesh, parameters, trained):
                 self.say(
                     f"Stage {stage}: training {trained:,} of {parameters:,} parameters, {mesh}"

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 RunState = Literal["starting", "running", "waiting", "stopped", "finished", "failed"]
+IncidentCategory = Literal["preemption", "failure", "resize"]
 ENDED = ("stopped", "finished", "failed")
 
 
@@ -67,10 +68,10 @@ class Committed:
 
 @dataclass(frozen=True)
 class Incident:
-    """Recorded when training stalls, and again, complete, when it has taken its next step."""
+    """Recorded when training stalls, again if the cause changes, and whole after the next step."""
 
     number: int
-    category: Literal["preemption", "failure", "resize"]
+    category: IncidentCategory
     cause: str
     step: int
     steps_lost: int

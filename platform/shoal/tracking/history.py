@@ -8,6 +8,7 @@ from typing import Any
 
 from shoal.tracking import events
 from shoal.tracking.journal import Entry
+from shoal.tracking.replays import Replays
 
 
 class History:
@@ -20,20 +21,24 @@ class History:
         self.checkpoints: list[int] = []
         self.hosts: list[dict[str, Any]] = []
         self.incidents: list[events.Incident] = []
+        self.replays = Replays()
+        self.latest_time = 0.0
         self._step_times = array("d")
-        self._wall_time = self._latest_time = 0.0
+        self._wall_time = 0.0
         for entry in entries:
             self.apply(entry)
 
     def apply(self, entry: Entry) -> None:
         if not isinstance(entry.event, events.Launched):
-            self._wall_time += entry.time - self._latest_time if self._latest_time else 0
-        self._latest_time = entry.time
+            self._wall_time += entry.time - self.latest_time if self.latest_time else 0
+        self.latest_time = entry.time
+        self.replays.apply(entry.event)
         match entry.event:
             case events.Launched() as launch:
                 self.launch, self.state, self.detail, self.hosts = launch, "starting", "", []
                 self.step = launch.restore_step
                 del self._step_times[self.step :]
+                self._step_times.extend([0.0] * (self.step - len(self._step_times)))  # start_from
                 earlier = [step for step in self.checkpoints if step < self.step]
                 self.checkpoints = [*earlier, self.step] if self.step else []
             case events.StateChanged(state, detail):
@@ -72,9 +77,11 @@ class History:
             "step": self.step,
             "total_steps": self.total_steps,
             "committed_step": max(self.checkpoints, default=0),
+            "checkpoints": self.checkpoints,
             "goodput": round(self.goodput, 4),
             "hosts": self.hosts,
             "incidents": [asdict(incident) for incident in self.incidents],
+            "replays": {"compared": self.replays.compared, "differences": self.replays.differences},
         }
 
 

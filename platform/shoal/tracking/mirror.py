@@ -5,17 +5,20 @@ import sys
 import threading
 import traceback
 from contextlib import redirect_stdout, suppress
+from pathlib import Path
 
 from shoal.rundir.directory import RunDirectory
 from shoal.rundir.lease import latest_number
 from shoal.tracking.journal import read_journal
 from shoal.tracking.store import without_credentials
 
-_SEND_EVERY_S = 2.0
+_SEND_EVERY_S = 5.0
 
 
 def main(directory: RunDirectory, launch: int, uri: str) -> int:
     os.nice(19)  # below Ray's workers, which run at 15
+    with suppress(OSError):  # Linux may weigh sessions against each other instead
+        Path("/proc/self/autogroup").write_text("19")
     from shoal.tracking.mlflow_runs import MlflowRuns
 
     closed = threading.Event()
@@ -27,16 +30,15 @@ def main(directory: RunDirectory, launch: int, uri: str) -> int:
             runs.absorb(entry)
             read = entry.number
         try:
-            with redirect_stdout(
-                sys.stderr
-            ):  # MLflow prints links; standard output is for warnings
+            # MLflow prints links, and standard output is for warnings.
+            with redirect_stdout(sys.stderr):
                 runs.send(abandoned=last_round)
         except Exception as error:
             print(without_credentials(traceback.format_exc()), file=sys.stderr)
-            if last_round:
-                return 1
             if not warned:
                 _warn(uri, error)
+            if last_round:
+                return 1
             warned = True
         else:
             if last_round:
@@ -53,7 +55,9 @@ def _set_at_end_of_input(closed: threading.Event) -> None:
 
 def _warn(uri: str, error: Exception) -> None:
     reason = " ".join(str(error).split())[:200]
-    text = f"cannot write to MLflow at {uri} ({reason}). Training goes on; the points follow later"
+    if "code 403" in str(error):
+        reason = "it answers 403; check the credentials and the server's --allowed-hosts"
+    text = f"cannot write to MLflow at {uri} ({reason}). Nothing is lost: the points follow later"
     with suppress(BrokenPipeError):
         print(without_credentials(text), flush=True)
 

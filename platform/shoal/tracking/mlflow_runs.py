@@ -16,7 +16,7 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
-from shoal.tracking import events
+from shoal.tracking import events, replays
 from shoal.tracking.history import History
 from shoal.tracking.journal import Entry
 from shoal.tracking.store import local_database
@@ -62,10 +62,10 @@ class MlflowRuns:
             case events.Stepped(step, stage, values) | events.Measured(step, stage, values):
                 self._queue(entry, step, stage, values)
             case events.Incident(over=True) as incident:
-                names = ("steps_lost", "downtime_s")
-                values = {f"incident/{name}": getattr(incident, name) for name in names}
-                self._queue(entry, incident.number, None, values)
+                self._queue(entry, incident.number, None, _incident_metrics(incident))
         self._history.apply(entry)
+        if isinstance(entry.event, events.Committed):
+            self._queue(entry, entry.event.step, None, {"goodput": self._history.goodput})
         self._latest = entry
 
     def send(self, abandoned: bool) -> None:
@@ -128,9 +128,7 @@ class MlflowRuns:
         for run_id, points in by_run.items():
             for batch in _batches(points, _MAX_POINTS):
                 self._mlflow.log_batch(run_id, metrics=batch)
-        incidents = {f"shoal.incident.{i.number}": i.cause for i in self._history.incidents}
-        goodput = {"shoal.goodput": f"{self._history.goodput:.3f}"}
-        self._tell(parent, incidents | goodput | {_SENT: str(max(sent, self._latest.number))})
+        self._tell(parent, _summary(self._history) | {_SENT: str(max(sent, self._latest.number))})
         self._points = []
 
     def _sole_access(self) -> AbstractContextManager[object]:
@@ -188,6 +186,19 @@ class MlflowRuns:
     def _mlflow(self) -> MlflowClient:
         assert self._client
         return self._client
+
+
+def _incident_metrics(incident: events.Incident) -> dict[str, float]:
+    values = {name: getattr(incident, name) for name in ("step", "steps_lost", "downtime_s")}
+    values |= {f"phase/{phase}_s": seconds for phase, seconds in incident.phases_s.items()}
+    return {f"incident/{name}": value for name, value in values.items()}
+
+
+def _summary(history: History) -> dict[str, str]:
+    tags = {f"shoal.incident.{i.number}": f"{i.category}: {i.cause}" for i in history.incidents}
+    for number, difference in enumerate(history.replays.differences, 1):
+        tags[f"shoal.replay_difference.{number}"] = replays.describe(difference)
+    return tags | {"shoal.goodput": f"{history.goodput:.3f}"}
 
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -4,8 +4,9 @@ from contextlib import suppress
 from typing import Self
 
 from shoal.errors import LeaseLost, ShoalError
+from shoal.tracking import replays
 from shoal.tracking.console import Console
-from shoal.tracking.events import Event, HostsAssigned, StateChanged
+from shoal.tracking.events import Event, HostsAssigned, Notice, StateChanged
 from shoal.tracking.history import History
 from shoal.tracking.journal import JournalWriter
 
@@ -18,8 +19,10 @@ class Recorder:
 
     def record(self, *events: Event) -> None:
         for entry in map(self._journal.add, events):
+            known = len(differences := self._history.replays.differences)
             self._history.apply(entry)
             self._console.show(entry)
+            self.record(*(Notice(replays.describe(new)) for new in differences[known:]))
 
     def flush(self) -> None:
         self._journal.flush()

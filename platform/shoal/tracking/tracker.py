@@ -4,10 +4,11 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from shoal.rundir.directory import RunDirectory
+from shoal.tracking.console import Console
 from shoal.tracking.store import NO_TELEMETRY, without_credentials
 
 _CATCH_UP_S = 60
@@ -16,9 +17,7 @@ _IMPATIENT = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "10", "MLFLOW_HTTP_REQUEST_MAX_RETR
 
 
 @contextmanager
-def tracking(
-    directory: RunDirectory, launch: int, uri: str, warn: Callable[[str], None]
-) -> Iterator[None]:
+def tracking(directory: RunDirectory, launch: int, uri: str, console: Console) -> Iterator[None]:
     """Mirrors the journal until the block ends, then gives MLflow a moment to catch up."""
     directory.logs.mkdir(exist_ok=True)
     with (directory.logs / f"launch-{launch}-mlflow.log").open("w") as log:
@@ -34,7 +33,7 @@ def tracking(
 
     def relay_warnings() -> None:
         for line in process.stdout or ():
-            warn(line.rstrip())
+            console.warn(line.rstrip())
 
     relay = threading.Thread(target=relay_warnings, daemon=True)
     relay.start()
@@ -45,7 +44,7 @@ def tracking(
             _finish(process)
             relay.join()
             if process.returncode:
-                warn(
+                console.say(
                     f"MLflow at {without_credentials(uri)} lacks the end of this run. "
                     "The journal has it, and the same command sends it"
                 )

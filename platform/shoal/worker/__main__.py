@@ -1,45 +1,83 @@
-"""Does its imports, waits as a spare until an assignment arrives, and then trains.
+"""A host's fork server: does the imports once, and then is the spare for every worker.
 
-python -m shoal.worker REPORT_FD TRAINER IMPORT_ROOT
+python -m shoal.worker IMPORT_ROOT
+
+Standard input is a socket, which first brings the job as a line of JSON. Each request after that
+carries three open files: a worker's input, its reports and its log. The answers are 0 once ready,
+and then each worker's process id and exit code.
 """
 
 import ctypes
 import faulthandler
+import gc
 import os
 import signal
+import socket
 import sys
 import threading
+from contextlib import suppress
+from typing import NoReturn
 
+from shoal.job.schema import Job
+from shoal.messages import FORK_ANSWER, Assignment
+from shoal.trainer import Model
 from shoal.worker.channel import Channel
 
 _PR_SET_PDEATHSIG = 1
 
 
-def main(report_fd: int, trainer_name: str, import_root: str) -> None:
-    if sys.platform == "linux":  # this works even on a process that is stuck or suspended
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def serve(import_root: str) -> None:
+    _die_with_parent()
+    # Notice of preemption may go to every process of a machine, and the worker must outlive it.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     faulthandler.enable()
     sys.path.append(import_root)
-    channel = Channel(os.fdopen(report_fd, "w"))
-    orphan_watch = threading.Thread(target=_exit_when_input_closes)
+    job, shapes = Job.model_validate_json(sys.stdin.buffer.readline()), None
+    with suppress(Exception):  # the worker does the same work, and reports any error
+        from shoal.worker.loop import rehearse
+
+        shapes = rehearse(job)
+    gc.freeze()  # or each worker's collector would walk, and so copy, all that is imported
+
+    host = socket.socket(fileno=sys.stdin.fileno())
+    host.sendall(FORK_ANSWER.pack(0))
+    while files := socket.recv_fds(host, 1, 3)[1]:
+        if (pid := os.fork()) == 0:
+            _work(shapes, *files)
+        with suppress(ProcessLookupError):
+            os.setpgid(pid, pid)
+        for file in files:
+            os.close(file)
+        host.sendall(FORK_ANSWER.pack(pid))
+        host.sendall(FORK_ANSWER.pack(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
+
+
+def _work(shapes: Model | None, orders: int, reports: int, log: int) -> NoReturn:
+    _die_with_parent()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for file, standard in ((orders, 0), (log, 1), (log, 2)):
+        os.dup2(file, standard)
+    channel = Channel(os.fdopen(reports, "w"))
     with channel.reporting_errors():
-        from shoal.messages import Assignment
-        from shoal.trainer import find_trainer
         from shoal.worker.loop import train
 
-        trainer = find_trainer(trainer_name)
-        if line := sys.stdin.buffer.readline():
-            orphan_watch.start()
-            train(Assignment.model_validate_json(line), trainer, channel)
+        assignment = Assignment.model_validate_json(sys.stdin.buffer.readline())
+        threading.Thread(target=_exit_when_input_closes, daemon=True).start()
+        train(assignment, shapes, channel)
     # The host ends this process. Leaving earlier would abort the ranks that are still saving.
     _exit_when_input_closes()
 
 
-def _exit_when_input_closes() -> None:
+def _die_with_parent() -> None:
+    if sys.platform == "linux":  # this works even on a process that is stuck or suspended
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _exit_when_input_closes() -> NoReturn:
     while os.read(sys.stdin.fileno(), 1 << 16):
         pass
     os._exit(0)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2], sys.argv[3])
+    serve(sys.argv[1])

@@ -6,18 +6,35 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
+from orbax.checkpoint._src.metadata import array_metadata_store
 
 from shoal.messages import Damaged, Saved
 from shoal.rundir import commits
+from shoal.rundir.lease import Tenure
 from shoal.trainer import Carry, Model
 from shoal.worker.channel import Channel
-from shoal.worker.distributed import exchange
+from shoal.worker.distributed import FOREVER_S, Peers
+
+_WORTH_SPLITTING_BYTES = 4 << 20
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, channel: Channel) -> None:
-        self._folder, self._channel = folder, channel
-        self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+    def __init__(self, folder: Path, tenure: Tenure, channel: Channel, peers: Peers) -> None:
+        self._folder, self._tenure, self._channel, self._peers = folder, tenure, channel, peers
+        # Splitting an array between its replicas compiles a program, and the loop waits for that.
+        arrays = ocp.type_handlers.ArrayHandler(
+            min_slice_bytes_for_replica_parallel=_WORTH_SPLITTING_BYTES,
+            array_metadata_store=array_metadata_store.Store(),  # as in Orbax's default
+        )
+        ocp.type_handlers.register_type_handler(jax.Array, arrays, override=True)
+        self._handler = ocp.CompositeCheckpointHandler()
+        self._orbax = ocp.AsyncCheckpointer(
+            self._handler,
+            async_options=ocp.options.AsyncOptions(timeout_secs=FOREVER_S),
+            # So that clearing and making the folder happen in the background too.
+            file_options=ocp.options.FileOptions(skip_sync_file_validations=True),
+        )
         self._completion: threading.Thread | None = None
 
     def verify(self, step: int) -> bool:
@@ -26,26 +43,32 @@ class Checkpoints:
         damage = commits.find_damage(folder, jax.process_index(), jax.process_count())
         if damage:
             self._channel.send(Damaged(step, damage))
-        return not any(exchange(damage))
+        return not any(self._peers.exchange(damage))
 
     def restore(self, step: int, model: Model, carry: Carry) -> tuple[Model, Carry]:
         """Onto the shardings of the abstract `model` and `carry`, whichever mesh saved them."""
         items = {
             name: ocp.args.StandardRestore(tree) for name, tree in _items(model, carry).items()
         }
-        restored = self._orbax.restore(self._folder / str(step), ocp.args.Composite(**items))
+        # The checkpointer would add a barrier that has to be compiled, and hides who is stuck.
+        folder = epath.Path(self._folder / str(step))
+        restored = self._handler.restore(folder, ocp.args.Composite(**items))
+        self._peers.exchange("restored")
         return restored["model"], restored.get("carry", carry)
 
     def save(self, step: int, model: Model, carry: Carry, last: bool) -> None:
         self.wait()
+        self._tenure.check()
+        self._channel.mark()
         folder = self._folder / str(step)
         items = {name: ocp.args.StandardSave(tree) for name, tree in _items(model, carry).items()}
         # A folder that is already there is unfinished or damaged, or this step would not have run.
         self._orbax.save(folder, args=ocp.args.Composite(**items), force=True)
 
         def complete() -> None:
-            with self._channel.reporting_errors():
+            with self._channel.reporting_errors(f" while saving step {step}"):
                 self._orbax.wait_until_finished()  # only this call tells of a failed write
+                self._tenure.check()
                 commits.record_checksums(folder, jax.process_index())
                 self._channel.send(Saved(step, last))
 

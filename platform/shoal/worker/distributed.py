@@ -3,7 +3,11 @@
 import itertools
 import json
 import os
+import re
+import socket
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -14,30 +18,39 @@ from jax.experimental import mesh_utils, multihost_utils
 
 from shoal.layout import Layout
 from shoal.messages import Assignment
+from shoal.worker.channel import Channel
 
 _PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
-_FOREVER_S = 24 * 3600  # giving up is the coordinator's decision
-_exchanges, _steps = itertools.count(), itertools.count(1)
+_PLACEMENT = re.compile(r"MEGASCALE_.*|TPU_(NAME|WORKER_ID|VISIBLE_CHIPS)|CUDA_VISIBLE_DEVICES")
+FOREVER_S = 24 * 3600  # giving up is the coordinator's decision
 
 
 def connect(assignment: Assignment) -> None:
     cluster = assignment.job.cluster
+    os.environ |= assignment.environment
+    placed = {name: value for name, value in os.environ.items() if _PLACEMENT.fullmatch(name)}
+    with suppress(OSError):
+        print(f"Rank {assignment.rank} on {assignment.node}, with {json.dumps(placed)}")
     jax.config.update("jax_platforms", _PLATFORMS[cluster.accelerator])
     # With the stock cache one rank may load while the others compile, which deadlocks.
     jax.config.update("jax_enable_compilation_cache", False)
     if cluster.accelerator == "cpu":
         jax.config.update("jax_num_cpu_devices", cluster.devices_per_host)
+    jax.config.update("jax_enable_preemption_service", True)
+    first_node, _, port = assignment.rendezvous.rpartition(":")
     # Or gRPC would reach rank 0 through any web proxy that the environment names.
-    os.environ["no_grpc_proxy"] = assignment.rendezvous.rpartition(":")[0].strip("[]")
+    os.environ["no_grpc_proxy"] = first_node = first_node.strip("[]")
+    if assignment.rank:
+        _await_listener(first_node, int(port))
     jax.distributed.initialize(
         coordinator_address=assignment.rendezvous,
         coordinator_bind_address=assignment.rendezvous,  # by default it listens everywhere
         num_processes=assignment.slices * cluster.hosts_per_slice,
         process_id=assignment.rank,
         cluster_detection_method="deactivate",
-        initialization_timeout=_FOREVER_S,
+        initialization_timeout=FOREVER_S,
     )
-    _bind_cpu_collectives(assignment.node)
+    bind_cpu_collectives(assignment.node)
     if (found := jax.local_device_count()) != cluster.devices_per_host:
         raise RuntimeError(f"cluster.devices_per_host = {cluster.devices_per_host}, found {found}")
 
@@ -52,32 +65,56 @@ def make_mesh(layout: Layout, devices: Sequence[jax.Device]) -> jax.sharding.Mes
     return jax.sharding.Mesh(grid.reshape(*layout.sizes.values()), tuple(layout.sizes), explicit)
 
 
-def exchange(value: Any) -> list[Any]:
-    """Every rank's value, once all have given theirs. Uses no device."""
-    if jax.process_count() == 1:
-        return [value]
-    client, name = distributed.global_state.client, f"shoal/exchange/{next(_exchanges)}"
-    assert client is not None
-    client.key_value_set(f"{name}/{jax.process_index():06}", json.dumps(value))
-    client.wait_at_barrier(name, _FOREVER_S * 1000)
-    return [json.loads(text) for _, text in sorted(client.key_value_dir_get(f"{name}/"))]
+class Peers:
+    """Agreement between the ranks, through rank 0's key-value store and no device."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._names = (f"shoal/{number}" for number in itertools.count())
+        self._steps = itertools.count(1)
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value, once all have given theirs."""
+        self._channel.mark()
+        client, name = _client(), next(self._names)
+        client.key_value_set(f"{name}/{jax.process_index():06}", json.dumps(value))
+        client.wait_at_barrier(name, FOREVER_S * 1000)
+        return [json.loads(text) for _, text in sorted(client.key_value_dir_get(f"{name}/"))]
+
+    def from_rank_0(self, value: Any) -> Any:
+        self._channel.mark()
+        client, name = _client(), next(self._names)
+        if jax.process_index() == 0:
+            client.key_value_set(name, json.dumps(value))
+        return json.loads(client.blocking_key_value_get(name, FOREVER_S * 1000))
+
+    def all_stop_here(self) -> bool:
+        """Call after every step. True on all ranks at the same step, soon after any's SIGTERM."""
+        return multihost_utils.reached_preemption_sync_point(next(self._steps))
 
 
-def all_stop_here() -> bool:
-    """Call after every step. True on all ranks at the same step, soon after any gets SIGTERM."""
-    return multihost_utils.reached_preemption_sync_point(next(_steps))
+def _client() -> Any:
+    return distributed.global_state.client
+
+
+def _await_listener(address: str, port: int) -> None:
+    """JAX's own client would sleep for a second after a refusal."""
+    pause_s = 0.002
+    while True:
+        with suppress(OSError), socket.create_connection((address, port)):
+            return
+        time.sleep(pause_s := min(0.5, 1.2 * pause_s))
 
 
 def _slice_of(device: jax.Device) -> int:
     return getattr(device, "slice_index", 0) if device.platform == "tpu" else 0
 
 
-def _bind_cpu_collectives(address: str) -> None:
+def bind_cpu_collectives(address: str) -> None:
     """Left alone, Gloo listens on whatever the host's name resolves to."""
 
     def make_client() -> Any:
-        client = distributed.global_state.client
-        assert client is not None
-        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=address))
+        collectives = _jax.make_gloo_tcp_collectives(_client(), hostname=address)
+        return xla_bridge.make_cpu_client(collectives)
 
     xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

@@ -9,45 +9,49 @@ import platform
 import re
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import jax
 from jax.experimental import serialize_executable
 from jax.stages import Compiled
 
-from shoal.worker.distributed import exchange
+from shoal.worker.distributed import Peers
 
 
 class Executables:
-    def __init__(self, folder: Path, launch_token: str) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, launch_token: str, peers: Peers) -> None:
+        self._folder, self._peers = folder, peers
         self._origin = (launch_token, jax.__version__, jax.devices()[0].device_kind, _processor())
 
     def get(self, name: str, mesh: jax.sharding.Mesh, build: Callable[[], Compiled]) -> Compiled:
         """Every rank runs a loaded program, or every rank its own: a mixture deadlocks."""
         key = repr((name, mesh.axis_names, mesh.device_ids.tolist(), self._origin))
         path = self._folder / hashlib.sha256(key.encode()).hexdigest()[:32]
-        if loaded := _load_everywhere(path, mesh):
+        if loaded := self._load_everywhere(path, mesh):
             return loaded
         if jax.default_backend() == "cpu" and jax.process_count() > 1:
             # CPU hosts often share their cores, and then one compiling for all is faster.
             if jax.process_index() == 0:
                 _write(path, build())
-            exchange("written")
-            return _load_everywhere(path, mesh) or build()
+            self._peers.exchange("written")
+            return self._load_everywhere(path, mesh) or build()
         compiled = build()
         if jax.process_index() == 0:
             _write(path, compiled)
         return compiled
 
-
-def _load_everywhere(path: Path, mesh: jax.sharding.Mesh) -> Compiled | None:
-    content = _read(path)
-    if not all(exchange(content is not None)) or content is None:
-        return None
-    serialized, inputs, outputs = pickle.loads(content)
-    devices = list(mesh.devices.flat)
-    return serialize_executable.deserialize_and_load(serialized, inputs, outputs, None, devices)
+    def _load_everywhere(self, path: Path, mesh: jax.sharding.Mesh) -> Compiled | None:
+        loaded = None
+        if content := _read(path):
+            serialized, inputs, outputs = pickle.loads(content)
+            try:
+                loaded = serialize_executable.deserialize_and_load(
+                    serialized, inputs, outputs, None, list(mesh.devices.flat)
+                )
+            except Exception as error:  # made for other devices: compiling still works
+                print(f"A kept program does not load: {error!r}")
+        return loaded if all(self._peers.exchange(loaded is not None)) else None
 
 
 def _read(path: Path) -> bytes | None:
@@ -64,7 +68,8 @@ def _write(path: Path, compiled: Compiled) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(zlib.crc32(content).to_bytes(4) + content)
     except Exception as error:  # host callbacks, a full disk: recovery is slower, nothing worse
-        print(f"This program is not kept for later workers: {error!r}")
+        with suppress(OSError):
+            print(f"This program is not kept for later workers: {error!r}")
 
 
 def _processor() -> str:

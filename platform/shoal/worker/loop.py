@@ -5,39 +5,62 @@ import time
 import jax
 import numpy as np
 
+from shoal.errors import RunFailed
+from shoal.job.schema import Job
 from shoal.job.spec import StageSpec
 from shoal.layout import Layout
-from shoal.messages import Assignment
+from shoal.messages import Assignment, Noticed
 from shoal.rundir.directory import RunDirectory
 from shoal.tracking.events import Measured, StageStarted
-from shoal.trainer import Carry, Model, Trainer, build_trainer
+from shoal.trainer import Carry, Model, Trainer, build_trainer, find_trainer
 from shoal.worker import distributed
 from shoal.worker.channel import Channel
 from shoal.worker.checkpoints import Checkpoints
 from shoal.worker.executables import Executables
+from shoal.worker.notice import on_notice
 from shoal.worker.programs import Programs, shardings
 from shoal.worker.reporter import StepReporter
+from shoal.worker.save_clock import SaveClock
 
 
-def train(assignment: Assignment, trainer: type[Trainer], channel: Channel) -> None:
+def rehearse(job: Job) -> Model:
+    """What a fork server can do ahead for its workers. Returns the model's shapes."""
+    import shoal.data.examples  # noqa: F401
+
+    jax.config.update("jax_platforms", "none")  # a device would not survive the fork
+    return _shapes(build_trainer(find_trainer(job.trainer), job))
+
+
+def train(assignment: Assignment, shapes: Model | None, channel: Channel) -> None:
     channel.enter("connect", assignment.restore_step)
     distributed.connect(assignment)
-    _Generation(assignment, build_trainer(trainer, assignment.job), channel).run()
+    on_notice(lambda: channel.send(Noticed()))
+    channel.enter("restore", assignment.restore_step)
+    # Made anew, since it may hold files or connections.
+    trainer = build_trainer(find_trainer(assignment.job.trainer), assignment.job)
+    _Generation(assignment, trainer, shapes or _shapes(trainer), channel).run()
+
+
+def _shapes(trainer: Trainer) -> Model:
+    return jax.eval_shape(lambda: trainer.init(jax.random.key(0)))
 
 
 class _Generation:
-    def __init__(self, assignment: Assignment, trainer: Trainer, channel: Channel) -> None:
+    def __init__(
+        self, assignment: Assignment, trainer: Trainer, shapes: Model, channel: Channel
+    ) -> None:
         self._assignment, self._trainer, self._channel = assignment, trainer, channel
         directory = RunDirectory(assignment.job.run_dir)
-        self._checkpoints = Checkpoints(directory.checkpoints, channel)
-        self._executables = Executables(directory.executables, assignment.launch_token)
-        self._shapes = jax.eval_shape(lambda: trainer.init(jax.random.key(0)))
+        peers = self._peers = distributed.Peers(channel)
+        self._checkpoints = Checkpoints(directory.checkpoints, assignment.tenure, channel, peers)
+        self._executables = Executables(directory.executables, assignment.launch_token, peers)
+        self._clock = SaveClock(assignment.job.checkpoint.every_seconds, peers.from_rank_0)
+        self._shapes = shapes
         self._step = assignment.restore_step
         self._model: Model = {}
         self._carry: Carry = {}
 
     def run(self) -> None:
-        self._channel.enter("restore", self._step)
         if self._step and not self._checkpoints.verify(self._step):
             return
         for spec in self._assignment.specs:
@@ -52,18 +75,20 @@ class _Generation:
         """Runs to the stage's end, or to an agreed stop. Returns whether to go on."""
         spec, channel, first = programs.spec, self._channel, self._step + 1
         self._compile(programs)
+        self._clock.restart(self._step)
         with StepReporter(programs, channel) as reporter:
             for step in range(first, spec.last_step + 1):
                 channel.enter("step", step)
                 started_at = time.perf_counter()
                 window = range(step, step + 1 + programs.stage.lookahead)
                 batches = tuple(map(programs.batches.train, window))
+                channel.mark()
                 self._model, self._carry, metrics = programs.step(
                     self._model, self._carry, batches, np.int32(step)
                 )
                 self._step = step
 
-                last = distributed.all_stop_here() or step == self._assignment.last_step
+                last = self._peers.all_stop_here() or step == self._assignment.last_step
                 evaluate, save = self._evaluation_due(spec), last or self._save_due(spec)
                 reporter.add(step, metrics, started_at, step == first or evaluate or save)
                 if evaluate or save:
@@ -71,8 +96,7 @@ class _Generation:
                 if evaluate:  # before the save, so that no restore can skip it
                     self._evaluate(programs)
                 if save:
-                    channel.enter("save", step)
-                    self._checkpoints.save(step, self._model, self._carry, last)
+                    self._save(programs, last)
                 if last:
                     return False
         return True
@@ -120,12 +144,24 @@ class _Generation:
             values = {name: float(value) for name, value in programs.stage.summarise(sums).items()}
             self._channel.send(Measured(self._step, programs.spec.name, values))
 
+    def _save(self, programs: Programs, last: bool) -> None:
+        self._channel.enter("save", self._step)
+        if not programs.is_sound(self._model, self._carry):
+            self._checkpoints.wait()
+            raise RunFailed(
+                f"the state after step {self._step} is not finite, so it is not saved; "
+                "lower the learning rate and run again"
+            )
+        self._checkpoints.save(self._step, self._model, self._carry, last)
+        self._clock.restart(self._step)
+
     def _evaluation_due(self, spec: StageSpec) -> bool:
         return spec.data.eval is not None and self._due(spec, spec.data.eval_every_steps)
 
     def _save_due(self, spec: StageSpec) -> bool:
         settings = self._assignment.job.checkpoint
-        return self._due(spec, settings.every_steps, settings.keep_every)
+        by_steps = self._due(spec, settings.every_steps, settings.keep_every)
+        return by_steps or self._clock.is_due(self._step)
 
     def _due(self, spec: StageSpec, *periods: int | None) -> bool:
         return self._step == spec.last_step or any(p and self._step % p == 0 for p in periods)

@@ -5,10 +5,12 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.stages import Compiled
 
+from shoal.errors import RunFailed
 from shoal.job.spec import StageSpec
 from shoal.layout import Layout
 from shoal.trainer import Batch, Carry, LoadsWeights, Model, Trainer
@@ -84,6 +86,17 @@ class Programs:
         arguments = (self.model, self.batches.abstract)
         return self._compile("evaluate", self.stage.evaluate, arguments, self._everywhere)
 
+    @cached_property
+    def is_sound(self) -> Compiled:
+        """(model, carry) -> whether they are fit to be saved. A carry may well hold infinities."""
+
+        def is_sound(model: Model, carry: Carry) -> jax.Array:
+            faults = [~jnp.isfinite(array).all() for array in _floats(model)]
+            faults += [jnp.isnan(array).any() for array in _floats(carry)]
+            return ~jnp.array(faults, bool).any()
+
+        return self._compile("is_sound", is_sound, (self.model, self.carry), self._everywhere)
+
     def _compile(
         self,
         name: str,
@@ -99,7 +112,13 @@ class Programs:
         def build() -> Compiled:
             jitted = jax.jit(function, out_shardings=shardings(outputs), donate_argnums=donated)
             with jax.set_mesh(self.mesh):
-                return jitted.lower(*arguments).compile(options)
+                try:
+                    lowered = jitted.lower(*arguments)
+                except OSError:
+                    raise
+                except Exception as error:  # tracing sees only shapes, so it would fail again
+                    raise RunFailed(f"{type(error).__name__} in {name}: {error}") from error
+                return lowered.compile(options)
 
         if self._executables is None:
             return build()
@@ -112,3 +131,7 @@ class Programs:
 
 def shardings(abstract: Any) -> Any:
     return jax.tree.map(lambda leaf: getattr(leaf, "sharding", leaf), abstract)
+
+
+def _floats(tree: Any) -> list[jax.Array]:
+    return [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)]

@@ -1,0 +1,139 @@
+"""Where Ray puts a slice, and what its workers are told about it.
+
+Ray's alpha and private APIs for TPUs and drains stay in here.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from ray._private.accelerators import tpu as private_tpu
+from ray.util import placement_group, placement_group_table, remove_placement_group, tpu
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from shoal.errors import JobError
+from shoal.job.cluster import Cluster
+
+_SLICE_NAME = "ray.io/tpu-slice-name"
+
+
+class Reservation:
+    """One slice's resources, held or asked for. Nothing here waits for Ray to find them.
+
+    A TPU slice of several hosts takes two steps: claim the first host of any such slice, which
+    makes the autoscaler bring a whole one, and then the others by that slice's name.
+    """
+
+    def __init__(self, cluster: Cluster, avoid: frozenset[str] = frozenset()) -> None:
+        self._cluster, self._avoid = cluster, avoid
+        self._claim: PlacementGroup | None = None
+        self._hosts: PlacementGroup | None = None
+        self._name: str | None = None
+        if cluster.topology and cluster.hosts_per_slice > 1:
+            pod = private_tpu.infer_tpu_pod_type_from_topology(cluster.topology, _ray_type(cluster))
+            labels = {"ray.io/tpu-topology": cluster.topology}
+            labels |= {_SLICE_NAME: f"!in({','.join(sorted(avoid))})"} if avoid else {}
+            self._claim = placement_group([{f"TPU-{pod}-head": 1}], bundle_label_selector=[labels])
+        else:
+            # The label keeps a job for one host off the hosts of a larger slice.
+            labels = {"ray.io/tpu-topology": cluster.topology} if cluster.topology else {}
+            self._hosts = placement_group(
+                [host_resources(cluster)] * cluster.hosts_per_slice,
+                "SPREAD",
+                bundle_label_selector=[labels] * cluster.hosts_per_slice if labels else None,
+            )
+
+    @property
+    def groups(self) -> list[PlacementGroup]:
+        return [group for group in (self._claim, self._hosts) if group]
+
+    def actor_options(self) -> list[dict[str, Any]]:
+        """For each host, in the slice's own order. Empty until Ray has said which slice it is."""
+        if not (self._hosts or self._follow_claim()):
+            return []
+        assert self._hosts
+        resources = host_resources(self._cluster)
+        options = {"num_cpus": resources.pop("CPU"), "num_gpus": resources.pop("GPU", 0)}
+        return [
+            options
+            | {"resources": resources}
+            | {"scheduling_strategy": PlacementGroupSchedulingStrategy(self._hosts, index)}
+            for index in range(self._cluster.hosts_per_slice)
+        ]
+
+    def alternative(self) -> "Reservation | None":
+        """Another TPU slice, if the claimed one lacks a host while a whole one stands idle."""
+        cluster = self._cluster
+        if (
+            not self._name
+            or len(tpu.get_tpu_nodes_for_slice(self._name)) >= cluster.hosts_per_slice
+        ):
+            return None
+        if tpu.get_num_ready_tpu_slices(str(cluster.topology), _ray_type(cluster)):
+            return Reservation(cluster, self._avoid | {self._name})
+        return None
+
+    def release(self) -> None:
+        for group in self.groups:
+            remove_placement_group(group)
+
+    def _follow_claim(self) -> bool:
+        claim, cluster = placement_group_table(self._claim), self._cluster
+        if claim["state"] != "CREATED":
+            return False
+        [node] = [n for n in ray.nodes() if n["NodeID"] == claim["bundles_to_node_id"][0]]
+        self._name = str(tpu.get_tpu_slice_name_from_node(node))
+        self._hosts = tpu.SlicePlacementGroup(
+            str(cluster.topology),
+            _ray_type(cluster),
+            host_resources(cluster),
+            chips_per_vm=cluster.devices_per_host,
+            bundle_label_selector=[{_SLICE_NAME: self._name}] * cluster.hosts_per_slice,
+        ).slice_placement_group
+        return True
+
+
+def host_resources(cluster: Cluster) -> dict[str, float]:
+    resources = {"CPU": 1.0}
+    if cluster.accelerator != "cpu":
+        resources[cluster.accelerator.upper()] = cluster.devices_per_host
+    if cluster.type:
+        resources[f"accelerator_type:{_ray_type(cluster)}"] = 0.001
+    return resources
+
+
+def check_topology(cluster: Cluster) -> None:
+    manager, version = private_tpu.TPUAcceleratorManager, _ray_type(cluster)
+    if not manager.is_valid_tpu_accelerator_topology(version, str(cluster.topology)):
+        known = private_tpu.VALID_TPU_TOPOLOGY[tpu.get_tpu_version_from_type(version)]
+        smallest = sorted(known, key=lambda name: (tpu.get_num_chips_from_topology(name), name))
+        raise JobError(
+            f"cluster.topology = {cluster.topology!r}: Ray knows no such {cluster.type} slice; "
+            f"the smallest are {', '.join(smallest[:6])}"
+        )
+
+
+def multislice_variables(first_node: str, slices: int, slice_index: int) -> dict[str, str]:
+    """How libtpu finds the other slices. It waits for ever on values from an earlier group."""
+    return tpu.get_tpu_coordinator_env_vars(first_node, slices, slice_index) if slices > 1 else {}
+
+
+def without_multislice(environment: Mapping[str, str]) -> dict[str, str]:
+    ours = multislice_variables("", 2, 0)
+    return {name: value for name, value in environment.items() if name not in ours}
+
+
+def await_free_devices(cluster: Cluster) -> None:
+    """A killed worker's TPU chips stay busy for a moment."""
+    if cluster.accelerator == "tpu":
+        private_tpu.wait_for_tpu_vfio_ready()
+
+
+def draining_nodes() -> set[str]:
+    return set(ray._private.state.state.get_draining_nodes())
+
+
+def _ray_type(cluster: Cluster) -> str:
+    name = str(cluster.type).upper()
+    return f"TPU-{name.replace('V5E', 'V5LITEPOD')}" if cluster.accelerator == "tpu" else name

@@ -1,0 +1,53 @@
+"""Compares steps that are trained again with their first pass: a free test of the hardware."""
+
+import math
+from typing import Any
+
+from shoal.tracking import events
+
+# Off the CPU, reductions vary from run to run, and routing amplifies that with each step.
+_DRIFT_PER_STEP, _MOST_DRIFT = 1e-3, 2e-2
+
+
+class Replays:
+    def __init__(self) -> None:
+        self.compared = 0
+        self.differences: list[dict[str, Any]] = []
+        self._passes: dict[int, tuple[float, float]] = {}  # devices and loss, by step
+        self._setting: object = None
+        self._exact = True
+        self._step = self._in_a_row = 0
+
+    def apply(self, event: events.Event) -> None:
+        match event:
+            case events.Launched(job=job, stages=stages):
+                # Another learning rate, mesh or kind of host gives other losses by right.
+                if (setting := (event.run_id, stages, job["cluster"])) != self._setting:
+                    self._passes = {}
+                self._setting, self._exact = setting, job["cluster"]["accelerator"] == "cpu"
+            case events.Stepped(step, _, {"devices": devices, "loss": loss}):
+                self._compare(step, devices, loss)
+            case events.Committed(_, kept):  # damage may send the run back one further
+                self._passes = {s: p for s, p in self._passes.items() if s > min(kept[-2:])}
+
+    def _compare(self, step: int, devices: float, loss: float) -> None:
+        self._in_a_row = self._in_a_row + 1 if step == self._step + 1 else 1
+        self._step = step
+        first_devices, first = self._passes.setdefault(step, this := (devices, loss))
+        if self._passes[step] is this:
+            return
+        if devices == first_devices:
+            self.compared += 1
+            drift = 0 if self._exact else min(_MOST_DRIFT, _DRIFT_PER_STEP * self._in_a_row)
+            if math.isclose(loss, first, rel_tol=drift) or (math.isnan(loss) and math.isnan(first)):
+                return
+            self.differences.append({"step": step, "first": repr(first), "again": repr(loss)})
+        # From here on the two passes have parted.
+        self._passes = {s: p for s, p in self._passes.items() if s < step} | {step: this}
+
+
+def describe(difference: dict[str, Any]) -> str:
+    return (
+        "step {step} had the loss {first}, and {again} when trained again on the same mesh; "
+        "suspect faulty hardware, hosts of different kinds, or a trainer that is not repeatable"
+    ).format(**difference)

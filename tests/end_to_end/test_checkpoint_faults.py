@@ -1,0 +1,187 @@
+"""Faults in and around saving and restoring."""
+
+import itertools
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+from shoal.rundir import commits
+from support.gates import await_hold, gate, hold, kill_at
+from support.jobs import ENDLESS, save, toy_job
+from support.mlflow_store import Tracked
+from support.processes import Running, metrics_of, shoal_command, snapshot, training_values
+from support.ray_nodes import RayCluster
+
+pytestmark = pytest.mark.long
+
+
+def sound_checkpoints(job):
+    folder = Path(job.run_dir, "checkpoints")
+    return [s for s in commits.committed_steps(folder) if not commits.find_damage(folder / str(s))]
+
+
+def weights_file(job, step):
+    files = Path(job.run_dir).glob(f"checkpoints/{step}/model/ocdbt.process_*/d/*")
+    return max(files, key=lambda file: file.stat().st_size)
+
+
+def flip_a_bit(file):
+    content = file.read_bytes()
+    file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+
+
+def test_c1_a_kill_during_a_save_resumes_from_the_save_before(tmp_path, cluster, toy_reference):
+    job = toy_job(tmp_path, cluster={"slices": 2})
+    hold(job, "save-10", "checksums-15")
+    with Running(job, env=cluster.env) as running:
+        # The loop does not wait for a save in the background, until the next is due.
+        running.until(lambda now: now["step"] == 15)
+        kill_at(running, job, "save-10", rank=1, committed=5)
+        running.until(lambda now: now["step"] == 20)
+        kill_at(running, job, "checksums-15", rank=0, committed=10)
+        status = running.ends_with(0)
+    assert [incident["steps_lost"] for incident in status["incidents"]] == [10, 10]
+    assert training_values(metrics_of(job)) == toy_reference
+    assert sound_checkpoints(job) == [10, 15, 20]
+    assert {path.name for path in Path(job.run_dir, "checkpoints").iterdir()} == {"10", "15", "20"}
+
+
+def test_c2_damaged_checkpoints_are_skipped_and_never_replaced_by_step_0(
+    tmp_path, cluster, toy_reference
+):
+    job = toy_job(tmp_path, cluster={"slices": 2}, checkpoint={"every_steps": 3, "keep": 4})
+    hold(job, 14)
+    with Running(job, env=cluster.env) as running:
+        running.until(lambda now: now["committed_step"] == 12)
+        flip_a_bit(weights_file(job, 12))
+        os.truncate(weights_file(job, 9), 10)
+        weights_file(job, 6).unlink()
+        kill_at(running, job, 14, rank=0, committed=12)
+        [incident] = running.ends_with(0)["incidents"]
+    assert incident["steps_lost"] == 13 - 3
+    assert [running.output.count(f"the damaged checkpoint {n}:") for n in (12, 9, 6)] == [1, 1, 1]
+    assert training_values(metrics_of(job)) == toy_reference
+
+    for step in sound_checkpoints(job):
+        flip_a_bit(weights_file(job, step))
+    before = snapshot(job.run_dir)
+    refused = shoal_command("run", save(job), env=cluster.env, check=False)
+    assert (refused.returncode, "every checkpoint" in refused.stderr) == (1, True)
+    assert snapshot(job.run_dir) == before
+
+
+def test_c3_a_save_that_fails_is_reported_and_the_run_is_not_finished(
+    tmp_path, cluster, toy_reference
+):
+    job = toy_job(tmp_path, cluster={"slices": 2, "max_failures": 1}, checkpoint={"keep": 1})
+    hold(job, 9)
+    with Running(job, env=cluster.env) as running:
+        running.until(lambda now: now["committed_step"] == 5)
+        await_hold(running, job, 9)
+        gate(job, "fill", 10).touch(), gate(job, "fill", 20).touch()
+        gate(job, "hold", 9).unlink()
+        running.until(lambda now: now["incidents"])
+        assert sound_checkpoints(job) == [5]
+        gate(job, "fill", 10).unlink()
+        status = running.ends_with(1)
+    assert (status["state"], status["step"], sound_checkpoints(job)) == ("failed", 20, [15])
+    assert "while saving step 10" in status["incidents"][0]["cause"]
+    assert "while saving step 20" in status["detail"]
+    assert "File too large" in status["detail"]
+
+    gate(job, "fill", 20).unlink()
+    shoal_command("run", save(job), env=cluster.env)
+    assert training_values(metrics_of(job)) == toy_reference
+
+
+def test_c4_c5_kills_around_stage_changes_and_evaluations_change_nothing(tmp_path, cluster, mlflow):
+    def staged(folder):
+        stages = [{"name": name, "steps": 8} for name in "ab"]
+        optimizer = {"schedule": "cosine", "warmup_steps": 3}
+        data, saves = {"eval": 0.1, "eval_every_steps": 4}, {"every_steps": 2}
+        return toy_job(folder, stages=stages, optimizer=optimizer, data=data, checkpoint=saves)
+
+    reference, job = staged(tmp_path / "reference"), staged(tmp_path / "disturbed")
+    shoal_command("run", save(reference), env=cluster.env)
+    kills = [(3, 2), ("evaluate", 2), ("checksums-4", 2), (8, 6), ("stage-1", 8), (10, 8), (14, 12)]
+    hold(job, *(point for point, _ in kills))
+    with Running(job, env=cluster.env) as running:
+        for point, committed in kills:
+            kill_at(running, job, point, rank=0, committed=committed)
+        assert len(running.ends_with(0)["incidents"]) == len(kills)
+
+    rows = training_values(metrics_of(job))
+    assert rows == training_values(metrics_of(reference))  # with `lr` and `eval/loss`
+    tracked = Tracked(job, mlflow)
+    assert tracked.points("lr") == [(row["step"], row["lr"]) for row in rows]
+    assert tracked.steps("eval/loss") == [4, 8, 12, 16]
+    assert [tracked.steps("eval/loss", stage) for stage in "ab"] == [[4, 8], [12, 16]]
+    assert {run.info.status for run in tracked.stages.values()} == {"FINISHED"}
+
+
+def test_c6_t1_a_run_goes_on_in_a_new_and_smaller_cluster(tmp_path, cluster, mlflow, toy_reference):
+    job = toy_job(tmp_path, cluster={"slices": 2})
+    hold(job, 15)
+    with (
+        RayCluster(cpus=2, MLFLOW_TRACKING_URI=mlflow) as doomed,
+        Running(job, env=doomed.env) as running,
+    ):
+        running.until(lambda now: now["committed_step"] == 10)
+        await_hold(running, job, 15)
+        running.process.send_signal(signal.SIGSTOP)
+        running.until(lambda _: Tracked.steps_so_far(job, mlflow) == 14)
+    first = Tracked(job, mlflow)
+
+    gate(job, "hold", 15).unlink()
+    output = shoal_command("run", save(job), "cluster.slices=1", env=cluster.env).stdout
+    assert ("Resuming after step 10" in output, "MLflow at" in output) == (True, True)
+    assert "cannot write" not in output
+    losses = [row["loss"] for row in toy_reference]
+    assert [row["loss"] for row in metrics_of(job)] == pytest.approx(losses, rel=1e-4)
+    tracked = Tracked(job, mlflow)
+    assert tracked.parent.info.run_id == first.parent.info.run_id
+    assert tracked.stages["only"].info.run_id == first.stages["only"].info.run_id
+    assert tracked.steps("loss") == tracked.steps("loss", "only") == list(range(1, 21))
+    assert tracked.parent.info.status == "FINISHED"
+
+
+def test_m7_bad_steps_are_skipped_until_there_are_too_many_and_never_saved(tmp_path, cluster):
+    def saved_values(job):
+        for step in sound_checkpoints(job):
+            folder = Path(job.run_dir, "checkpoints", str(step))
+            yield ocp.StandardCheckpointer().restore(folder / "model")["weight"]
+            yield from ocp.StandardCheckpointer().restore(folder / "carry")["adam"]["nu"].values()
+
+    job = toy_job(tmp_path / "poisoned", checkpoint={"every_steps": 2, "keep": 9})
+    for step in (4, *range(7, 20)):
+        gate(job, "poison", step).touch()
+    with Running(job, env=cluster.env) as running:
+        status = running.ends_with(1)
+    assert "step 4 was not finite, so its update was skipped" in running.output
+    assert "5 steps in a row, up to 11, were not finite" in status["detail"]
+    assert [row["step"] for row in metrics_of(job) if row.get("skipped")] == [4, *range(7, 12)]
+    assert {2, 4, 6, 8} <= set(sound_checkpoints(job))
+    assert all(np.isfinite(values).all() for values in saved_values(job))
+
+    # A finite gradient can still make an update that is not.
+    stages = [{"name": "a", "steps": 2}, {"name": "b", "steps": 5, "optimizer": {"lr": 3e38}}]
+    job = toy_job(tmp_path / "exploding", stages=stages, optimizer={"weight_decay": 100})
+    with Running(job, env=cluster.env) as running:
+        status = running.ends_with(1)
+    assert "the state after step 5 is not finite" in status["detail"]
+    assert sound_checkpoints(job) == [2]
+
+
+def test_saving_by_the_clock(tmp_path, cluster):
+    saves = {"every_steps": 10**6, "every_seconds": 1.5, "keep": 9}
+    job = toy_job(tmp_path, stages=ENDLESS, cluster={"slices": 2}, checkpoint=saves)
+    with Running(job, env=cluster.env) as running:
+        timed = running.until(lambda now: len(now["checkpoints"]) >= 3)["checkpoints"]
+        running.run.stop()
+        assert running.ends_with(75)["incidents"] == []
+    assert all(later - earlier > 1 for earlier, later in itertools.pairwise(timed))
+    assert set(timed) <= set(sound_checkpoints(job))

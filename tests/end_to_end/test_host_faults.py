@@ -1,0 +1,193 @@
+"""Workers that hang, fail or get notice, and coordinators that die or pause."""
+
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import shoal
+from shoal.rundir.lease import EXPIRE_S
+from support.gates import await_hold, gate, hold, kill_at
+from support.jobs import ENDLESS, save, toy_job
+from support.mlflow_store import Tracked
+from support.processes import (
+    BIN,
+    Running,
+    alive,
+    metrics_of,
+    shoal_command,
+    snapshot,
+    training_values,
+    until,
+)
+
+pytestmark = pytest.mark.long
+HANG_S = 5
+
+
+def causes(status):
+    return [incident["cause"] for incident in status["incidents"]]
+
+
+def processes_of_hosts(status):
+    """Each worker, its fork server and its actor."""
+    workers = [psutil.Process(host["pid"]) for host in status["hosts"]]
+    return [process for worker in workers for process in (worker, *worker.parents()[:2])]
+
+
+def test_h1_the_watchdog_names_the_rank_and_phase_that_hang(tmp_path, cluster, toy_reference):
+    job = toy_job(tmp_path, cluster={"slices": 2, "hang_timeout_s": HANG_S})
+    hold(job, 8, "restore-5", 13)
+    with Running(job, env=cluster.env) as running:
+        for count, point in enumerate((8, "restore-5"), 1):
+            running.until(lambda now, count=count: len(now["incidents"]) == count)
+            gate(job, "hold", point).unlink()
+        os.kill(await_hold(running, job, 13)["hosts"][0]["pid"], signal.SIGSTOP)
+        gate(job, "hold", 13).unlink()
+        status = running.ends_with(0)
+    hung = [(1, "step"), (1, "restore"), (0, "step")]
+    assert causes(status) == [f"rank {rank} hung in {at} for {HANG_S} s" for rank, at in hung]
+    assert training_values(metrics_of(job)) == toy_reference
+
+
+def test_h1_h4_a_long_compile_and_a_slow_last_rank_are_no_hang(tmp_path, cluster):
+    job = toy_job(tmp_path, cluster={"slices": 2, "hang_timeout_s": HANG_S})
+    slow = ("compile", "checksums-20")
+    for point in slow:
+        gate(job, "spin", point).touch()
+    with Running(job, env=cluster.env) as running:
+        for point in slow:
+            await_hold(running, job, point)
+            deadline = time.monotonic() + HANG_S + 2
+            running.until(lambda _, deadline=deadline: time.monotonic() > deadline)
+            gate(job, "spin", point).unlink()
+        status = running.ends_with(0)
+    assert (status["incidents"], status["committed_step"]) == ([], 20)
+
+
+def test_h2_notice_to_either_worker_loses_no_step_and_uses_no_budget(tmp_path, cluster):
+    budgets = {"slices": 2, "max_failures": 0, "max_preemptions": 0}
+    job = toy_job(tmp_path, stages=ENDLESS, cluster=budgets, checkpoint={"every_steps": 10**6})
+    with Running(job, env=cluster.env) as running:
+        for rank in (0, 1):
+            hosts = running.until(
+                lambda now, count=rank: now["state"] == "running" and len(now["incidents"]) == count
+            )["hosts"]
+            worker = psutil.Process(hosts[rank]["pid"])
+            worker.parent().terminate(), worker.terminate()  # a scheduler signals every process
+        running.until(lambda now: now["state"] == "running" and len(now["incidents"]) == 2)
+        shoal_command("stop", job.run_dir)
+        status = running.ends_with(75)
+    assert causes(status) == [f"the worker of rank {n} got notice of preemption" for n in (0, 1)]
+    assert [(i["category"], i["steps_lost"]) for i in status["incidents"]] == [
+        ("preemption", 0)
+    ] * 2
+    assert status["checkpoints"] == [*(i["step"] for i in status["incidents"]), status["step"]]
+    assert status["replays"]["compared"] == 0
+
+
+def test_h5_a_paused_coordinator_loses_its_hosts_and_writes_nothing_more(
+    tmp_path, cluster, toy_reference
+):
+    job = toy_job(tmp_path, cluster={"slices": 2})
+    hold(job, 13)
+    with Running(job, env=cluster.env) as first:
+        first.until(lambda now: now["committed_step"] == 10)
+        old = processes_of_hosts(await_hold(first, job, 13))
+        refused = shoal_command("run", save(job), env=cluster.env, check=False)
+        assert (refused.returncode, "has a live coordinator" in refused.stderr) == (2, True)
+
+        first.process.send_signal(signal.SIGSTOP)
+        until(lambda: psutil.Process(first.process.pid).status() == psutil.STATUS_STOPPED)
+        gate(job, "hold", 13).unlink()  # its workers go on, and save what nobody commits
+        os.utime(Path(job.run_dir, "lease/000001.json"), (time.time() - EXPIRE_S - 1,) * 2)
+        shoal_command("run", save(job), env=cluster.env)  # it needs the first one's two CPUs
+        assert not any(map(alive, old))
+
+        before = snapshot(job.run_dir, but="logs")
+        first.process.send_signal(signal.SIGCONT)
+        assert first.ends_with(1)["state"] == "finished"
+    assert "another coordinator took over" in first.output
+    assert snapshot(job.run_dir, but="logs") == before
+    assert training_values(metrics_of(job)) == toy_reference
+
+
+def test_h6_a_killed_coordinator_leaves_nothing_and_is_replaced_at_once(
+    tmp_path, cluster, toy_reference
+):
+    job = toy_job(tmp_path, cluster={"slices": 2})
+    hold(job, 14)
+    with Running(job, env=cluster.env) as running:
+        running.until(lambda now: now["committed_step"] == 10)
+        left = processes_of_hosts(await_hold(running, job, 14))
+        running.process.kill()
+        assert running.ends_with(-signal.SIGKILL)["state"] == "stopped"
+    until(lambda: not any(map(alive, left)))
+    states = "[x['state'] for x in ray.util.placement_group_table().values()]"
+    until(lambda: set(cluster.ask(states)) == {"REMOVED"})
+
+    gate(job, "hold", 14).unlink()
+    with Running(job, env=cluster.env) as running:
+        status = running.ends_with(0)
+    assert training_values(metrics_of(job)) == toy_reference
+    [incident] = status["incidents"]
+    assert (incident["cause"], incident["steps_lost"]) == ("the coordinator died", 3)
+    assert status["replays"] == {"compared": 3, "differences": []}
+
+
+@pytest.mark.parametrize(
+    ("action", "point", "error", "tries"),
+    [
+        ("raise", 8, "rank 1: ZeroDivisionError: told to fail", 3),
+        ("exhaust", 8, "RESOURCE_EXHAUSTED", 1),
+        ("raise", "compile", "ZeroDivisionError in step: told to fail", 1),
+    ],
+)
+def test_h8_an_error_that_would_keep_coming_back_ends_the_run(
+    tmp_path, cluster, mlflow, action, point, error, tries
+):
+    job = toy_job(tmp_path, cluster={"slices": 2 if tries > 1 else 1})
+    gate(job, action, point).touch()
+    with Running(job, env=cluster.env) as running:
+        status = running.ends_with(1)
+    assert (status["state"], len(status["incidents"])) == ("failed", tries)
+    assert error in running.output.rpartition("error: ")[2]
+    assert Tracked(job, mlflow).parent.info.status == "FAILED"
+
+
+def test_a_step_that_comes_out_differently_the_second_time_is_reported(tmp_path, cluster, mlflow):
+    job = toy_job(tmp_path)
+    hold(job, 15), gate(job, "nudge", 13).touch()
+    with Running(job, env=cluster.env) as running:
+        await_hold(running, job, 15), gate(job, "nudge", 13).unlink()
+        kill_at(running, job, 15, rank=0, committed=10)
+        replays = running.ends_with(0)["replays"]
+    [difference] = replays["differences"]
+    assert (replays["compared"], difference["step"]) == (3, 13)
+    assert float(difference["again"]) == metrics_of(job)[12]["loss"]
+    tag = Tracked(job, mlflow).parent.data.tags["shoal.replay_difference.1"]
+    assert "faulty hardware" in tag
+    assert running.output.count(tag) == shoal_command("status", job.run_dir).stdout.count(tag) == 1
+
+
+def test_ray_job_stop_leaves_a_run_that_resumes(tmp_path, cluster):
+    def ray_job(verb, *arguments):
+        command = [BIN / "ray", "job", verb, f"--address={cluster.url}", *arguments]
+        subprocess.run(command, env=cluster.env | {"RAY_ADDRESS": cluster.url}, check=True)
+
+    job = toy_job(tmp_path, stages=ENDLESS, checkpoint={"every_steps": 200})
+    ray_job(
+        "submit", f"--submission-id={tmp_path.name}", "--no-wait", "--", "shoal", "run", save(job)
+    )
+    until(lambda: Path(job.run_dir, "checkpoints/200/shoal-commit.json").exists())
+    ray_job("stop", tmp_path.name)
+    status = shoal.Run(job.run_dir).wait()
+    assert status["state"] == "stopped"
+
+    steps = status["committed_step"] + 3
+    shoal_command("run", save(job), f"stages.0.steps={steps}", env=cluster.env)
+    assert [row["step"] for row in metrics_of(job)] == list(range(1, steps + 1))

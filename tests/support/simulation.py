@@ -1,0 +1,189 @@
+"""A cluster in miniature for the decision function: it obeys commands, checks them, and fails."""
+
+import itertools
+import random
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+
+from shoal import messages
+from shoal.control import signals
+from shoal.control.machine import decide
+from shoal.control.rules import Rules
+from shoal.control.state import State
+from shoal.tracking import events
+from support.jobs import toy_job
+
+FAULTS = (
+    *("kill", "crash", "raise", "hang", "notice", "damage"),
+    *("lose", "lose_after_its_workers", "drain", "capacity", "resize"),
+)
+
+
+@dataclass
+class Workers:
+    launch: signals.Launch
+    ranks: int
+    step: int
+    restored: bool = False
+    stopping: bool = False
+    stuck: bool = False
+
+
+class Simulation:
+    def __init__(self, seed, slices, hosts_per_slice):
+        dice = self.dice = random.Random(seed)
+        size = {"min": dice.randint(1, slices), "max": slices}
+        stages = [{"name": "a", "steps": dice.randint(1, 12)}, {"name": "b", "steps": 8}]
+        if dice.random() < 0.3:
+            stages[1]["cluster"] = {"slices": dice.randint(1, slices)}
+        cluster = {"slices": size, "hosts_per_slice": hosts_per_slice}
+        self.job = toy_job(
+            Path("/"),
+            stages=stages,
+            cluster=cluster | {"max_failures": 1000, "max_preemptions": 1000},
+            checkpoint={"every_steps": dice.randint(1, 6), "keep": dice.randint(1, 3)},
+        )
+        self.state, self.now = State(Rules.of(self.job)), 0.0
+        self.ends = list(itertools.accumulate(stage["steps"] for stage in stages))
+        self.news = deque()  # the decision function hears of things late, but in order
+        self.numbers, self.capacity, self.reserved = itertools.count(), slices, 0
+        self.warming, self.ready, self.draining, self.lost = set(), set(), set(), set()
+        self.workers = None
+        self.written, self.committed, self.damaged = set(), [], set()
+        self.incidents, self.last_heard_step, self.fell_back = {}, 0, False
+
+    def play(self, faulty_rounds):
+        for _ in range(faulty_rounds):
+            if self.dice.random() < 0.3:
+                self.inject(self.dice.choice(FAULTS))
+            self.advance(self.dice.randrange(3 * len(self.news) + 1))
+        self.capacity = self.job.cluster.slices.max
+        for _ in range(500):
+            if self.state.ended:
+                break
+            self.advance(len(self.news))
+
+    def advance(self, heard):
+        self.now += self.dice.choice((0.1, 1, 8))
+        for _ in range(min(heard, len(self.news))):
+            self.tell(self.news.popleft())
+        if not self.news:
+            self.tell(signals.Tick())
+        self.place()
+        if self.workers and not self.workers.stuck:
+            self.work(self.workers)
+
+    def inject(self, fault):
+        dice, workers, held = self.dice, self.workers, sorted(self.warming | self.ready)
+        if fault == "capacity":
+            self.capacity = dice.randint(0, self.job.cluster.slices.max)
+        elif fault == "resize":
+            self.news.append(signals.ResizeRequested(dice.randint(1, self.job.cluster.slices.max)))
+        elif fault == "damage" and self.committed:
+            self.damaged.add(self.committed[-1])
+        elif fault == "drain" and held:
+            self.draining.add(number := dice.choice(held))
+            self.news.append(signals.SliceDraining(number, "drained"))
+        elif fault.startswith("lose") and held:
+            number = dice.choice(held)
+            if workers and number in workers.launch.slices:
+                workers.stuck = True
+                if fault == "lose_after_its_workers":
+                    self.report(messages.Exited(-9))
+            self.give_up(number)
+            self.lost.add(number)
+            self.news.append(signals.SliceLost(number, "lost"))
+        elif fault == "notice" and workers:
+            workers.stopping = True
+            self.report(messages.Noticed())
+        elif fault in ("kill", "crash", "raise", "hang") and workers:
+            workers.stuck = True
+            if fault == "raise":
+                self.report(messages.Raised("flaky", permanent=False))
+            elif fault != "hang":
+                self.report(messages.Exited(-9 if fault == "kill" else -6))
+
+    def place(self):
+        for number in sorted(self.warming):
+            if self.dice.random() < 0.7:
+                self.warming.remove(number), self.ready.add(number)
+                self.news.append(signals.SliceReady(number))
+        for _ in range(min(self.reserved, self.capacity) - len(self.warming) - len(self.ready)):
+            self.warming.add(number := next(self.numbers))
+            self.news.append(signals.SliceGranted(number))
+
+    def work(self, workers):
+        everyone = range(workers.ranks)
+        if not workers.restored:
+            workers.restored = True
+            self.report(messages.Progress("restore", workers.step), everyone)
+            if workers.step in self.damaged:
+                workers.stuck = self.fell_back = True
+                self.report(messages.Damaged(workers.step, "flipped"))
+            return
+        step = workers.step = workers.step + 1
+        self.report(messages.Progress("step", step), everyone)
+        self.report(events.Stepped(step, "a", {"step_time_s": 1.0}), [0])
+        last = workers.stuck = workers.stopping or step == workers.launch.last_step
+        if last or step in self.ends or step % self.job.checkpoint.every_steps == 0:
+            torn = self.dice.random() < 0.05  # one rank never finishes
+            workers.stuck |= torn
+            self.report(
+                messages.Saved(step, last), self.dice.sample(everyone, workers.ranks - torn)
+            )
+            if not torn:
+                self.written.add((workers.launch.generation, step))
+
+    def report(self, report, ranks=None):
+        ranks = [self.dice.randrange(self.workers.ranks)] if ranks is None else ranks
+        self.news += (signals.Reported(self.workers.launch.generation, r, report) for r in ranks)
+
+    def give_up(self, number):
+        self.warming.discard(number), self.ready.discard(number)
+
+    def tell(self, observation):
+        self.state, commands = decide(self.state, observation, self.now)
+        for command in commands:
+            self.obey(command)
+
+    def obey(self, command):
+        workers = self.workers
+        match command:
+            case signals.Reserve(count):
+                self.reserved = count
+            case signals.Release(number):
+                assert not (workers and number in workers.launch.slices)
+                healthy = (self.warming | self.ready | self.lost) - self.draining
+                assert number in self.draining or len(healthy) > self.reserved or self.draining
+                self.give_up(number)
+            case signals.Launch(_, slices, restore_step, _):
+                assert workers is None, "two live generations"
+                size = self.job.stages[restore_step >= self.ends[0]].cluster.slices
+                assert size.min <= len(set(slices)) == len(slices) <= size.max
+                assert set(slices) <= self.ready | self.lost
+                # Progress goes back only past checkpoints that are damaged, and never to the start.
+                assert restore_step in (self.committed or [0])
+                assert {step for step in self.committed if step > restore_step} <= self.damaged
+                self.committed = [step for step in self.committed if step <= restore_step]
+                ranks = len(slices) * self.job.cluster.hosts_per_slice
+                self.workers = Workers(command, ranks, restore_step)
+                self.workers.stuck = bool(self.lost & set(slices))
+                self.last_heard_step = restore_step
+            case signals.Interrupt():
+                workers.stopping = True
+                self.report(messages.Noticed(), [0])
+            case signals.Kill():
+                self.workers = None
+            case signals.Commit(step, hosts, kept):
+                assert (workers.launch.generation, step) in self.written
+                assert (hosts, kept[-1]) == (workers.ranks, step)
+                assert step > max(self.committed, default=0)
+                assert set(self.ends) & set(self.committed) <= set(kept) <= {*self.committed, step}
+                self.committed = list(kept)
+                self.damaged.discard(step)
+            case events.Stepped(step):
+                assert step == self.last_heard_step + 1
+                self.last_heard_step = step
+            case events.Incident(number):
+                self.incidents[number] = command

@@ -54,6 +54,8 @@ class Launch:
         directory = self._directory
         self._check_storage()
         checked = check_job(self._job)
+        if self._fresh and self._job.start_from:
+            resume.going_back(checked)  # a refusal must come before the old run is moved
         number, history = self._await_turn()
         start = resume.starting_point(checked, history, directory)
 
@@ -139,6 +141,7 @@ class Launch:
 
 
 def _death_of_last_launch(history: History) -> list[TookOver]:
-    if history.step == 0 or history.state in events.ENDED:
+    unfinished = next((incident for incident in history.incidents[-1:] if not incident.over), None)
+    if history.state in events.ENDED or not (history.step or unfinished):
         return []
-    return [TookOver(history.step, max(0.0, time.time() - history.latest_time))]
+    return [TookOver(history.step, max(0.0, time.time() - history.latest_time), unfinished)]

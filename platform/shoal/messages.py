@@ -22,6 +22,7 @@ class Assignment(BaseModel):
     specs: list[StageSpec]
     launch_token: str  # random, and new each time a coordinator starts
     tenure: Tenure
+    generation: int
     restore_step: int  # 0: from the beginning
     last_step: int
     slices: int

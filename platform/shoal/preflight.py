@@ -1,5 +1,6 @@
 """Checks all of a job that can be checked before a machine is reserved. Writes nothing."""
 
+import itertools
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -60,6 +61,7 @@ def check_job(job: Job, with_weights: bool = True) -> CheckedJob:
             resolved = stage.model_copy(update={"objective": _dumped(config)["objective"]})
             specs.append(_spec(job, resolved, sources.fingerprints(stage.data), specs))
             trainer.stage(specs[-1], layout)
+        _check_skips(specs)
         weights = None
         if with_weights and isinstance(trainer, LoadsWeights):  # last: it may be a long download
             weights = trainer.weights_fingerprint()
@@ -120,6 +122,19 @@ def _check_schedule(index: int, stage: Stage) -> None:
             f"stages.{index}.optimizer.decay_steps = {optimizer.decay_steps} counts from the "
             f"stage's start; make it more than warmup_steps = {optimizer.warmup_steps}"
         )
+
+
+def _check_skips(specs: list[StageSpec]) -> None:
+    def batches(spec: StageSpec) -> object:
+        return spec.fingerprints.get("train"), spec.data.batch_size, spec.data.seq_len
+
+    for spec in specs:
+        for (first, last), later in itertools.product(spec.skip_batches, specs[spec.index + 1 :]):
+            if later.first_step <= last and batches(later) != batches(spec):
+                raise JobError(
+                    f"skip_batches = [{first}, {last}] runs on into stage {later.name}, which has "
+                    f"other batches; split the range before step {later.first_step}"
+                )
 
 
 def _import_root(job: Job) -> str:

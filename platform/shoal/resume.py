@@ -42,10 +42,7 @@ def starting_point(checked: CheckedJob, history: History, directory: RunDirector
     checkpoints, notices = _sound_checkpoints(history, directory)
     before, run_id = history.launch, uuid.uuid4().hex
     if checked.job.start_from and not (before and checkpoints):
-        origin = find_origin(checked.job)
-        checked, notices = continued(checked, origin.launch, origin.step, going_back=True)
-        notices += advise(checked.specs, origin.step)
-        return StartingPoint(checked, run_id, (origin.step,), notices, origin.checkpoint)
+        return going_back(checked)
     if before and checkpoints:
         _check_same_origin(checked, before)
         checked, changes = continued(checked, before, checkpoints[-1])
@@ -57,8 +54,15 @@ def starting_point(checked: CheckedJob, history: History, directory: RunDirector
     return StartingPoint(checked, run_id, checkpoints, notices)
 
 
+def going_back(checked: CheckedJob) -> StartingPoint:
+    origin = find_origin(checked.job)
+    checked, notices = continued(checked, origin.launch, origin.step, of_another_run=True)
+    notices += advise(checked.specs, origin.step)
+    return StartingPoint(checked, uuid.uuid4().hex, (origin.step,), notices, origin.checkpoint)
+
+
 def continued(
-    checked: CheckedJob, before: Launched, step: int, going_back: bool = False
+    checked: CheckedJob, before: Launched, step: int, of_another_run: bool = False
 ) -> tuple[CheckedJob, list[str]]:
     """The job as it goes on after `step`, and a note for each setting that changes from there."""
     specs, refused, notes = list(checked.specs), list(_job_differences(checked, before)), []
@@ -85,7 +89,7 @@ def continued(
                 refused.append((f"{prefix}optimizer.{key}", was, now))
     if refused:
         lines = "".join(f"\n  {key} was {was!r} and is now {now!r}" for key, was, now in refused)
-        origin = checked.job.start_from.run if going_back and checked.job.start_from else None
+        origin = checked.job.start_from.run if of_another_run and checked.job.start_from else None
         remedy = "or choose an earlier start_from.step" if origin else _START_ANEW
         raise JobError(
             f"{origin or checked.job.run_dir} has trained {step} steps of a different job:{lines}\n"

@@ -125,7 +125,7 @@ class SubmittedRun(Run):
 
     def _leases(self) -> set[tuple[str, Any, Any]]:
         holders = {path.name: records.read(path) for path in records.entries(self._directory.lease)}
-        return {(name, h["pid"], h["born"]) for name, h in holders.items() if h}
+        return {(name, h["pid"], h["born"]) for name, h in holders.items() if isinstance(h, dict)}
 
     def _ask(self, call: Callable[[str], Any]) -> Any:
         """Rides out a short loss of the connection."""

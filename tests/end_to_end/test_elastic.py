@@ -9,7 +9,7 @@ import pytest
 
 from support.gates import await_hold, gate, hold
 from support.in_process import programs_of
-from support.jobs import ENDLESS, ROOT, toy_job
+from support.jobs import ENDLESS, toy_job
 from support.processes import Running, metrics_of, placement_of, runs_on, shoal_command
 from support.trainers import digest
 
@@ -117,8 +117,25 @@ def test_h7_a_drain_loses_no_step_and_workers_hear_of_the_live_slices_only(tmp_p
     assert stale.keys().isdisjoint(seen[2][0])
 
 
+def test_a_new_host_that_cannot_start_is_named_and_holds_nothing_up(tmp_path, nodes):
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken/jax.py").write_text("import os; os._exit(3)")
+    job = toy_job(tmp_path, stages=ENDLESS, cluster=ELASTIC)
+    nodes.add_node()
+    with Running(job, env=nodes.env) as running:
+        worker = running.until(runs_on(1))["hosts"][0]["pid"]
+        nodes.add_node({"PYTHONPATH": str(tmp_path / "broken")})
+        running.until(
+            lambda _: "did not start: importing the trainer ended with code 3" in running.output
+        )
+        os.kill(worker, signal.SIGKILL)
+        running.until(lambda now: runs_on(1)(now) and now["incidents"])
+        running.run.stop()
+        assert len(running.ends_with(75)["incidents"]) == 1
+
+
 def test_resizing_and_notice_lose_no_step(tmp_path, cluster):
-    job = toy_job(tmp_path, stages=ENDLESS, cluster=ELASTIC | {"notice_s": 6}, checkpoint=RARELY)
+    job = toy_job(tmp_path, stages=ENDLESS, cluster=ELASTIC | {"notice_s": 4}, checkpoint=RARELY)
     with Running(job, env=cluster.env) as running:
         running.until(runs_on(2))
         assert shoal_command("resize", job.run_dir, 3, check=False).returncode == 2
@@ -151,10 +168,9 @@ def test_a_stage_gets_its_own_size_and_mesh(tmp_path, cluster, toy_reference):
     assert [row["loss"] for row in metrics_of(job)] == pytest.approx(losses, rel=1e-4)
 
 
-def test_the_drill_loses_a_host_and_gets_it_back(tmp_path):
-    job = toy_job(tmp_path)
-    shorter = ["stages.0.steps=100000", "data.train=sample:random-tokens", f"run_dir={job.run_dir}"]
-    with Running(job, *shorter, command=("drill", ROOT / "configs/elastic.yaml")) as running:
+def test_the_drill_loses_a_host_and_gets_it_back(tmp_path, mlflow):
+    job = toy_job(tmp_path, stages=ENDLESS, cluster=ELASTIC)
+    with Running(job, command="drill", env=os.environ | {"MLFLOW_TRACKING_URI": mlflow}) as running:
         running.until(lambda now: runs_on(2)(now) and len(now["incidents"]) == 2)
         family = running.family()
         running.run.stop()

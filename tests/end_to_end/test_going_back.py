@@ -19,10 +19,13 @@ def test_a_new_run_starts_from_a_kept_step_and_skips_batches(tmp_path, cluster, 
     back = [f"start_from.run={old.run_dir}", "start_from.step=7", "skip_batches=[12,15]"]
 
     def refusal(*changes):
-        done = shoal_command("run", save(new), *back, *changes, env=cluster.env, check=False)
-        assert done.returncode == 2
-        return done.stderr
+        with pytest.raises(shoal.JobError) as caught:
+            shoal.run(shoal.load_job(save(new), [*back, *changes]))
+        return str(caught.value)
 
+    assert "holds no Shoal run" in refusal(f"start_from.run={tmp_path}")
+    assert "this job's own run_dir" in refusal(f"run_dir={old.run_dir}")
+    assert "seed was 0 and is now 1" in refusal("seed=1")
     assert "it has the steps 7, 14, 20" in refusal("start_from.step=8")
     assert "skip_batches (up to step 14) was [] and is now [[12, 15]]" in refusal(
         "start_from.step=14"

@@ -93,7 +93,7 @@ def test_h2_notice_to_either_worker_loses_no_step_and_uses_no_budget(tmp_path, c
 def test_h5_a_paused_coordinator_loses_its_hosts_and_writes_nothing_more(
     tmp_path, cluster, toy_reference
 ):
-    job = toy_job(tmp_path, cluster={"slices": 2})
+    job = toy_job(tmp_path, cluster={"slices": {"min": 2, "max": 3}})  # one request stays pending
     hold(job, 13)
     with Running(job, env=cluster.env) as first:
         first.until(lambda now: now["committed_step"] == 10)
@@ -179,11 +179,11 @@ def test_ray_job_stop_leaves_a_run_that_resumes(tmp_path, cluster):
         command = [BIN / "ray", "job", verb, f"--address={cluster.url}", *arguments]
         subprocess.run(command, env=cluster.env | {"RAY_ADDRESS": cluster.url}, check=True)
 
-    job = toy_job(tmp_path, stages=ENDLESS, checkpoint={"every_steps": 200})
+    job = toy_job(tmp_path, stages=ENDLESS, checkpoint={"every_steps": 20})
     ray_job(
         "submit", f"--submission-id={tmp_path.name}", "--no-wait", "--", "shoal", "run", save(job)
     )
-    until(lambda: Path(job.run_dir, "checkpoints/200/shoal-commit.json").exists())
+    until(lambda: Path(job.run_dir, "checkpoints/20/shoal-commit.json").exists())
     ray_job("stop", tmp_path.name)
     status = shoal.Run(job.run_dir).wait()
     assert status["state"] == "stopped"

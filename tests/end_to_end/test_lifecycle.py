@@ -77,9 +77,11 @@ def test_a_private_cluster_dies_with_a_killed_coordinator(tmp_path):
     with Running(toy_job(tmp_path, stages=ENDLESS)) as running:
         running.until(lambda now: now["step"] >= 3)
         family = running.family()
+        [home] = [Path(p.environ()["HOME"]) for p in family if p.name() == "gcs_server"]
         running.process.kill()
         assert running.ends_with(-signal.SIGKILL)["state"] == "stopped"
     until(lambda: not any(map(alive, family)), "every process to end")
+    assert not home.exists()
 
 
 @pytest.mark.long

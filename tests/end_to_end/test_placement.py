@@ -29,7 +29,8 @@ def test_gpu_hosts_get_the_type_that_they_ask_for_and_see_only_their_own_devices
     cluster = {"accelerator": "gpu", "type": "h100", "slices": 2, "devices_per_host": 2}
     job = toy_job(tmp_path, cluster=cluster | {"max_failures": 0})
     with Running(job, env=nodes.env) as running:
-        assert "cuda" in running.ends_with(1)["detail"].lower()
+        detail = running.ends_with(1)["detail"]
+    assert "2 of gpu, but JAX finds" in detail or "cuda" in detail  # it never takes the CPU
     assert sorted(placed["CUDA_VISIBLE_DEVICES"] for placed in placements(job)) == ["4,5", "6,7"]
 
 

@@ -24,24 +24,24 @@ def test_t2_points_reach_a_server_that_was_down_for_the_whole_run(tmp_path, clus
     assert Tracked(job, mlflow).points("loss") == points_of(job)
 
 
-@pytest.mark.parametrize(
-    ("trouble", "warning"),
-    [("down", "Connection aborted"), ("silent", "timed out"), ("403", "--allowed-hosts")],
-)
-def test_t2_training_goes_on_while_the_server_fails(tmp_path, cluster, mlflow, trouble, warning):
+def test_t2_training_goes_on_while_the_server_fails_in_each_way(tmp_path, cluster, mlflow):
+    troubles = {"403": "--allowed-hosts", "down": "closed connection", "silent": "timed out"}
     with Relay(mlflow, "up") as relay:
-        job = toy_job(tmp_path, tracking={"uri": relay.uri})
-        hold(job, 6, 12, 18)
+        job = toy_job(tmp_path, tracking={"uri": relay.uri}, cluster={"hang_timeout_s": 600})
+        hold(job, *range(3, 19, 3), 20)
         with Running(job, env=cluster.env) as running:
-            running.until(lambda _: Tracked.steps_so_far(job, mlflow) == 5)
-            relay.mode = trouble
-            gate(job, "hold", 6).unlink()
-            running.until(lambda _: relay.turned_away)
-            gate(job, "hold", 12).unlink()
-            await_hold(running, job, 18)
-            running.until(lambda _: warning in running.output and relay.turned_away > 1)
-            relay.mode = "up"
-            gate(job, "hold", 18).unlink()
+            for step, (trouble, warning) in zip((3, 9, 15), troubles.items(), strict=True):
+                running.until(lambda _, n=step: Tracked.steps_so_far(job, mlflow) == n - 1)
+                relay.mode, relay.turned_away = trouble, 0
+                gate(job, "hold", step).unlink()
+                running.until(lambda _: relay.turned_away)
+                gate(job, "hold", step + 3).unlink()  # these steps run while a call is failing
+                await_hold(running, job, min(step + 6, 20))
+                running.until(lambda _, text=warning: text in running.output)
+                if trouble == "403":  # a second failure is no second warning
+                    running.until(lambda _: relay.turned_away > 1)
+                relay.mode = "up"
+            gate(job, "hold", 20).unlink()
             assert running.ends_with(0)["incidents"] == []
-    assert running.output.count("warning") == 1
+    assert running.output.count("warning") == len(troubles)
     assert Tracked(job, mlflow).points("loss") == points_of(job)

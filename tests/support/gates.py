@@ -16,6 +16,8 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
+from support.jobs import ENDLESS
+
 IN_WORKER = sys.argv[0].endswith("worker/__main__.py")
 _POINTS = {
     "restore": re.compile(r"open (.*)/run/checkpoints/(\d+)/shoal-commit\.json r"),
@@ -74,6 +76,8 @@ def gated(stage, spec):
     def obeying(split, indices):
         step = spec.first_step + (indices[0] - spec.first_example) // spec.data.batch_size
         obey(folder, step if split == "train" else "evaluate")
+        if IN_WORKER and spec.steps >= ENDLESS[0]["steps"]:
+            time.sleep(0.03)  # or the journal would grow by hundreds of steps a second
         rows = examples(split, indices)
         for action, error in (("poison", float("nan")), ("nudge", 1e-3)):
             if split == "train" and (folder / "gates" / f"{action}-{step}").exists():

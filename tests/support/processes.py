@@ -86,13 +86,13 @@ def runs_on(hosts):
 class Running:
     """`shoal run` in the background."""
 
-    def __init__(self, job, *arguments, env=None, command=None):
+    def __init__(self, job, *arguments, env=None, command="run"):
         self.run = shoal.Run(job.run_dir)
         path = save(job)
         self._log = path.with_name(f"console-{secrets.token_hex(3)}.txt")
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [BIN / "shoal", *(command or ("run", path)), *arguments],
+                [BIN / "shoal", command, path, *arguments],
                 stdout=log,
                 stderr=log,
                 env=env,

@@ -11,6 +11,7 @@ from shoal.control.signals import (
     Interrupt,
     Kill,
     Launch,
+    Paused,
     Release,
     Reported,
     Reserve,
@@ -21,6 +22,7 @@ from shoal.control.signals import (
     SliceReady,
     StopRequested,
     Tick,
+    TookOver,
 )
 from shoal.control.state import State
 from shoal.messages import Damaged, Exited, Noticed, Progress, Raised, Saved, Vitals
@@ -239,7 +241,7 @@ def test_preemptions_and_failures_back_off_in_their_own_ways(death, waits):
         assert run.state.not_before - run.now == wait
         run.tell(Tick(), after=wait)
     run.report(death), run.tell(Tick())
-    assert "(10 " in run.state.shown.detail
+    assert "number 10 without getting past step 0" in run.state.shown.detail
 
 
 def test_growth_that_is_soon_undone_waits_longer_each_time():
@@ -288,3 +290,39 @@ def test_a_busy_rank_that_is_ahead_does_not_hide_one_that_is_stuck():
     run.report(Progress("restore", 5), run.ranks), run.report(Progress("restore", 5), [0])
     run.report(Vitals(busy=True, suspended=False), after=11), run.tell(Tick())
     assert run.last(Incident).cause == "rank 1 hung in restore for 10 s"
+
+
+def test_the_coordinators_own_pause_is_no_hang():
+    run = Script(cluster={"hang_timeout_s": 10})
+    run.step(1)
+    assert run.tell(Paused(500), Tick(), after=500) == []
+    assert Kill() in run.tell(Tick(), after=11)
+
+
+def test_being_busy_in_one_place_excuses_an_hour_at_most():
+    run = Script(cluster={"hang_timeout_s": 100})
+    run.report(Progress("save", 5), run.ranks)
+    while not run.state.incidents:
+        run.report(Vitals(busy=True, suspended=False), after=50), run.tell(Tick())
+    assert 3600 < run.now < 3800
+
+
+def test_a_crash_is_blamed_even_if_its_echo_is_heard_first():
+    run = Script()
+    run.report(Raised("connection reset", False), [0]), run.report(Exited(-11), [1])
+    assert run.last(Incident).cause == "the worker of rank 1 was killed by SIGSEGV"
+
+
+def test_a_loss_long_after_a_failure_is_an_incident_of_its_own():
+    run = Script({"min": 1, "max": 2})
+    run.report(Exited(-11)), run.tell(SliceLost(0, "gone"), after=300)
+    assert [fault.category for fault in run.state.setbacks.faults] == ["failure", "preemption"]
+    assert run.state.incidents == 2
+
+
+def test_a_new_coordinator_finishes_the_incident_in_which_the_last_one_died():
+    run = Script(ready=0, checkpoints=(10,))
+    run.tell(TookOver(14, 7.0, Incident(1, "preemption", "lost", 14, 4, 0.0, {})))
+    run.arrive(0, 1), run.step(11)
+    [incident] = [command for command in run.log if isinstance(command, Incident)]
+    assert (incident.cause, incident.steps_lost, incident.downtime_s) == ("lost", 4, 8.0)

@@ -70,6 +70,18 @@ def test_t5_bad_input_exits_2_before_ray_starts(tmp_path, case):
         ({"cluster": V5P | {"topology": "4 by 4"}}, "such as 4x4x8"),
         ({"cluster": V5P | {"topology": "4x4"}}, "no such v5p slice; the smallest are 2x2x1, "),
         ({"cluster": V5P | {"topology": "2x2x2", "hosts_per_slice": 4}}, "not 4 hosts of 4 chips"),
+        ({"skip_batches": [1, 10**30]}, "skip_batches.0.1 = .* less than"),
+        ({"cluster": {"slices": 10**9}}, "cluster.slices.max = 1000000000: .* 10000"),
+        (
+            {
+                "skip_batches": [2, 5],
+                "stages": [
+                    {"name": "a", "steps": 3},
+                    {"name": "b", "steps": 3, "data": {"batch_size": 2}},
+                ],
+            },
+            "runs on into stage b, which has other batches; split the range before step 4",
+        ),
         ({"skip_batches": 3}, "skip_batches = 3: should be a first and a last step"),
         ({"skip_batches": [3, 2]}, r"skip_batches = \[3, 2\]: the first step should be at most"),
         ({"data": {"train": [{"path": "a", "wieght": 2}]}}, "train.0.wieght = 2: .* weight"),
@@ -119,3 +131,8 @@ def test_checking_a_job_claims_no_device():
         "print(xla_bridge.backends_are_initialized())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT) == b"False\n"
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda p: p.name)
+def test_the_example_jobs_pass_their_checks(path):
+    assert check_job(shoal.load_job(path, {"data.train": "sample:random-tokens"})).specs

@@ -91,6 +91,14 @@ def test_a_holder_that_was_replaced_writes_nothing_more(tmp_path):
     assert notices(tmp_path / "journal") == []
 
 
+def test_only_the_newest_generation_of_workers_may_save(tmp_path):
+    with lease.hold(tmp_path, 1) as tenure:
+        tenure.hand_to(1), tenure.check_generation(1), tenure.hand_to(2)
+        with pytest.raises(LeaseLost):
+            tenure.check_generation(1)
+    assert lease.await_vacancy(tmp_path) == 2
+
+
 def test_a_request_reaches_its_own_launch_once(tmp_path):
     requests.send(tmp_path, 1, {"stop": True})
     requests.send(tmp_path, 2, {"resize": 3})
@@ -130,7 +138,7 @@ def test_pruning_spares_kept_steps_and_saves_under_way(tmp_path):
         commit(tmp_path, step)
     for name in ("7.orbax-checkpoint-tmp", "25.orbax-checkpoint-tmp", "notes"):
         (tmp_path / name).mkdir()
-    commits.prune(tmp_path, kept=[5, 15])
+    commits.delete(commits.withdraw(tmp_path, kept=[5, 15]))
     assert commits.committed_steps(tmp_path) == [5, 15]
     assert {p.name for p in tmp_path.iterdir()} == {
         "5",

@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -105,7 +106,7 @@ class PrivateCluster:
 
 @contextmanager
 def private_cluster(cpus: int) -> Iterator[PrivateCluster]:
-    before, started = set(psutil.Process().children()), set()
+    started: set[psutil.Process] = set()
     # Under /tmp, because Ray's sockets go in there and a socket's path must be short.
     scratch = tempfile.TemporaryDirectory(prefix="shoal-", dir="/tmp", ignore_cleanup_errors=True)
     # Ray's metrics would otherwise go to loopback by way of the environment's web proxy.
@@ -114,8 +115,9 @@ def private_cluster(cpus: int) -> Iterator[PrivateCluster]:
         cluster = PrivateCluster(home)
         try:
             cluster.start_head(cpus)
-            started = {p for p in psutil.Process().children() if p not in before and _uses(p, home)}
-            yield cluster
+            started = {p for p in psutil.Process().children() if home in _title(p)}
+            with _swept_up_after_a_kill(started, home):
+                yield cluster
         finally:
             for node in cluster.nodes:
                 node.kill()
@@ -161,18 +163,38 @@ def _check_capacity(job: Job) -> None:
             )
 
 
-def _uses(process: psutil.Process, folder: str) -> bool:
+def _title(process: psutil.Process) -> str:
     with suppress(psutil.Error):
-        return any(folder in argument for argument in process.cmdline())
-    return False
+        return " ".join(process.cmdline())
+    return ""
 
 
-def _shut_down(started: set[psutil.Process]) -> None:
-    """Ray ends its own children, but theirs would linger for some seconds."""
+def _family(started: set[psutil.Process]) -> set[psutil.Process]:
     family = set(started)
     for process in started:
         with suppress(psutil.NoSuchProcess):
             family.update(process.children(recursive=True))
+    return family
+
+
+@contextmanager
+def _swept_up_after_a_kill(started: set[psutil.Process], home: str) -> Iterator[None]:
+    """If this process is killed, Ray's agents would outlive it by a minute, and its files stay."""
+    pids = [str(process.pid) for process in _family(started) if "agent" in _title(process).lower()]
+    script = 'read never; kill -KILL "$@"; sleep 1; rm -rf "$0"'
+    quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(
+        ["sh", "-c", script, home, *pids], stdin=subprocess.PIPE, start_new_session=True, **quiet
+    ) as sweeper:
+        try:
+            yield
+        finally:
+            sweeper.kill()
+
+
+def _shut_down(started: set[psutil.Process]) -> None:
+    """Ray ends its own children, but theirs would linger for some seconds."""
+    family = _family(started)
     ray.shutdown()
     for process in family:
         with suppress(psutil.NoSuchProcess):

@@ -4,6 +4,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 
@@ -21,6 +22,7 @@ from shoal.tracking import events
 from shoal.tracking.recorder import Recorder
 
 _TICK_S = 0.2
+_PAUSE_S = 2.0
 
 
 class Coordinator:
@@ -38,7 +40,9 @@ class Coordinator:
         self._assignment: Callable[..., Assignment] = partial(
             Assignment, job=job, specs=specs, tenure=tenure, launch_token=secrets.token_hex(16)
         )
-        self._ticked_at = 0.0
+        self._ticked_at = time.monotonic()
+        self._pruner = ThreadPoolExecutor(1)  # deleting terabytes must not hold up a recovery
+        self._pruning_below = 0
 
     def run(self, state: State, earlier: Iterable[signals.Observation]) -> None:
         earlier = iter(earlier)
@@ -48,13 +52,16 @@ class Coordinator:
                 for command in commands:
                     self._execute(command)
         self._recorder.flush()
+        self._pruner.shutdown()
 
     def _observations(self) -> Iterator[signals.Observation]:
         yield from self._pool.observe(_TICK_S)
-        if time.monotonic() - self._ticked_at < _TICK_S:
+        if (interval_s := time.monotonic() - self._ticked_at) < _TICK_S:
             return
-        self._ticked_at = time.monotonic()
+        self._ticked_at += interval_s
         self._tenure.check()
+        if interval_s > _PAUSE_S:
+            yield signals.Paused(interval_s)
         self._recorder.flush()
         if self._stop.is_set():
             yield signals.StopRequested()
@@ -70,10 +77,14 @@ class Coordinator:
             case signals.Release(number):
                 self._pool.release(number)
             case signals.Launch(generation, slices, restore_step, last_step):
-                self._tenure.check()
+                self._tenure.hand_to(generation)
+                if restore_step < self._pruning_below:  # after damage, those steps are saved anew
+                    self._pruner.submit(lambda: None).result()
                 steps = {"restore_step": restore_step, "last_step": last_step}
-                assign = partial(self._assignment, slices=len(slices), **steps)
-                hosts = self._pool.launch(generation, slices, assign)
+                assign = partial(
+                    self._assignment, generation=generation, slices=len(slices), **steps
+                )
+                hosts = self._pool.launch(slices, assign)
                 self._recorder.record(events.HostsAssigned(hosts))
             case signals.Interrupt():
                 self._pool.interrupt()
@@ -92,4 +103,6 @@ class Coordinator:
         commits.commit(self._directory.checkpoints, commit.step, commit.hosts)
         self._recorder.record(events.Committed(commit.step, list(commit.kept)))
         self._recorder.flush()
-        commits.prune(self._directory.checkpoints, commit.kept)
+        unwanted = commits.withdraw(self._directory.checkpoints, commit.kept)
+        self._pruner.submit(commits.delete, unwanted)
+        self._pruning_below = commit.step

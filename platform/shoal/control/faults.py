@@ -32,7 +32,7 @@ class Fault:
         cause = f"{worker} was killed by {signal.Signals(-report.code).name}"
         if -report.code in (signal.SIGKILL, signal.SIGTERM):
             return cls("preemption", cause, now)
-        return cls("failure", cause, now, may_be_echo=True)
+        return cls("failure", cause, now, may_be_echo=-report.code == signal.SIGABRT)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Setbacks:
             return None
         latest, count = self.faults[-1], self._count
         budget = cluster.max_failures if latest.category == "failure" else cluster.max_preemptions
-        tries = f"{count} {latest.category}s without getting past step {self.furthest_step}"
+        tries = f"{latest.category} number {count} without getting past step {self.furthest_step}"
         return f"{latest.cause} ({tries})" if count > budget else None
 
     @property

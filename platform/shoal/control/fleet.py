@@ -40,9 +40,9 @@ class Fleet:
         noticed = [held.number for held in ready if now < held.shunned_until < math.inf]
         chosen += noticed[: max(0, allowed.min - len(chosen))]
         if len(chosen) >= (wanted := self.wanted(allowed)):
-            return tuple(chosen[:wanted])
+            return tuple(sorted(chosen[:wanted]))
         settled = now - self.changed_at >= (SETTLE_S if len(ready) == len(self.held) else WARM_UP_S)
-        return tuple(chosen) if settled and len(chosen) >= allowed.min else None
+        return tuple(sorted(chosen)) if settled and len(chosen) >= allowed.min else None
 
     def may_grow(self, now: float) -> bool:
         return now - self.changed_at >= self.hold_s

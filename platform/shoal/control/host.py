@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import ray
-from ray.util.placement_group import PlacementGroup
 
 from shoal.control import placement
 from shoal.control.signals import Reported
@@ -20,6 +19,7 @@ from shoal.messages import Assignment, Report
 from shoal.rundir.lease import RENEW_S, Tenure
 
 _POLL_S = 1.0
+_MOUNT_S = 10.0  # a network file system shows a new folder late
 _IMPORTS_S = 600.0
 
 
@@ -41,8 +41,8 @@ class Node:
 class Host:
     """An async actor: all of it runs on one thread, which lives as long as the actor does."""
 
-    def __init__(self, setup: WorkerSetup, name: str, groups: list[PlacementGroup]) -> None:
-        self._setup, self._groups = setup, groups
+    def __init__(self, setup: WorkerSetup, name: str) -> None:
+        self._setup = setup
         self._name = f"launch-{setup.tenure.number}-{name}"
         self._reports: asyncio.Queue[Reported] = asyncio.Queue()
         self._server: ForkServer | None = None
@@ -52,8 +52,11 @@ class Host:
 
     async def locate(self) -> Node | None:
         """None if this host cannot see the run directory."""
-        if not self._setup.logs.is_dir():
-            return None
+        deadline = time.monotonic() + _MOUNT_S
+        while not self._setup.logs.is_dir():
+            if time.monotonic() > deadline:
+                return None
+            await asyncio.sleep(_POLL_S)
         self._fence = asyncio.create_task(self._leave_when_superseded())
         return Node(ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id())
 
@@ -70,12 +73,13 @@ class Host:
             probe.bind((address, 0))
             return probe.getsockname()[1]
 
-    async def launch(self, generation: int, assignment: Assignment) -> tuple[int, str]:
+    async def launch(self, assignment: Assignment) -> tuple[int, str]:
         """Returns the worker's process id and log."""
         await self.kill()
         await self.warm_up()
         await asyncio.to_thread(placement.await_free_devices, assignment.job.cluster)
-        loop, self._identity = asyncio.get_running_loop(), (generation, assignment.rank)
+        loop, generation = asyncio.get_running_loop(), assignment.generation
+        self._identity = generation, assignment.rank
 
         def deliver(report: Report) -> None:
             reported = Reported(generation, assignment.rank, report)
@@ -113,12 +117,10 @@ class Host:
             self._server.close()
 
     async def _leave_when_superseded(self) -> None:
-        """A coordinator that is paused or cut off cannot give its slices to its successor."""
+        """A coordinator that is paused or cut off cannot end its workers for its successor."""
         with suppress(LeaseLost):
             while True:
                 await asyncio.sleep(RENEW_S)
                 with suppress(OSError):
                     await asyncio.to_thread(self._setup.tenure.check)
         await self.close()
-        for group in self._groups:  # this actor's own comes last
-            ray.util.remove_placement_group(group)

@@ -52,6 +52,12 @@ class _Turn:
                 state.stopping = True
             case signals.ResizeRequested(slices):
                 state.fleet = replace(state.fleet, limit=slices, hold_s=0.0)
+            case signals.Paused(seconds) if generation:
+                watchdog = generation.watchdog.excusing(seconds, self.now)
+                state.generation = replace(generation, watchdog=watchdog)
+            case signals.TookOver(_, ago_s, events.Incident() as unfinished):
+                state.outage = Outage(unfinished, "relaunch", self.now - ago_s)
+                self._enter("wait")
             case signals.TookOver(step, ago_s):
                 cause = "the coordinator died"
                 self._open_outage("preemption", cause, step, ("relaunch", self.now - ago_s))
@@ -125,7 +131,7 @@ class _Turn:
         in_use = generation is not None and lost.slice in generation.slices
         fault = Fault(lost.category, lost.cause, self.now - lost.ago_s)
         state.fleet = state.fleet.without([lost.slice])
-        if outage and lost.slice in outage.slices:  # the same incident, heard of again
+        if outage and outage.includes(lost.slice, self.now):
             if in_use:
                 self._kill()
             if outage.blames_worker:
@@ -174,7 +180,7 @@ class _Turn:
             case messages.Exited() | messages.Raised():
                 if not (fault := Fault.of(rank, report, self.now)).may_be_echo:
                     self._recover(generation, fault)
-                elif not generation.suspected:
+                elif fault.permanent or not generation.suspected:
                     state.generation = replace(generation, suspected=fault)
 
     def _count_step(self, generation: Generation, stepped: events.Stepped) -> None:
@@ -266,7 +272,7 @@ class _Turn:
         state.incidents += 1
         lost = max(0, step - state.committed_step)
         incident = events.Incident(state.incidents, category, cause, step, lost, 0.0, {})
-        state.outage = Outage(incident, phase, since, slices).enter("wait", self.now)
+        state.outage = Outage(incident, phase, since, slices, self.now).enter("wait", self.now)
         self.commands.append(state.outage.incident)
 
     def _close_outage(self, at: float | None = None) -> None:

@@ -5,14 +5,21 @@ from dataclasses import dataclass, replace
 from shoal.control.faults import Fault
 from shoal.tracking.events import Incident
 
+_ECHO_S = 45.0  # a silent host is given up within this
+
 
 @dataclass(frozen=True)
 class Outage:
     incident: Incident
     phase: str
     since: float
-    slices: tuple[int, ...] = ()  # at work when a fault came: losing one now is the same incident
+    slices: tuple[int, ...] = ()  # at work when a fault came
+    opened_at: float = 0.0
     blames_worker: bool = False  # for want of knowing that its host or a peer's was lost
+
+    def includes(self, lost_slice: int, now: float) -> bool:
+        """Whether losing this slice is the same incident, heard of again."""
+        return lost_slice in self.slices and now - self.opened_at <= _ECHO_S
 
     def enter(self, phase: str, now: float) -> "Outage":
         phases = dict(self.incident.phases_s)

@@ -3,6 +3,10 @@
 Ray's alpha and private APIs for TPUs and drains stay in here.
 """
 
+import hashlib
+import os
+import secrets
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +20,7 @@ from shoal.errors import JobError
 from shoal.job.cluster import Cluster
 
 _SLICE_NAME = "ray.io/tpu-slice-name"
+_ASSEMBLY_S = 120.0  # the hosts of a new TPU slice join within this of each other
 
 
 class Reservation:
@@ -25,28 +30,27 @@ class Reservation:
     makes the autoscaler bring a whole one, and then the others by that slice's name.
     """
 
-    def __init__(self, cluster: Cluster, avoid: frozenset[str] = frozenset()) -> None:
-        self._cluster, self._avoid = cluster, avoid
+    def __init__(self, cluster: Cluster, owner: str, avoid: frozenset[str] = frozenset()) -> None:
+        self._cluster, self._owner, self._avoid = cluster, owner, avoid
         self._claim: PlacementGroup | None = None
         self._hosts: PlacementGroup | None = None
-        self._name: str | None = None
+        self._slice: str | None = None
+        self._claimed_at = 0.0
+        # The label keeps a job for one host off the hosts of a larger slice.
+        labels = {"ray.io/tpu-topology": cluster.topology} if cluster.topology else {}
         if cluster.topology and cluster.hosts_per_slice > 1:
             pod = private_tpu.infer_tpu_pod_type_from_topology(cluster.topology, _ray_type(cluster))
-            labels = {"ray.io/tpu-topology": cluster.topology}
             labels |= {_SLICE_NAME: f"!in({','.join(sorted(avoid))})"} if avoid else {}
-            self._claim = placement_group([{f"TPU-{pod}-head": 1}], bundle_label_selector=[labels])
+            self._claim = placement_group(
+                [{f"TPU-{pod}-head": 1}], name=self._new_name(), bundle_label_selector=[labels]
+            )
         else:
-            # The label keeps a job for one host off the hosts of a larger slice.
-            labels = {"ray.io/tpu-topology": cluster.topology} if cluster.topology else {}
             self._hosts = placement_group(
                 [host_resources(cluster)] * cluster.hosts_per_slice,
                 "SPREAD",
+                name=self._new_name(),
                 bundle_label_selector=[labels] * cluster.hosts_per_slice if labels else None,
             )
-
-    @property
-    def groups(self) -> list[PlacementGroup]:
-        return [group for group in (self._claim, self._hosts) if group]
 
     def actor_options(self) -> list[dict[str, Any]]:
         """For each host, in the slice's own order. Empty until Ray has said which slice it is."""
@@ -63,35 +67,53 @@ class Reservation:
         ]
 
     def alternative(self) -> "Reservation | None":
-        """Another TPU slice, if the claimed one lacks a host while a whole one stands idle."""
+        """A better request than this one, which waits for a TPU slice that lacks a host."""
         cluster = self._cluster
-        if (
-            not self._name
-            or len(tpu.get_tpu_nodes_for_slice(self._name)) >= cluster.hosts_per_slice
+        if self._slice is None:
+            mended = frozenset(filter(self._is_whole, self._avoid))
+            return Reservation(cluster, self._owner, self._avoid - mended) if mended else None
+        overdue = time.monotonic() - self._claimed_at > _ASSEMBLY_S
+        if not self._is_whole(self._slice) and (
+            overdue or tpu.get_num_ready_tpu_slices(str(cluster.topology), _ray_type(cluster))
         ):
-            return None
-        if tpu.get_num_ready_tpu_slices(str(cluster.topology), _ray_type(cluster)):
-            return Reservation(cluster, self._avoid | {self._name})
+            return Reservation(cluster, self._owner, self._avoid | {self._slice})
         return None
 
     def release(self) -> None:
-        for group in self.groups:
+        for group in filter(None, (self._hosts, self._claim)):
             remove_placement_group(group)
+
+    def _is_whole(self, tpu_slice: str) -> bool:
+        return len(tpu.get_tpu_nodes_for_slice(tpu_slice)) >= self._cluster.hosts_per_slice
+
+    def _new_name(self) -> str:
+        return f"{self._owner}-{secrets.token_hex(6)}"
 
     def _follow_claim(self) -> bool:
         claim, cluster = placement_group_table(self._claim), self._cluster
         if claim["state"] != "CREATED":
             return False
         [node] = [n for n in ray.nodes() if n["NodeID"] == claim["bundles_to_node_id"][0]]
-        self._name = str(tpu.get_tpu_slice_name_from_node(node))
+        self._slice = str(tpu.get_tpu_slice_name_from_node(node))
+        self._claimed_at = time.monotonic()
         self._hosts = tpu.SlicePlacementGroup(
             str(cluster.topology),
             _ray_type(cluster),
             host_resources(cluster),
+            name=self._new_name(),
             chips_per_vm=cluster.devices_per_host,
-            bundle_label_selector=[{_SLICE_NAME: self._name}] * cluster.hosts_per_slice,
+            bundle_label_selector=[{_SLICE_NAME: self._slice}] * cluster.hosts_per_slice,
         ).slice_placement_group
         return True
+
+
+def take_over(run_dir: str) -> str:
+    """Frees what earlier launches of a run still hold or ask for. Returns the run's mark."""
+    owner = f"shoal-{hashlib.sha256(os.fsencode(run_dir)).hexdigest()[:16]}"
+    for identity, group in placement_group_table().items():
+        if group["name"].startswith(owner) and group["state"] != "REMOVED":
+            remove_placement_group(PlacementGroup(ray.PlacementGroupID(bytes.fromhex(identity))))
+    return owner
 
 
 def host_resources(cluster: Cluster) -> dict[str, float]:

@@ -40,18 +40,20 @@ class _Slice:
     hosts: list[_Member] = field(default_factory=list)
     granted: bool = False  # from then on the decision function knows it, and says when it goes
     draining: bool = False
+    turned_away: bool = False
 
 
 class SlicePool:
     def __init__(self, setup: WorkerSetup) -> None:
         self._cluster, self._setup = setup.job.cluster, setup
+        self._owner = placement.take_over(setup.job.run_dir)
         self._slices: dict[int, _Slice] = {}
         self._numbers = itertools.count()
         self._calls: dict[Any, _Member] = {}
         self._working: list[_Member] = []
         self._news: deque[signals.Observation] = deque()
         self._wanted = self._false_starts = 0
-        self._surveyed_at = 0.0
+        self._surveyed_at = self._retry_at = 0.0
         self._proven = False  # once a slice has worked, a bad host is no reason to end the run
 
     def __enter__(self) -> Self:
@@ -59,8 +61,8 @@ class SlicePool:
 
     def __exit__(self, *_: object) -> None:
         hosts = [host for host in self._calls.values() if host.doing != "locate"]
-        with suppress(RunFailed):
-            self._ask({host: host.actor.close.remote() for host in hosts})
+        self._wanted = 0
+        self._ask({host: host.actor.close.remote() for host in hosts})
         for number in list(self._slices):
             self.release(number)
 
@@ -71,7 +73,7 @@ class SlicePool:
         while pending and len(self._slices) > count:
             self.release(pending.pop())
         while len(self._slices) < count:
-            self._request(placement.Reservation(self._cluster))
+            self._request(placement.Reservation(self._cluster, self._owner))
 
     def release(self, number: int) -> None:
         if released := self._slices.pop(number, None):
@@ -96,7 +98,7 @@ class SlicePool:
             yield self._news.popleft()
 
     def launch(
-        self, generation: int, slices: Sequence[int], assign: Callable[..., Assignment]
+        self, slices: Sequence[int], assign: Callable[..., Assignment]
     ) -> list[dict[str, Any]]:
         """Starts a worker on each host of the slices, and says where they are."""
         if not all(number in self._slices for number in slices):
@@ -112,7 +114,7 @@ class SlicePool:
             variables = placement.multislice_variables(first, len(slices), index)
             where: dict[str, Any] = {"rank": rank, "node": host.node.address}
             assignment = assign(**where, rendezvous=rendezvous, environment=variables)
-            calls[host] = host.actor.launch.remote(generation, assignment)
+            calls[host] = host.actor.launch.remote(assignment)
             places[host] = {"slice": index, **where, "node_id": host.node.id}
         workers = self._ask(calls)
         return [places[host] | {"pid": pid, "log": log} for host, (pid, log) in workers.items()]
@@ -132,7 +134,7 @@ class SlicePool:
     def _start_hosts(self, number: int) -> None:
         held = self._slices[number]
         for index, options in enumerate(held.reservation.actor_options()):
-            arguments = self._setup, f"slice-{number}-host-{index}", held.reservation.groups
+            arguments = self._setup, f"slice-{number}-host-{index}"
             actor: Any = ray.remote(Host).options(**options).remote(*arguments)
             held.hosts.append(host := _Member(number, actor))
             self._calls[actor.locate.remote()] = host
@@ -151,12 +153,13 @@ class SlicePool:
                 cause = f"Ray is draining {self._describe(host)}"
                 self._news.append(signals.SliceDraining(host.slice, cause))
         for number, held in list(self._slices.items()):
-            if not held.hosts:
-                self._start_hosts(number)
-            elif not held.granted and (other := held.reservation.alternative()):
+            if not held.granted and (other := held.reservation.alternative()):
                 self.release(number)
                 self._request(other)
-        self.reserve(self._wanted)
+            elif not held.hosts:
+                self._start_hosts(number)
+        if time.monotonic() >= self._retry_at:
+            self.reserve(self._wanted)
 
     def _collect(self, host: _Member, call: Any) -> None:
         try:
@@ -170,11 +173,10 @@ class SlicePool:
         elif host.doing == "warm_up":
             host.doing = "poll"
             if all(peer.doing == "poll" for peer in held.hosts):
-                self._proven = True
+                self._proven, self._false_starts = True, 0
                 self._news.append(signals.SliceReady(host.slice))
         elif answer is None:
-            self._turn_away()
-            return
+            self._turn_away(held)
         else:
             host.doing, host.node = "warm_up", answer
             if all(peer.doing != "locate" for peer in held.hosts):
@@ -182,15 +184,17 @@ class SlicePool:
                 self._news.append(signals.SliceGranted(host.slice))
         self._calls[getattr(host.actor, host.doing).remote()] = host
 
-    def _turn_away(self) -> None:
-        """The slice stays reserved and unused, or Ray would offer the same host again."""
+    def _turn_away(self, held: _Slice) -> None:
+        """The slice stays reserved and keeps looking, or Ray would offer the same host again."""
         complaint = (
             f"run_dir = {str(self._setup.logs.parent)!r}: a host of the cluster cannot see it; "
             "put it on a file system that every node mounts at this path"
         )
         if not self._proven:
             raise JobError(complaint)
-        self._news.append(Notice(complaint))
+        if not held.turned_away:
+            self._news.append(Notice(complaint))
+        held.turned_away = True
 
     def _ask(self, calls: dict[_Member, Any]) -> dict[_Member, Any]:
         """The answers of the hosts that give one. The others' slices are lost."""
@@ -205,11 +209,8 @@ class SlicePool:
     def _lose(self, host: _Member, error: Exception, ago_s: float = 0.0) -> None:
         if host.slice not in self._slices:
             return
-        if not self._proven:
-            self._false_starts += 1
-            if self._false_starts >= _MAX_FALSE_STARTS * self._wanted:
-                reason = getattr(error, "cause", error)
-                raise RunFailed(f"Shoal's hosts do not start on the cluster: {reason}")
+        if host.doing != "poll" and self._wanted:
+            self._count_false_start(host, error)
         if isinstance(error, OutOfMemoryError):  # Ray kills before the kernel would
             lost = signals.SliceLost(
                 host.slice, f"{self._describe(host)} ran out of memory", "failure"
@@ -218,6 +219,15 @@ class SlicePool:
             lost = signals.SliceLost(host.slice, f"{self._describe(host)} was lost", ago_s=ago_s)
         self._news.append(lost)
         self.release(host.slice)
+
+    def _count_false_start(self, host: _Member, error: Exception) -> None:
+        reason = " ".join(str(getattr(error, "cause", error)).split())[:500]
+        self._false_starts += 1
+        if self._proven:  # Ray may well offer the same bad host again
+            self._retry_at = time.monotonic() + min(60, 5 * (self._false_starts - 1))
+            self._news.append(Notice(f"{self._describe(host)} did not start: {reason}"))
+        elif self._false_starts >= _MAX_FALSE_STARTS * self._wanted:
+            raise RunFailed(f"Shoal's hosts do not start on the cluster: {reason}")
 
     def _describe(self, host: _Member) -> str:
         rank = f" of rank {self._working.index(host)}" if host in self._working else ""

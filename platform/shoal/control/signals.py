@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from shoal.control.faults import Category
 from shoal.messages import Report
-from shoal.tracking.events import Event, Notice
+from shoal.tracking.events import Event, Incident, Notice
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,14 @@ class TookOver:
 
     step: int
     ago_s: float
+    unfinished: Incident | None = None
+
+
+@dataclass(frozen=True)
+class Paused:
+    """The coordinator heard nothing for this long because it was not listening."""
+
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,8 @@ class Tick:
 
 
 SliceNews = SliceGranted | SliceReady | SliceDraining | SliceLost
-Observation = SliceNews | Reported | StopRequested | ResizeRequested | TookOver | Notice | Tick
+Request = StopRequested | ResizeRequested
+Observation = SliceNews | Reported | Request | TookOver | Paused | Notice | Tick
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from shoal.tracking.events import StageStarted, Stepped
 _SHORTEST_TIMEOUT_S = 60.0
 _STEP_TIMES = 10
 _FIRST_STEP_S = 1800.0  # before there is a step time to go by
+_LONGEST_WORK_S = 3600.0  # a rank that is busy for longer in one place only spins
 _ON_DEVICE = ("step", "evaluate")  # these prove themselves by ending: a waiting rank may spin
 
 
@@ -22,11 +23,12 @@ class _Rank:
 class Watchdog:
     ranks: tuple[_Rank, ...]
     progressed_at: float
+    marked_at: float
     step_time_s: float | None = None
 
     @classmethod
     def start(cls, ranks: int, now: float) -> "Watchdog":
-        return cls((_Rank(),) * ranks, now)
+        return cls((_Rank(),) * ranks, now, now)
 
     @property
     def phase(self) -> Phase:
@@ -36,16 +38,21 @@ class Watchdog:
         known = self.ranks[rank]
         match report:
             case Progress(phase):
-                return replace(self._with(rank, _Rank(phase, known.marks + 1)), progressed_at=now)
+                heard = self._with(rank, _Rank(phase, known.marks + 1))
+                return replace(heard, progressed_at=now, marked_at=now)
             case StageStarted():  # its steps may be slower than the last one's
                 return replace(self, step_time_s=None)
             case Stepped(values=values):
                 return replace(self, progressed_at=now, step_time_s=values["step_time_s"])
             case Vitals(busy, suspended):
                 heard = self._with(rank, replace(known, suspended=suspended))
-                working = busy and known.phase not in _ON_DEVICE and rank in heard._laggards()
+                plausible = known.phase not in _ON_DEVICE and now - self.marked_at < _LONGEST_WORK_S
+                working = busy and plausible and rank in heard._laggards()
                 return replace(heard, progressed_at=now) if working else heard
         return self
+
+    def excusing(self, seconds: float, now: float) -> "Watchdog":
+        return replace(self, progressed_at=min(now, self.progressed_at + seconds))
 
     def verdict(self, timeout_s: float | None, now: float) -> str | None:
         """What hangs, if nothing has moved for too long."""

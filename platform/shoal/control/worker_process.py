@@ -124,7 +124,7 @@ class WorkerProcess:
             self._oom_kills = _oom_kills()
         cpu_s, moved = self._usage[0] - before[0], self._usage[1] - before[1]
         busy = cpu_s > _BUSY_CPU_S * interval_s or moved > _BUSY_BYTES * interval_s
-        return Vitals(busy, status == psutil.STATUS_STOPPED)
+        return Vitals(busy or _awaits_storage(self.pid), status == psutil.STATUS_STOPPED)
 
     def interrupt(self) -> None:
         self._signal(signal.SIGTERM)
@@ -137,6 +137,14 @@ class WorkerProcess:
         if self._exit.is_alive():
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
+
+
+def _awaits_storage(pid: int) -> bool:
+    """A long fsync moves no counter. Linux shows such a thread in the state D."""
+    with suppress(OSError):
+        threads = Path(f"/proc/{pid}/task").iterdir()
+        return any(b") D " in (thread / "stat").read_bytes() for thread in threads)
+    return False
 
 
 def _oom_kills() -> int:

@@ -3,15 +3,16 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from shoal.job.section import Section, problem
 
 # The most chips on a host that is a slice by itself. On these types a chip is one JAX device.
 _LONE_HOST_CHIPS = {"v4": 4, "v5e": 8, "v5litepod": 8, "v5p": 4, "v6e": 8}
 _HOST_CHIPS = 4
+Count = Annotated[int, Field(gt=0, le=10_000)]
 
 
 def as_range(slices: Any) -> Any:
@@ -19,8 +20,8 @@ def as_range(slices: Any) -> Any:
 
 
 class Slices(Section):
-    min: PositiveInt = 1
-    max: PositiveInt = 1
+    min: Count = 1
+    max: Count = 1
 
     @model_validator(mode="before")
     @classmethod
@@ -43,8 +44,8 @@ class Cluster(StageCluster):
     accelerator: Literal["cpu", "gpu", "tpu"] = "cpu"
     type: str | None = None
     topology: str | None = None
-    hosts_per_slice: PositiveInt = 1
-    devices_per_host: PositiveInt = 1
+    hosts_per_slice: Count = 1
+    devices_per_host: Count = 1
     hang_timeout_s: PositiveFloat | None = None
     notice_s: NonNegativeFloat = 30.0
     max_failures: NonNegativeInt = 2

@@ -24,6 +24,7 @@ from shoal.job.tree import beyond, merged
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
+Steps = Annotated[int, Field(gt=0, lt=2**31)]
 FloatType = Literal["float32", "bfloat16"]
 Paths = str | tuple[str, ...]
 
@@ -185,7 +186,7 @@ class Stage(Section):
     """One stage, with all that it inherits from the job's top level filled in."""
 
     name: Name
-    steps: Annotated[int, Field(gt=0, lt=2**31)]
+    steps: Steps
     trainable_parameters_mask: Mask | None = None
     optimizer: Optimizer
     objective: dict[str, Any] = Field(default_factory=dict)
@@ -213,7 +214,7 @@ class Job(Section):
     checkpoint: Checkpoint = Checkpoint()
     tracking: Tracking = Tracking()
     start_from: StartFrom | None = None
-    skip_batches: tuple[tuple[PositiveInt, PositiveInt], ...] = ()
+    skip_batches: tuple[tuple[Steps, Steps], ...] = ()
     stages: Annotated[list[Stage], Field(min_length=1)]
 
     def __init__(self, /, **keys: Any) -> None:

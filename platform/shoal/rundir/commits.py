@@ -40,14 +40,20 @@ def committed_steps(checkpoints: Path) -> list[int]:
     return sorted(int(folder.name) for folder in folders if (folder / _MARKER).exists())
 
 
-def prune(checkpoints: Path, kept: Collection[int]) -> None:
-    """Withdraws every other checkpoint. Later folders stay, since a save may be filling one."""
+def withdraw(checkpoints: Path, kept: Collection[int]) -> list[Path]:
+    """Unmarks every other checkpoint. Returns the older folders; a save may be filling others."""
+    unwanted = []
     for folder in records.entries(checkpoints):
         number = re.fullmatch(r"(\d+)(\.orbax-checkpoint-tmp.*)?", folder.name)
         if number and (step := int(number[1])) not in kept:
             (folder / _MARKER).unlink(missing_ok=True)
-            if step < max(kept):
-                shutil.rmtree(folder, ignore_errors=True)
+            unwanted += [folder] if step < max(kept) else []
+    return unwanted
+
+
+def delete(folders: list[Path]) -> None:
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def adopt(folder: Path, checkpoints: Path) -> None:
@@ -56,7 +62,7 @@ def adopt(folder: Path, checkpoints: Path) -> None:
     shutil.rmtree(target, ignore_errors=True)
     shutil.copytree(folder, target, copy_function=_link, ignore=shutil.ignore_patterns(_MARKER))
     records.write(target / _MARKER, records.read(folder / _MARKER))
-    prune(checkpoints, [int(folder.name)])
+    delete(withdraw(checkpoints, [int(folder.name)]))
 
 
 def screen(folder: Path) -> str | None:

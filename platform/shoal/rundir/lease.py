@@ -19,6 +19,7 @@ from shoal.errors import JobError, LeaseLost
 from shoal.rundir import records
 
 RENEW_S, EXPIRE_S = 2.0, 30.0
+_GENERATION = "generation.json"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,16 @@ class Tenure:
     folder: Path
     number: int
     holder: dict[str, Any]
+
+    def hand_to(self, generation: int) -> None:
+        """Workers that were given up for lost may live on, and must not save over their heirs."""
+        self.check()
+        records.write(self.folder / _GENERATION, [self.number, generation])
+
+    def check_generation(self, generation: int) -> None:
+        self.check()
+        if records.read(self.folder / _GENERATION) not in (None, [self.number, generation]):
+            raise LeaseLost("newer workers have taken over")
 
     def check(self) -> None:
         """Call before every write to the run directory."""

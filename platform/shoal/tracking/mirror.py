@@ -54,7 +54,10 @@ def _set_at_end_of_input(closed: threading.Event) -> None:
 
 
 def _warn(uri: str, error: Exception) -> None:
-    reason = " ".join(str(error).split())[:200]
+    cause: BaseException = error
+    while earlier := cause.__cause__ or cause.__context__:  # under three libraries' wrappers
+        cause = earlier
+    reason = " ".join(without_credentials(str(cause)).split())[:200]
     if "code 403" in str(error):
         reason = "it answers 403; check the credentials and the server's --allowed-hosts"
     text = f"cannot write to MLflow at {uri} ({reason}). Nothing is lost: the points follow later"

@@ -1,6 +1,7 @@
 """Saves and restores with Orbax. A save holds the step loop up only for the copy off the device."""
 
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ from orbax.checkpoint._src.metadata import array_metadata_store
 
 from shoal.messages import Damaged, Saved
 from shoal.rundir import commits
-from shoal.rundir.lease import Tenure
 from shoal.trainer import Carry, Model
 from shoal.worker.channel import Channel
 from shoal.worker.distributed import FOREVER_S, Peers
@@ -20,8 +20,11 @@ _WORTH_SPLITTING_BYTES = 4 << 20
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, tenure: Tenure, channel: Channel, peers: Peers) -> None:
-        self._folder, self._tenure, self._channel, self._peers = folder, tenure, channel, peers
+    def __init__(
+        self, folder: Path, check_turn: Callable[[], None], channel: Channel, peers: Peers
+    ) -> None:
+        self._folder, self._check_turn = folder, check_turn
+        self._channel, self._peers = channel, peers
         # Splitting an array between its replicas compiles a program, and the loop waits for that.
         arrays = ocp.type_handlers.ArrayHandler(
             min_slice_bytes_for_replica_parallel=_WORTH_SPLITTING_BYTES,
@@ -58,7 +61,7 @@ class Checkpoints:
 
     def save(self, step: int, model: Model, carry: Carry, last: bool) -> None:
         self.wait()
-        self._tenure.check()
+        self._check_turn()
         self._channel.mark()
         folder = self._folder / str(step)
         items = {name: ocp.args.StandardSave(tree) for name, tree in _items(model, carry).items()}
@@ -68,7 +71,7 @@ class Checkpoints:
         def complete() -> None:
             with self._channel.reporting_errors(f" while saving step {step}"):
                 self._orbax.wait_until_finished()  # only this call tells of a failed write
-                self._tenure.check()
+                self._check_turn()
                 commits.record_checksums(folder, jax.process_index())
                 self._channel.send(Saved(step, last))
 

@@ -49,10 +49,16 @@ def connect(assignment: Assignment) -> None:
         process_id=assignment.rank,
         cluster_detection_method="deactivate",
         initialization_timeout=FOREVER_S,
+        heartbeat_timeout_seconds=FOREVER_S,
     )
     bind_cpu_collectives(assignment.node)
-    if (found := jax.local_device_count()) != cluster.devices_per_host:
-        raise RuntimeError(f"cluster.devices_per_host = {cluster.devices_per_host}, found {found}")
+    # JAX falls back to the CPU without a word where it sees no GPU.
+    found = jax.local_device_count(), jax.default_backend()
+    if found != (cluster.devices_per_host, cluster.accelerator):
+        raise RuntimeError(
+            f"cluster.devices_per_host = {cluster.devices_per_host} of {cluster.accelerator}, but "
+            f"JAX finds {found[0]} of {found[1]} on {assignment.node}; check its driver and plug-in"
+        )
 
 
 def make_mesh(layout: Layout, devices: Sequence[jax.Device]) -> jax.sharding.Mesh:

@@ -1,6 +1,7 @@
 """One generation's work: take up the state, then train stage after stage."""
 
 import time
+from functools import partial
 
 import jax
 import numpy as np
@@ -52,7 +53,8 @@ class _Generation:
         self._assignment, self._trainer, self._channel = assignment, trainer, channel
         directory = RunDirectory(assignment.job.run_dir)
         peers = self._peers = distributed.Peers(channel)
-        self._checkpoints = Checkpoints(directory.checkpoints, assignment.tenure, channel, peers)
+        check_turn = partial(assignment.tenure.check_generation, assignment.generation)
+        self._checkpoints = Checkpoints(directory.checkpoints, check_turn, channel, peers)
         self._executables = Executables(directory.executables, assignment.launch_token, peers)
         self._clock = SaveClock(assignment.job.checkpoint.every_seconds, peers.from_rank_0)
         self._shapes = shapes

@@ -1,83 +1,115 @@
 """What faults cost, and what the platform costs when there are none. Steps take about a second.
 
-Times run from the first finished step to the last, since start-up would flatter every ratio.
+A shared machine's speed drifts by more than either cost. So the two runs that are compared take
+turns of a few seconds, the other being suspended with all its processes, and each is timed by its
+own turns. Times run from the first finished step to the last: start-up would flatter the ratio.
 """
 
 import argparse
-import itertools
-import random
 import signal
 import socket
-import subprocess
 import tempfile
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from statistics import fmean
-from typing import Any
+
+import psutil
 
 from harness import PeerRun, ShoalRun, Training, send, small_moe
 
-KILL_EVERY_S = 60
+TURN_S = 3.0
+KILL_EVERY_S = 60.0
 
 
-def span(run: Training) -> float:
-    run.refresh()
-    return run.steps[-1].time - run.steps[0].time
+class Contender:
+    """The first of `runs` tells the steps. Suspended except during its turns."""
+
+    def __init__(self, *runs: Training) -> None:
+        self.run, self._runs = runs[0], runs
+        self._turns: list[tuple[float, float]] = []
+        self._signal(signal.SIGSTOP)
+
+    @property
+    def ended(self) -> bool:
+        return self.run.process.poll() is not None
+
+    def take_turn(self) -> None:
+        began = time.time()
+        self._signal(signal.SIGCONT)
+        time.sleep(TURN_S)
+        self._signal(signal.SIGSTOP)
+        self._turns.append((began, time.time()))
+        self.run.refresh()
+
+    def seconds(self, until: float | None = None) -> float:
+        """Of its own turns, from its first step to its latest."""
+        if not (steps := self.run.steps):
+            return 0.0
+        first, last = steps[0].time, until or steps[-1].time
+        return sum(max(0, min(end, last) - max(start, first)) for start, end in self._turns)
+
+    def _signal(self, number: int) -> None:
+        for run in self._runs:
+            send(run.process.pid, number)
+            with suppress(psutil.NoSuchProcess):
+                for process in psutil.Process(run.process.pid).children(recursive=True):
+                    send(process.pid, number)
 
 
-def under_shoal(job: Path, kills: bool = False) -> float:
-    with ShoalRun(job, {}) as run:
-        run.until(lambda: run.steps)
-        first = random.Random(0).uniform(0, KILL_EVERY_S / 2)
-        for number in itertools.count() if kills else ():
-            with suppress(subprocess.TimeoutExpired):
-                run.process.wait(KILL_EVERY_S if number else first)
-            run.refresh()
-            if not run.history.hosts:
-                break
-            send(run.history.hosts[number % 2]["pid"], signal.SIGKILL)
-        whole = run.finish()
-        lost = [incident.steps_lost for incident in run.history.incidents]
-        down = [round(incident.downtime_s, 1) for incident in run.history.incidents]
-        print(f"Shoal: {span(run):.1f} s of {whole:.1f} s; steps lost {lost}, downtime {down}")
-        return span(run)
+def race(first: Contender, second: Contender, steps: int, meddle: Callable[[], None]) -> None:
+    while running := [contender for contender in (first, second) if not contender.ended]:
+        for contender in running:
+            contender.take_turn()
+        meddle()
+    if {first.run.steps[-1].number, second.run.steps[-1].number} != {steps}:
+        raise SystemExit("a run ended early")
+    print(f"{first.seconds():.1f} s and {second.seconds():.1f} s for {steps - 1} steps")
 
 
-def in_a_bare_loop(job: Path) -> float:
+def faults(job: Callable[[str, int], Path], steps: int) -> None:
+    with ShoalRun(job("calm", 5), {}) as calm_run, ShoalRun(job("disturbed", 5), {}) as run:
+        calm, disturbed, history = Contender(calm_run), Contender(run), run.history
+
+        def kill_when_due() -> None:
+            kills = len(history.incidents)
+            if history.hosts and disturbed.seconds(time.time()) >= (kills + 0.5) * KILL_EVERY_S:
+                send(history.hosts[kills % 2]["pid"], signal.SIGKILL)
+
+        race(calm, disturbed, steps, kill_when_due)
+    print(f"Steps lost in each kill: {[incident.steps_lost for incident in history.incidents]}")
+    print(f"Goodput: {calm.seconds() / disturbed.seconds():.1%}")
+
+
+def overhead(job: Callable[[str, int], Path], steps: int) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
-    with PeerRun("bare", job, {}, "0", port) as run, PeerRun("bare", job, {}, "1", port):
-        run.process.wait()
-        print(f"Bare loop: {span(run):.1f} s")
-        return span(run)
+        port, plain = str(probe.getsockname()[1]), job("bare", 50)
+    with (
+        PeerRun("bare", plain, {}, "0", port) as rank_0,
+        PeerRun("bare", plain, {}, "1", port) as rank_1,
+        ShoalRun(job("shoal", 50), {}) as run,
+    ):
+        bare, ours = Contender(rank_0, rank_1), Contender(run)
+        race(bare, ours, steps, meddle=lambda: None)
+    print(f"Overhead: {ours.seconds() / bare.seconds() - 1:+.1%}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=("faults", "overhead"))
-    parser.add_argument("--batch-size", type=int, default=192, help="sets the step time")
-    parser.add_argument("--steps", type=int, help="in each run; default 300, or 101 for overhead")
+    parser.add_argument("--batch-size", type=int, default=168, help="sets the step time")
+    parser.add_argument("--steps", type=int, help="default: 241 for faults, 151 for overhead")
     arguments = parser.parse_args()
-    steps = arguments.steps or (300 if arguments.measure == "faults" else 101)
+    measure, steps = (faults, 241) if arguments.measure == "faults" else (overhead, 151)
+    steps = arguments.steps or steps
     with tempfile.TemporaryDirectory() as folder:
-        folders = (Path(folder, str(number)) for number in itertools.count())
 
-        def job(every_steps: int) -> Path:
-            data: dict[str, Any] = {
-                "data.batch_size": arguments.batch_size,
-                "data.microbatch_size": 8,
-            }
-            saves = {"stages.0.steps": steps, "checkpoint.every_steps": every_steps}
-            return small_moe(next(folders), data | saves)
+        def job(name: str, save_every: int) -> Path:
+            settings = {"data.batch_size": arguments.batch_size, "data.microbatch_size": 8}
+            settings |= {"stages.0.steps": steps, "checkpoint.every_steps": save_every}
+            return small_moe(Path(folder, name), settings)
 
-        if arguments.measure == "faults":
-            calm, disturbed = under_shoal(job(5)), under_shoal(job(5), kills=True)
-            print(f"Steps of {calm / (steps - 1):.2f} s: goodput {calm / disturbed:.1%}")
-        else:
-            order = [in_a_bare_loop, under_shoal, under_shoal, in_a_bare_loop]  # against drift
-            spans = [train(job(50)) for train in order]
-            bare, ours = fmean(spans[::3]), fmean(spans[1:3])
-            print(f"Steps of {bare / (steps - 1):.2f} s: overhead {ours / bare - 1:+.1%}")
+        measure(job, steps)
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ class Training:
 
     def __init__(self, command: list[Any], job: Path, variables: Mapping[str, str]) -> None:
         self.steps: list[Step] = []
-        self.started_at, self._log = time.time(), job.with_name("console.txt")
+        self._log = job.with_name("console.txt")
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
                 [sys.executable, *command], stdout=log, stderr=log, env=os.environ | variables
@@ -98,13 +98,6 @@ class ShoalRun(Training):
             if isinstance(entry.event, events.Stepped):
                 workers = tuple(host["pid"] for host in hosts)
                 self.steps.append(Step(entry.time, entry.event.step, len(hosts), workers))
-
-    def finish(self) -> float:
-        """Waits for the end without looking, and returns the seconds since the command began."""
-        self.process.wait()
-        seconds = time.time() - self.started_at
-        self.until(lambda: self.history.state == "finished")
-        return seconds
 
     def losses(self) -> list[float]:
         return [row["loss"] for row in self.run.metrics()]

@@ -61,6 +61,8 @@ def disturb(run: Training, cluster: PrivateCluster, repeats: int) -> Trials:
         record("node lost", old, began)
         old = settle(1)
         cluster.add_node()
+        if isinstance(run, ShoalRun):
+            run.run.resize(2)  # or it would wait longer each time for this node to prove itself
         record("node added", old, None)  # the pause in training, however long it took to notice
     return trials
 

@@ -103,7 +103,8 @@ def main() -> None:
         losses, status = run.losses(), run.run.status()
         job = small_moe(Path(folder, "calm"), SETTINGS | {"stages.0.steps": len(losses)})
         with ShoalRun(job, cluster.client_variables()) as calm:
-            calm.finish()
+            calm.until(lambda: calm.history.state == "finished")
+            calm.process.wait()
         equal = sum(a == b for a, b in zip(losses, calm.losses(), strict=True))
     print(f"{arguments.faults} faults, {len(status['incidents'])} incidents, {status['replays']}")
     print(f"{equal} of {len(losses)} losses are bit-identical to the undisturbed run's")

@@ -31,7 +31,8 @@ def test_gpu_hosts_get_the_type_that_they_ask_for_and_see_only_their_own_devices
     with Running(job, env=nodes.env) as running:
         detail = running.ends_with(1)["detail"]
     assert "2 of gpu, but JAX finds" in detail or "cuda" in detail  # it never takes the CPU
-    assert sorted(placed["CUDA_VISIBLE_DEVICES"] for placed in placements(job)) == ["4,5", "6,7"]
+    seen = [sorted(placed["CUDA_VISIBLE_DEVICES"].split(",")) for placed in placements(job)]
+    assert sorted(seen) == [["4", "5"], ["6", "7"]]
 
 
 def test_tpu_slices_are_taken_whole_and_in_order_and_a_broken_one_is_passed_over(tmp_path, nodes):

@@ -1,6 +1,6 @@
 """Where Ray puts a slice, and what its workers are told about it.
 
-Ray's alpha and private APIs for TPUs and drains stay in here.
+Ray's alpha and private APIs for TPUs, drains and deaths stay in here.
 """
 
 import hashlib
@@ -154,6 +154,12 @@ def await_free_devices(cluster: Cluster) -> None:
 
 def draining_nodes() -> set[str]:
     return set(ray._private.state.state.get_draining_nodes())
+
+
+def ran_out_of_memory(actor: Any) -> bool:
+    """Whether Ray has killed this actor, as it does before the kernel would."""
+    record = ray._private.state.state.actor_table(actor._actor_id.hex())
+    return bool(record) and record["DeathCause"].HasField("oom_context")
 
 
 def _ray_type(cluster: Cluster) -> str:

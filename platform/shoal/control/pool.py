@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 import ray
-from ray.exceptions import OutOfMemoryError, RayError
+from ray.exceptions import RayError
 
 from shoal.control import placement, signals
 from shoal.control.host import Host, Node, WorkerSetup
@@ -211,7 +211,7 @@ class SlicePool:
             return
         if host.doing != "poll" and self._wanted:
             self._count_false_start(host, error)
-        if isinstance(error, OutOfMemoryError):  # Ray kills before the kernel would
+        if placement.ran_out_of_memory(host.actor):
             lost = signals.SliceLost(
                 host.slice, f"{self._describe(host)} ran out of memory", "failure"
             )

@@ -19,7 +19,7 @@ import psutil
 from harness import PeerRun, ShoalRun, Training, send, small_moe
 
 TURN_S = 3.0
-KILL_EVERY_S = 60.0
+KILL_EVERY_S, SAVE_EVERY = 60.0, 5
 
 
 class Contender:
@@ -34,9 +34,13 @@ class Contender:
     def ended(self) -> bool:
         return self.run.process.poll() is not None
 
+    def meddle(self) -> None:
+        """Called at the start of each turn."""
+
     def take_turn(self) -> None:
         began = time.time()
         self._signal(signal.SIGCONT)
+        self.meddle()
         time.sleep(TURN_S)
         self._signal(signal.SIGSTOP)
         self._turns.append((began, time.time()))
@@ -57,27 +61,44 @@ class Contender:
                     send(process.pid, number)
 
 
-def race(first: Contender, second: Contender, steps: int, meddle: Callable[[], None]) -> None:
+class Victim(Contender):
+    """Loses a worker once a minute, in the middle of each step of the save cycle in turn.
+
+    What a kill costs depends on that step, and a few kills at random would measure mostly luck.
+    """
+
+    def __init__(self, run: Training, last_step: int) -> None:
+        super().__init__(run)
+        self.kills, self.last_step = 0, last_step
+
+    def meddle(self) -> None:
+        due = self.seconds(time.time()) >= (self.kills + 0.5) * KILL_EVERY_S
+        if not due or self.run.steps[-1].number + SAVE_EVERY >= self.last_step:
+            return
+        step = self.run.next_step(lambda step: step.number % SAVE_EVERY == self.kills % SAVE_EVERY)
+        half_a_step_s = self.seconds(time.time()) / len(self.run.steps) / 2
+        time.sleep(max(0, step.time + half_a_step_s - time.time()))
+        send(step.workers[self.kills % 2], signal.SIGKILL)
+        self.kills += 1
+
+
+def race(first: Contender, second: Contender, steps: int) -> None:
     while running := [contender for contender in (first, second) if not contender.ended]:
         for contender in running:
             contender.take_turn()
-        meddle()
     if {first.run.steps[-1].number, second.run.steps[-1].number} != {steps}:
         raise SystemExit("a run ended early")
     print(f"{first.seconds():.1f} s and {second.seconds():.1f} s for {steps - 1} steps")
 
 
 def faults(job: Callable[[str, int], Path], steps: int) -> None:
-    with ShoalRun(job("calm", 5), {}) as calm_run, ShoalRun(job("disturbed", 5), {}) as run:
-        calm, disturbed, history = Contender(calm_run), Contender(run), run.history
-
-        def kill_when_due() -> None:
-            kills = len(history.incidents)
-            if history.hosts and disturbed.seconds(time.time()) >= (kills + 0.5) * KILL_EVERY_S:
-                send(history.hosts[kills % 2]["pid"], signal.SIGKILL)
-
-        race(calm, disturbed, steps, kill_when_due)
-    print(f"Steps lost in each kill: {[incident.steps_lost for incident in history.incidents]}")
+    with (
+        ShoalRun(job("calm", SAVE_EVERY), {}) as calm_run,
+        ShoalRun(job("disturbed", SAVE_EVERY), {}) as run,
+    ):
+        calm, disturbed = Contender(calm_run), Victim(run, steps)
+        race(calm, disturbed, steps)
+    print(f"Steps lost in each kill: {[incident.steps_lost for incident in run.history.incidents]}")
     print(f"Goodput: {calm.seconds() / disturbed.seconds():.1%}")
 
 
@@ -90,7 +111,7 @@ def overhead(job: Callable[[str, int], Path], steps: int) -> None:
         ShoalRun(job("shoal", 50), {}) as run,
     ):
         bare, ours = Contender(rank_0, rank_1), Contender(run)
-        race(bare, ours, steps, meddle=lambda: None)
+        race(bare, ours, steps)
     print(f"Overhead: {ours.seconds() / bare.seconds() - 1:+.1%}")
 
 
@@ -98,9 +119,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=("faults", "overhead"))
     parser.add_argument("--batch-size", type=int, default=168, help="sets the step time")
-    parser.add_argument("--steps", type=int, help="default: 241 for faults, 151 for overhead")
+    parser.add_argument("--steps", type=int, help="default: 281 for faults, 151 for overhead")
     arguments = parser.parse_args()
-    measure, steps = (faults, 241) if arguments.measure == "faults" else (overhead, 151)
+    measure, steps = (faults, 281) if arguments.measure == "faults" else (overhead, 151)
     steps = arguments.steps or steps
     with tempfile.TemporaryDirectory() as folder:
 

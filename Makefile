@@ -4,8 +4,9 @@ VENV ?= .venv
 PINS ?= --constraint constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+FAULT_TESTS := $(wildcard tests/end_to_end/test_*_faults.py) tests/end_to_end/test_elastic.py
 
-.PHONY: install run drill ui test test-long test-all lint pins
+.PHONY: install run drill ui test test-long test-faults test-others test-all lint pins
 
 install: $(READY)
 
@@ -28,8 +29,15 @@ ui: $(READY)
 test: $(READY)
 	$(BIN)/pytest -m 'not long' $(ARGS)
 
+# In two halves at once: a fault test spends much of its time waiting.
 test-long: $(READY)
-	$(BIN)/pytest -m long $(ARGS)
+	$(MAKE) --jobs=2 --no-print-directory test-faults test-others
+
+test-faults: $(READY)
+	$(BIN)/pytest -m long $(FAULT_TESTS) $(ARGS)
+
+test-others: $(READY)
+	$(BIN)/pytest -m long $(addprefix --ignore=,$(FAULT_TESTS)) $(ARGS)
 
 test-all: test test-long
 

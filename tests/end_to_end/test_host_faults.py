@@ -26,7 +26,7 @@ from support.processes import (
 )
 
 pytestmark = pytest.mark.long
-HANG_S = 5
+HANG_S = 8
 
 
 def causes(status):

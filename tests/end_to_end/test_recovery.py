@@ -34,7 +34,7 @@ def staged_moe(folder, steps=6, **changes):
 
 
 def test_a_killed_worker_changes_no_loss(tmp_path, cluster, mlflow, toy_reference):
-    job = toy_job(tmp_path, cluster, mlflow={"slices": 2})
+    job = toy_job(tmp_path, cluster={"slices": 2})
     hold(job, 13)
     with Running(job, env=cluster.env) as running:
         kill_at(running, job, 13, rank=0, committed=10)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from shoal.rundir.directory import RunDirectory
+from shoal.tracking.journal import read_journal
 from support.gates import await_hold, gate, hold
 from support.jobs import save, toy_job
 from support.mlflow_store import Relay, Tracked
@@ -12,6 +14,14 @@ pytestmark = pytest.mark.long
 
 def points_of(job):
     return [(row["step"], row["loss"]) for row in metrics_of(job)]
+
+
+def has_caught_up(job, mlflow, steps):
+    """The tag is the last thing that a round sends, so the outage before is over."""
+    if Tracked.steps_so_far(job, mlflow) != steps:
+        return False
+    sent = int(Tracked(job, mlflow).parent.data.tags.get("shoal.journal_sent", 0))
+    return not any(read_journal(RunDirectory(job.run_dir).journal, sent))
 
 
 def test_t2_points_reach_a_server_that_was_down_for_the_whole_run(tmp_path, cluster, mlflow):
@@ -31,7 +41,7 @@ def test_t2_training_goes_on_while_the_server_fails_in_each_way(tmp_path, cluste
         hold(job, *range(3, 19, 3), 20)
         with Running(job, env=cluster.env) as running:
             for step, (trouble, warning) in zip((3, 9, 15), troubles.items(), strict=True):
-                running.until(lambda _, n=step: Tracked.steps_so_far(job, mlflow) == n - 1)
+                running.until(lambda _, n=step: has_caught_up(job, mlflow, n - 1))
                 relay.mode, relay.turned_away = trouble, 0
                 gate(job, "hold", step).unlink()
                 running.until(lambda _: relay.turned_away)

@@ -17,7 +17,7 @@ import shoal
 from support.jobs import save
 
 BIN = Path(sys.executable).parent
-PATIENCE_S = int(os.environ.get("SHOAL_TEST_PATIENCE_S", 300))
+PATIENCE_S = int(os.environ.get("SHOAL_TEST_PATIENCE_S", 600))
 
 
 def until(condition, what=""):

@@ -13,12 +13,11 @@ from shoal.tracking.journal import read_journal
 from shoal.tracking.store import without_credentials
 
 _SEND_EVERY_S = 5.0
+_BACKGROUND = 10  # any nicer, and a busy machine would starve it
 
 
 def main(directory: RunDirectory, launch: int, uri: str) -> int:
-    os.nice(19)  # below Ray's workers, which run at 15
-    with suppress(OSError):  # Linux may weigh sessions against each other instead
-        Path("/proc/self/autogroup").write_text("19")
+    _set_niceness(_BACKGROUND)
     from shoal.tracking.mlflow_runs import MlflowRuns
 
     closed = threading.Event()
@@ -50,7 +49,16 @@ def main(directory: RunDirectory, launch: int, uri: str) -> int:
 
 def _set_at_end_of_input(closed: threading.Event) -> None:
     os.read(sys.stdin.fileno(), 1)
+    _set_niceness(0)  # training is over, and the command is waiting
     closed.set()
+
+
+def _set_niceness(niceness: int) -> None:
+    """As far as it is allowed. Linux may weigh sessions against each other, not processes."""
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, os.getpid(), niceness)
+    with suppress(OSError):
+        Path("/proc/self/autogroup").write_text(str(niceness))
 
 
 def _warn(uri: str, error: Exception) -> None:

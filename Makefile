@@ -4,6 +4,7 @@ VENV ?= .venv
 PINS ?= --constraint constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+TORCH := .venv-torch/.ready
 FAULT_TESTS := $(wildcard tests/end_to_end/test_*_faults.py) tests/end_to_end/test_elastic.py
 
 .PHONY: install run drill ui test test-long test-faults test-others test-all lint pins
@@ -15,6 +16,12 @@ $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode $(PINS) --editable '.[dev]'
+	@touch $@
+
+# Only for the test that transformers loads our exports.
+$(TORCH):
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile torch==2.13.0 transformers==5.27.1
 	@touch $@
 
 run: $(READY)
@@ -36,7 +43,7 @@ test-long: $(READY)
 test-faults: $(READY)
 	$(BIN)/pytest -m long $(FAULT_TESTS) $(ARGS)
 
-test-others: $(READY)
+test-others: $(READY) $(TORCH)
 	$(BIN)/pytest -m long $(addprefix --ignore=,$(FAULT_TESTS)) $(ARGS)
 
 test-all: test test-long

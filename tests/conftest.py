@@ -8,7 +8,7 @@ for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "FORCE_COLOR"):
     os.environ.pop(name, None)
 os.environ |= {
     "JAX_PLATFORMS": "cpu",
-    "JAX_NUM_CPU_DEVICES": "6",
+    "JAX_NUM_CPU_DEVICES": "16",
     "XLA_FLAGS": "--xla_backend_optimization_level=0",  # tiny models: compiling is the cost
     "PYTHONPATH": str(Path(__file__).parent),  # for the trainers in support/
     # Nothing may look beyond this machine.

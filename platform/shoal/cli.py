@@ -123,6 +123,20 @@ def resize(run_dir: RunDir, slices: int) -> None:
 
 
 @app.command()
+def export(
+    run_dir: Annotated[Path, typer.Argument(help="The job's run_dir, or one of its checkpoints.")],
+    out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    dtype: Annotated[
+        str | None, typer.Option(help="float32, bfloat16 or float16. Default: as stored.")
+    ] = None,
+) -> None:
+    """Write the newest weights as a Hugging Face folder."""
+    from shoal.export import export
+
+    print(f"Exported step {export(run_dir.absolute(), out, dtype).step} to {out}")
+
+
+@app.command()
 def ui(
     place: Annotated[
         Path, typer.Argument(metavar="[RUN_DIR]", help="A run, or a folder with an mlflow.db.")

@@ -118,6 +118,7 @@ class Launch:
         from shoal.control.pool import SlicePool
 
         job, directory = self._job, self._directory
+        checked.keep_companions()
         checked.prepare_data()
         connection = self._connect(job) if self._connect else connected(job, self._address)
         with self._console, connection as variables:

@@ -5,11 +5,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shoal.errors import JobError
 from shoal.job.cluster import Cluster
-from shoal.job.schema import Mesh, Stage
+from shoal.job.schema import AXES, Stage
 
 Axes = tuple[str, ...]
+_SHARING_ROWS = ("context", "tensor_transpose", "tensor")  # the other axes split the batch
 
 
 @dataclass(frozen=True)
@@ -20,24 +20,29 @@ class Layout:
     """
 
     sizes: dict[str, int]  # of the mesh's axes, outermost first
-    factors: dict[str, Axes]  # the mesh's axes behind each of the job's
+    factors: dict[str, Axes]  # the mesh's axes behind each of the job's, and behind `experts`
     slices: int
     microbatches: int
     rows: int  # of the global batch, with the empty rows that make it divide
+    accelerator: str = "cpu"
 
     @classmethod
     def of(cls, stage: Stage, cluster: Cluster, slices: int) -> "Layout":
-        within = _slice_axes(stage.mesh, cluster)
-        outer, fsdp = _factored("slice", slices), _factored("fsdp", within["fsdp"])
-        sizes = outer | {"data": within["data"]} | fsdp | {"expert": within["expert"]}
-        factors: dict[str, Axes] = {"data": ("data",), "fsdp": tuple(fsdp), "expert": ("expert",)}
-        factors[stage.mesh.across_slices] = (*outer, *factors[stage.mesh.across_slices])
+        """For a mesh that `check_mesh` accepts."""
+        mesh, outer = stage.mesh, _factored("slice", slices)
+        sizes, factors = dict(outer), {}
+        for axis, size in mesh.sizes(cluster.hosts_per_slice * cluster.devices_per_host).items():
+            parts = _factored(axis, size) if axis == "fsdp" else {axis: size}
+            sizes, factors[axis] = sizes | parts, tuple(parts)
+        # Within a slice, so that the experts divide however many slices there are.
+        factors["experts"] = tuple(f for a in AXES if a in mesh.expert_axes for f in factors[a])
+        factors[mesh.across_slices] = (*outer, *factors[mesh.across_slices])
 
-        devices = math.prod(sizes.values())
-        per_device = math.ceil(stage.data.batch_size / devices)
+        shares = math.prod(size for axis, size in sizes.items() if axis not in _SHARING_ROWS)
+        per_device = math.ceil(stage.data.batch_size / shares)
         microbatches = math.ceil(per_device / (stage.data.microbatch_size or per_device))
-        rows = devices * microbatches * math.ceil(per_device / microbatches)
-        return cls(sizes, factors, slices, microbatches, rows)
+        rows = shares * microbatches * math.ceil(per_device / microbatches)
+        return cls(sizes, factors, slices, microbatches, rows, cluster.accelerator)
 
     @property
     def devices(self) -> int:
@@ -45,27 +50,36 @@ class Layout:
 
     @property
     def batch_axes(self) -> Axes:
-        return tuple(self.sizes)
+        return tuple(axis for axis in self.sizes if axis not in _SHARING_ROWS)
+
+    @property
+    def slice_axes(self) -> Axes:
+        """Those within a slice."""
+        return tuple(axis for axis in self.sizes if not axis.startswith("slice"))
 
     def size(self, axis: str) -> int:
         """The number of devices along one of the job's axes, over all slices."""
         return self._product(self.factors[axis])
 
     def fit(self, wanted: Sequence[str | Axes | None], shape: Sequence[int]) -> list[Axes | None]:
-        """For each dimension, the most devices among the wanted axes that divide it."""
+        """For each dimension, the most devices among its wanted, unused axes that divide it."""
         fitted: list[Axes | None] = []
+        free = {axis for axis, size in self.sizes.items() if size > 1}
         for axes, length in zip(wanted, shape, strict=False):
             names = (axes,) if isinstance(axes, str) else axes or ()
-            factors = [f for name in names for f in self.factors[name] if self.sizes[f] > 1]
+            factors = [f for name in names for f in self.factors[name] if f in free]
             subsets = (
                 s for n in range(len(factors) + 1) for s in itertools.combinations(factors, n)
             )
-            dividing = (subset for subset in subsets if length % self._product(subset) == 0)
-            fitted.append(max(dividing, key=self._product) or None)
+            best = max((s for s in subsets if length % self._product(s) == 0), key=self._product)
+            fitted.append(best or None)
+            free -= set(best)
         return fitted
 
     def __str__(self) -> str:
-        return " ".join(f"{axis}={self.size(axis)}" for axis in self.factors)
+        shown = [a for a in AXES if a in ("data", "fsdp", "expert") or self.size(a) > 1]
+        shown += ["experts"] * (self.size("experts") != self.size("expert"))
+        return " ".join(f"{axis}={self.size(axis)}" for axis in shown)
 
     def _product(self, axes: Axes) -> int:
         return math.prod(self.sizes[axis] for axis in axes)
@@ -76,20 +90,3 @@ def _factored(name: str, size: int) -> dict[str, int]:
     if power_of_two in (1, size):
         return {name: size}
     return {f"{name}_odd": size // power_of_two, name: power_of_two}
-
-
-def _slice_axes(mesh: Mesh, cluster: Cluster) -> dict[str, int]:
-    devices = cluster.hosts_per_slice * cluster.devices_per_host
-    sizes = {"data": mesh.data, "fsdp": mesh.fsdp, "expert": mesh.expert}
-    shown = ", ".join(f"mesh.{axis} = {size}" for axis, size in sizes.items())
-    free = [axis for axis, size in sizes.items() if size == -1]
-    if len(free) > 1:
-        raise JobError(f"{shown}: only one axis can be -1; give {free[-1]} a size")
-    taken = abs(math.prod(sizes.values()))
-    if devices % taken or (not free and taken != devices):
-        raise JobError(
-            f"{shown}: these need {'a multiple of ' if free else ''}{taken} devices, but a slice "
-            f"has {devices} (cluster.hosts_per_slice = {cluster.hosts_per_slice} times "
-            f"cluster.devices_per_host = {cluster.devices_per_host}); change the mesh or the slice"
-        )
-    return sizes | dict.fromkeys(free, devices // taken)

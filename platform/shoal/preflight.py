@@ -12,9 +12,13 @@ from shoal.errors import JobError, ShoalError
 from shoal.job.schema import Data, Job, Stage
 from shoal.job.spec import Split, StageSpec
 from shoal.layout import Layout
+from shoal.mesh_check import check_mesh
 from shoal.rundir import records
 from shoal.rundir.directory import RunDirectory
 from shoal.trainer import (
+    Exports,
+    GivesNotices,
+    LimitsMesh,
     LoadsWeights,
     ReadsData,
     Source,
@@ -32,6 +36,18 @@ class CheckedJob:
     specs: list[StageSpec]
     sources: dict[str, Source]  # by fingerprint
     import_root: str  # the entry of `sys.path` that has the trainer
+    notices: list[str]
+    companions: dict[str, bytes]
+
+    def keep_companions(self) -> None:
+        folder = RunDirectory(self.job.run_dir).companions
+        for file in records.entries(folder):
+            if self.companions.get(file.name) != file.read_bytes():
+                file.unlink()
+        for name, content in self.companions.items():
+            if not (folder / name).exists():
+                folder.mkdir(exist_ok=True)
+                (folder / name).write_bytes(content)
 
     def prepare_data(self) -> None:
         for fingerprint, source in self.sources.items():
@@ -44,7 +60,6 @@ class CheckedJob:
 
 def check_job(job: Job, with_weights: bool = True) -> CheckedJob:
     # What needs no trainer goes first: importing one takes seconds.
-    layouts = [Layout.of(stage, job.cluster, stage.cluster.slices.min) for stage in job.stages]
     for index, stage in enumerate(job.stages):
         _check_schedule(index, stage)
     if job.cluster.topology:
@@ -55,6 +70,7 @@ def check_job(job: Job, with_weights: bool = True) -> CheckedJob:
         kind = find_trainer(job.trainer)
         configs = [parse_config(kind, job, index) for index in range(len(job.stages))]
         trainer = kind(configs[0].model)
+        layouts = [_layout(job, index, trainer) for index in range(len(job.stages))]
         sources = _Sources(trainer)
         specs: list[StageSpec] = []
         for stage, config, layout in zip(job.stages, configs, layouts, strict=True):
@@ -62,11 +78,22 @@ def check_job(job: Job, with_weights: bool = True) -> CheckedJob:
             specs.append(_spec(job, resolved, sources.fingerprints(stage.data), specs))
             trainer.stage(specs[-1], layout)
         _check_skips(specs)
-        weights = None
-        if with_weights and isinstance(trainer, LoadsWeights):  # last: it may be a long download
-            weights = trainer.weights_fingerprint()
+        weights, notices, companions = None, [], {}
+        if with_weights:  # last: it may be a long download
+            weights = trainer.weights_fingerprint() if isinstance(trainer, LoadsWeights) else None
+            notices = trainer.notices() if isinstance(trainer, GivesNotices) else []
+            companions = trainer.companions(specs[-1].data) if isinstance(trainer, Exports) else {}
     model = _dumped(configs[0])["model"]
-    return CheckedJob(job, model, weights, specs, sources.by_fingerprint(), _import_root(job))
+    found = sources.by_fingerprint()
+    return CheckedJob(job, model, weights, specs, found, _import_root(job), notices, companions)
+
+
+def _layout(job: Job, index: int, trainer: Trainer) -> Layout:
+    stage = job.stages[index]
+    divisions = trainer.divisions(stage.data) if isinstance(trainer, LimitsMesh) else ()
+    at = "mesh" if stage.mesh == job.mesh else f"stages.{index}.mesh"
+    check_mesh(stage.mesh, job.cluster, divisions, at)
+    return Layout.of(stage, job.cluster, stage.cluster.slices.min)
 
 
 class _Sources:

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal.errors import JobError, RunFailed
@@ -98,6 +99,13 @@ class Run:
         if status["state"] == "failed":
             raise self._failure(status["detail"])
         return status
+
+    def export(self, out: str | os.PathLike[str], dtype: str | None = None) -> Path:
+        """Writes the newest weights to a new folder, by default in the type they are stored in."""
+        from shoal.export import export
+
+        export(self.run_dir, folder := Path(out).expanduser(), dtype)
+        return folder
 
     @property
     def tracking_uri(self) -> str | None:

@@ -15,6 +15,8 @@ from shoal.errors import JobError, MissingInput, ShoalError
 from shoal.job.section import explained
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
     import jax
     import numpy as np
     from pydantic import BaseModel
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from shoal.job.schema import Data, Job
     from shoal.job.spec import Split, StageSpec
     from shoal.layout import Layout
+    from shoal.mesh_check import Division
+    from shoal.stored_model import StoredArray
 
 Model: TypeAlias = dict[str, Any]  # arrays by dotted path
 Carry: TypeAlias = dict[str, Any]  # any tree of arrays
@@ -95,6 +99,30 @@ class LoadsWeights(Protocol):
 
     def load(self, abstract: Model) -> Model:
         """The stored arrays, sharded as in `abstract`. `init` supplies those left out."""
+
+
+@runtime_checkable
+class GivesNotices(Protocol):
+    """Optional: what the user should know about the stored weights, such as parts left out."""
+
+    def notices(self) -> list[str]: ...
+
+
+@runtime_checkable
+class LimitsMesh(Protocol):
+    """Optional: a trainer with sizes that the mesh must divide."""
+
+    def divisions(self, data: Data) -> Sequence[Division]: ...
+
+
+@runtime_checkable
+class Exports(Protocol):
+    """Optional: for `shoal export`."""
+
+    def companions(self, data: Data) -> dict[str, bytes]:
+        """Files such as the tokenizer's, by name. The run keeps them for its exports."""
+
+    def export(self, model: Mapping[str, StoredArray], folder: Path, dtype: str | None) -> None: ...
 
 
 def find_trainer(name: str) -> type[Trainer]:

@@ -10,7 +10,10 @@ from support.mlflow_store import Tracked
 from support.processes import metrics_of, shoal_command
 
 TOLERANCE = {"loss/lm": 1e-4, "loss/indexer": 1e-4, "grad_norm": 1e-3}
-TWO_HOSTS = "cluster.slices=2 cluster.devices_per_host=2 mesh.expert=2 mesh.across_slices=fsdp"
+TWO_HOSTS = (
+    "cluster.hosts_per_slice=2 cluster.devices_per_host=2 "
+    "mesh.context=2 mesh.expert_axes=[fsdp,context]"
+)
 
 
 def conform(case, run_dir, overrides="", env=None):
@@ -44,8 +47,9 @@ def test_deepseek_v32_and_its_memory_by_stage_in_mlflow(tmp_path, cluster):
     ("case", "overrides"),
     [
         ("deepseek-v32", TWO_HOSTS),
-        ("deepseek-v32", "data.microbatch_size=2"),
-        ("deepseek-v32-mixed", ""),
+        ("deepseek-v32-mixed", "cluster.devices_per_host=2 mesh.pipeline=2 data.microbatch_size=2"),
+        ("deepseek-v3-options", ""),
+        ("qwen3-moe-options", "cluster.hosts_per_slice=2 mesh.tensor=2"),
     ],
 )
 def test_other_layouts_and_models(tmp_path, cluster, case, overrides):

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from shoal_trainers.moe.config import ModelConfig
+from shoal_trainers.moe.config import DeepseekConfig
 from support.batches import packed
 from support.dense_reference import by_hub_name
 from support.in_process import call, programs_of, random_model, train
@@ -12,12 +12,12 @@ BATCHES = [packed([21], [9, 12], [21], [14], seed=seed) for seed in range(2)]
 
 
 def changed(before, after, **model):
-    before, after = (by_hub_name(m, ModelConfig(**TINY_MODEL | model)) for m in (before, after))
+    before, after = (by_hub_name(m, DeepseekConfig(**TINY_MODEL | model)) for m in (before, after))
     return {name for name in before if before[name].tobytes() != after[name].tobytes()}
 
 
 def trained_names(programs):
-    config = ModelConfig(**TINY_MODEL)
+    config = DeepseekConfig(**TINY_MODEL)
     chosen = {part.path: part.chosen for part in programs.stage.trained}
     return {name for name, trains in by_hub_name(chosen, config).items() if trains}
 
@@ -37,7 +37,7 @@ def test_m4_the_warm_up_touches_the_indexer_alone_whatever_top_k_is(tmp_path):
         trained, carry, rows = train(programs, model, BATCHES)
         losses.append([row["loss"] for row in rows])
 
-        names = by_hub_name(model, ModelConfig(**TINY_MODEL))
+        names = by_hub_name(model, DeepseekConfig(**TINY_MODEL))
         assert changed(model, trained) == {name for name in names if ".indexer." in name}
         indexer = {path for path in model if ".indexer." in path}
         assert carry["adam"]["mu"].keys() == carry["adam"]["nu"].keys() == indexer
@@ -101,7 +101,7 @@ def test_a_mask_can_pick_single_layers_and_experts(tmp_path):
 )
 def test_what_no_loss_reaches_is_frozen_without_a_mask(tmp_path, objective, expected):
     [programs] = programs_of(moe_job(tmp_path, objective=objective))
-    names = by_hub_name(random_model(programs), ModelConfig(**TINY_MODEL))
+    names = by_hub_name(random_model(programs), DeepseekConfig(**TINY_MODEL))
     assert trained_names(programs) == set(filter(expected, names))
 
 
@@ -113,5 +113,5 @@ def test_the_balance_loss_alone_trains_exactly_what_it_has_a_gradient_for(tmp_pa
         "stacks.0.mlp.gate.e_score_correction_bias": np.zeros((2, 8), "f")
     }
     loss = jax.grad(lambda m, b: everything.stage.forward(m, b, {"balance"})["balance"].sum())
-    gradients = by_hub_name(call(everything, loss, model, BATCHES[0]), ModelConfig(**TINY_MODEL))
+    gradients = by_hub_name(call(everything, loss, model, BATCHES[0]), DeepseekConfig(**TINY_MODEL))
     assert trained_names(programs) == {name for name, value in gradients.items() if value.any()}

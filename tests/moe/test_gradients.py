@@ -1,52 +1,17 @@
-"""Raw gradients against the dense reference. Loss curves would not do: Adam hides a factor."""
+"""Accumulation, skewed routing and packing, against the dense reference."""
 
 import functools
 
-import jax
 import numpy as np
 import pytest
 
-from shoal_trainers.moe.config import ModelConfig
-from support import dense_reference
 from support.batches import packed
+from support.gradients import BATCH, assert_equals_reference, programs_for, reference
 from support.in_process import call, programs_of, random_model, train
-from support.jobs import TINY_MODEL, moe_job
+from support.jobs import moe_job
 
-WEIGHTS = {"lm": 1.0, "indexer": 0.7, "balance": 0.3}
 BIAS = "stacks.0.mlp.gate.e_score_correction_bias"
-# M2: rows with 3, 60 and 0 real tokens. 70 positions leave the kernels a part-filled chunk.
-BATCH = packed([3], [25, 4, 31], [], [71], seq_len=70)
 long = functools.partial(pytest.param, marks=pytest.mark.long)
-
-
-def programs_for(tmp_path, sparse=True, **changes):
-    objective = {f"{term}_loss_weight": weight for term, weight in WEIGHTS.items()}
-    data = {"seq_len": 70} | changes.pop("data", {})
-    objective["indexer_sparse_training"] = sparse
-    return programs_of(moe_job(tmp_path, objective=objective, data=data, **changes))[0]
-
-
-@functools.cache
-def reference(sparse):
-    def loss(model):
-        terms, load = dense_reference.losses(model, BATCH, ModelConfig(**TINY_MODEL), sparse)
-        return sum(WEIGHTS[term] * terms[term] for term in terms), (terms, load)
-
-    gradients = jax.jit(jax.grad(loss, has_aux=True))
-    return lambda model: jax.device_get(gradients(model))
-
-
-def assert_equals_reference(programs, model, sparse=True):
-    gradients, metrics, load = call(programs, programs.stage.gradients, model, BATCH)
-    wanted, (terms, wanted_load) = reference(sparse)(model)
-    for term, value in terms.items():
-        assert metrics[f"loss/{term}"] == pytest.approx(value, rel=1e-5)
-    np.testing.assert_array_equal(load, wanted_load)
-    assert gradients.keys() == wanted.keys() - {BIAS}
-    for path, gradient in gradients.items():
-        scale = np.abs(wanted[path]).max()
-        assert scale > 0, path
-        np.testing.assert_allclose(gradient, wanted[path], atol=1e-4 * scale, err_msg=path)
 
 
 @pytest.mark.parametrize(
@@ -55,23 +20,6 @@ def assert_equals_reference(programs, model, sparse=True):
 def test_m2_accumulation_equals_the_single_batch(tmp_path, accumulation, sparse):
     programs = programs_for(tmp_path, sparse, data={"microbatch_size": 4 // accumulation})
     assert programs.layout.microbatches == accumulation
-    assert_equals_reference(programs, random_model(programs), sparse)
-
-
-@pytest.mark.parametrize(
-    ("slices", "devices", "mesh"),
-    [
-        (3, 2, {"expert": 2, "across_slices": "fsdp"}),  # four rows on six devices
-        long(1, 4, {"fsdp": 4}),
-        long(1, 4, {"expert": 4}),
-        long(1, 4, {"data": 2, "fsdp": 2}),
-        long(1, 6, {"fsdp": 6}),
-        long(2, 2, {"expert": 2}),
-    ],
-)
-def test_every_mesh_gives_the_same_gradients(tmp_path, slices, devices, mesh):
-    cluster = {"slices": slices, "devices_per_host": devices}
-    programs = programs_for(tmp_path, cluster=cluster, mesh=mesh)
     assert_equals_reference(programs, random_model(programs))
 
 
@@ -80,7 +28,9 @@ def test_every_mesh_gives_the_same_gradients(tmp_path, slices, devices, mesh):
     [
         {},
         {"cluster": {"devices_per_host": 2}, "mesh": {"expert": 2}, "data": {"microbatch_size": 1}},
-        long({"cluster": {"devices_per_host": 4}, "mesh": {"expert": 2}}),
+        long(
+            {"cluster": {"devices_per_host": 8}, "mesh": {"expert": 4, "use_ring_of_experts": True}}
+        ),
     ],
 )
 def test_m5_no_token_is_dropped_when_all_choose_the_same_experts(tmp_path, changes):
@@ -88,7 +38,7 @@ def test_m5_no_token_is_dropped_when_all_choose_the_same_experts(tmp_path, chang
     model = random_model(programs)
     model[BIAS] = np.zeros_like(model[BIAS])
     model[BIAS][:, [5, 6]] = 8
-    gradients, (terms, _) = reference(True)(model)
+    gradients, (terms, _) = reference(programs)(model)
 
     trained, _, [metrics] = train(programs, model, [BATCH])
     assert metrics["loss/lm"] == pytest.approx(terms["lm"], rel=1e-5)
@@ -106,10 +56,10 @@ def test_m1_a_document_is_untouched_by_the_one_before_it(tmp_path, sparse):
     batch["inputs"][1, 15:] = batch["inputs"][2, :5] = batch["inputs"][0, 15:]
 
     def forward(model, batch):
-        return programs.stage.forward(model, batch, {"lm", "indexer", "recall"})
+        return programs.stage.forward(model, batch, {"logits", "chosen", "indexer", "recall"})
 
     out = call(programs, forward, random_model(programs), batch)
-    logits, chosen, kl = out["logits"], out["chosen"], out["indexer"]
+    logits, chosen, kl = out["logits"][0], out["chosen"], out["indexer"]
     assert not np.allclose(logits[0, :15], logits[1, :15])
     np.testing.assert_array_equal(logits[0, 15:], logits[1, 15:])
     np.testing.assert_array_equal(chosen[:, 0, 15:], chosen[:, 1, 15:])

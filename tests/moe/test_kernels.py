@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from shoal_trainers.moe.context import span_of
 from shoal_trainers.moe.kernels import attention
 from shoal_trainers.moe.kernels.grouped_matmul import grouped_matmul
 from shoal_trainers.moe.router import rebalanced
@@ -53,7 +54,7 @@ def test_ties_go_to_the_lower_position_whatever_the_sign_of_zero():
     keys = np.array([[[-1.0, 0], [0, -1], [-1, 0], [0, -1], [-1, -1], [-1, -1]]], np.float32)
     queries = np.broadcast_to(np.eye(2, dtype=np.float32), (1, 6, 2, 2))
     index = attention.Index(queries, np.full((1, 6, 2), -1, np.float32), keys)
-    chosen = attention.choose_keys(index, np.array([[1, 1, 1, 1, 2, 2]]), topk=3)
+    chosen = attention.choose_keys(index, span_of(np.array([[0, 1, 2, 3, 0, 1]]), None), topk=3)
     assert chosen[0].tolist() == [
         [0, -1, -1],
         [0, 1, -1],
@@ -69,7 +70,7 @@ def test_recall_is_the_dense_mass_on_the_chosen_keys():
     chosen = np.stack([np.arange(70), np.arange(70) - 1], -1)[None]  # itself and the one before
     logits = np.where(np.tri(70), np.einsum("thd,shd->hts", q[0], k[0]), -np.inf)
     mass = np.asarray(jax.nn.softmax(logits)).mean(0)
-    got = attention.recall(q, k, np.ones((1, 70), np.int32), chosen)
+    got = attention.recall(q, k, span_of(np.arange(70)[None], None), chosen)
     np.testing.assert_allclose(got[0], mass.diagonal() + np.r_[0, mass.diagonal(-1)], rtol=1e-5)
 
 
@@ -77,7 +78,7 @@ def test_sparse_attention_needs_no_array_of_length_by_length():
     length = 4096
 
     def loss(q, latents, index):
-        chosen = attention.choose_keys(index, jnp.ones((1, length), jnp.int32), 32)
+        chosen = attention.choose_keys(index, span_of(jnp.arange(length)[None], None), 32)
         return sum(map(jnp.sum, attention.sparse_attention(q, latents, chosen, index)))
 
     shapes = (1, length, 2, 8), (1, length, 8), (1, length, 2, 8), (1, length, 2), (1, length, 8)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shoal_trainers.moe import rope
-from shoal_trainers.moe.hub_weights import tensor_names
+from shoal_trainers.moe.hub.names import tensor_names
 
 
 def by_hub_name(model, config):
@@ -54,9 +54,9 @@ def forward(model, row, c, sparse):
 def _attention(w, x, visible, turn, c, sparse):
     w = {name.removeprefix("self_attn."): value for name, value in w.items()}
     t, heads, nope, rank = len(x), c.num_attention_heads, c.qk_nope_head_dim, c.kv_lora_rank
-    query_latent = _rms(x @ w["q_a_proj"].T, w["q_a_layernorm"], 1e-6)
+    query_latent = _rms(_linear(w, "q_a_proj", x), w["q_a_layernorm"], 1e-6)
     q = (query_latent @ w["q_b_proj"].T).reshape(t, heads, -1)
-    compressed = x @ w["kv_a_proj_with_mqa"].T
+    compressed = _linear(w, "kv_a_proj_with_mqa", x)
     kv = _rms(compressed[:, :rank], w["kv_a_layernorm"], 1e-6) @ w["kv_b_proj"].T
     kv = kv.reshape(t, heads, -1)
     q_turned = (q[..., nope::2] + 1j * q[..., nope + 1 :: 2]) * turn[:, None]
@@ -72,7 +72,7 @@ def _attention(w, x, visible, turn, c, sparse):
     target = jax.lax.stop_gradient(p.mean(0))
     log_q = jnp.where(visible, jax.nn.log_softmax(jnp.where(visible, scores, -jnp.inf)), 0)
     kl = (jax.scipy.special.xlogy(target, target) - target * log_q).sum(-1)
-    return jnp.einsum("hts,shd->thd", p, kv[..., nope:]).reshape(t, -1) @ w["o_proj"].T, kl
+    return _linear(w, "o_proj", jnp.einsum("hts,shd->thd", p, kv[..., nope:]).reshape(t, -1)), kl
 
 
 def _index_scores(w, x, query_latent, turn, c):
@@ -102,6 +102,10 @@ def _experts(w, x, real, c):
     load, tokens = (chosen & real[:, None]).sum(0), jnp.maximum(real.sum(), 1)
     share = (real[:, None] * affinity / affinity.sum(-1, keepdims=True)).sum(0) / tokens
     return y, c.n_routed_experts / c.num_experts_per_tok * (load / tokens) @ share, load
+
+
+def _linear(w, name, x):
+    return x @ w[name].T + w.get(f"{name}.bias", 0)
 
 
 def _rank(values):

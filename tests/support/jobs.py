@@ -30,6 +30,22 @@ TINY_MODEL = {
     "indexer_topk": 6,
     "initializer_range": 0.3,
 }
+TINY_QWEN = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 257,
+    "hidden_size": 16,
+    "num_hidden_layers": 3,
+    "mlp_only_layers": [0],
+    "intermediate_size": 24,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 3,
+    "head_dim": 4,
+    "attention_bias": True,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 8,
+    "initializer_range": 0.3,
+}
 ENDLESS = [{"name": "only", "steps": 1_000_000}]
 DENSE = {"indexer_sparse_training": False, "indexer_loss_weight": 0}
 WARMUP = {
@@ -42,7 +58,9 @@ def moe_job(folder, **changes):
     base = {
         "name": "tiny",
         "run_dir": folder / "run",
-        "model": TINY_MODEL,
+        "model": TINY_QWEN
+        if changes.get("model", {}).get("model_type") == "qwen3_moe"
+        else TINY_MODEL,
         "data": {"train": "sample:random-tokens", "seq_len": 20, "batch_size": 4},
         "optimizer": {"lr": 1e-2},
         "stages": [{"name": "only", "steps": 4}],

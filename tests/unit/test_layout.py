@@ -32,6 +32,20 @@ def test_slices_multiply_one_axis(across, shown):
     assert str(layout_of(3, 8, mesh={"expert": 2, "across_slices": across})) == shown
 
 
+def test_devices_that_share_rows_need_no_rows_of_their_own():
+    mesh = {"pipeline": 2, "context": 2, "tensor": 2, "tensor_transpose": 2}
+    layout = layout_of(devices=32, mesh=mesh, data={"batch_size": 8, "microbatch_size": 1})
+    assert (layout.rows, layout.microbatches) == (8, 2)
+
+
+def test_96_devices_can_have_96_way_experts_and_16_way_context():
+    mesh = {"context": 16, "expert_axes": ["fsdp", "context"], "across_slices": "fsdp"}
+    layout = layout_of(5, 96, mesh=mesh)
+    assert str(layout) == "data=1 fsdp=30 expert=1 context=16 experts=96"
+    experts, width = layout.fit(["experts", ("fsdp", "context")], [384, 7680])
+    assert [math.prod(map(layout.sizes.get, axes)) for axes in (experts, width)] == [96, 5]
+
+
 @pytest.mark.parametrize(("length", "shards"), [(48, 12), (32, 4), (9, 3), (10, 2), (7, 1)])
 def test_a_parameter_is_sharded_over_the_factors_that_divide_it(length, shards):
     layout = layout_of(2, 6, mesh={"across_slices": "fsdp"})

@@ -12,7 +12,7 @@ from support.jobs import DENSE, ROOT, moe_job, save
 T5 = {
     "experts": (
         ["model.n_routed_experts=12", "mesh.expert=8", "cluster.devices_per_host=8"],
-        ["mesh.expert = 8", "model.n_routed_experts = 12", "one of 1, 2, 3, 4, 6, 12"],
+        ["mesh.expert = 8", "model.n_routed_experts = 12", "'mesh.fsdp=2 mesh.expert=4' or"],
     ),
     "mask": (
         ["stages.0.trainable_parameters_mask=[.*indexr.*]"],

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -42,6 +43,16 @@ def token_source(data: Data, split: Split, vocabulary: Vocabulary) -> Source:
     if isinstance(sources[0], str):
         return single(sources)
     return _Mixture([single(part.path) for part in sources], [part.weight for part in sources])
+
+
+def has_text(data: Data) -> bool:
+    """Whether training tokenises anything."""
+    given: Any = data.train
+    sources = [given] if isinstance(given[0], str) else [part.path for part in given]
+    files = (
+        f for paths in sources if paths != RANDOM_TOKENS for f in find_files("data.train", paths)
+    )
+    return not all(map(_is_npy, files))
 
 
 class _Mixture:

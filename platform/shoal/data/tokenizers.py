@@ -1,7 +1,9 @@
 """Text to token ids."""
 
 import hashlib
+import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Protocol, TextIO
 
 import numpy as np
@@ -10,6 +12,18 @@ from shoal.data.hub import local_path, read_json
 from shoal.errors import JobError
 
 FILES = ("tokenizer.json", "tokenizer_config.json")
+# With what other programs read: chat templates, and tokenizers that are not a tokenizer.json.
+ALL_FILES = (
+    *FILES,
+    *(
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "vocab.json",
+        "merges.txt",
+        "chat_template.*",
+    ),
+    *("tokenizer.model", "tiktoken.model", "tokenization_*.py", "generation_config.json"),
+)
 _USUAL_ENDS = ("<|endoftext|>", "</s>", "<eos>", "<|end_of_text|>", "[EOS]", "[SEP]")
 
 
@@ -53,7 +67,8 @@ class HubTokenizer:
         settings = path.with_name(FILES[1])
         named = read_json(settings).get("eos_token") if settings.exists() else None
         ends = (named["content"] if isinstance(named, dict) else named, *_USUAL_ENDS)
-        self.end_token = next((vocabulary[end] for end in ends if end in vocabulary), None)
+        self.end_text = next((end for end in ends if end in vocabulary), None)
+        self.end_token = vocabulary[self.end_text] if self.end_text else None
 
     def encode(self, file: TextIO) -> Iterator[np.ndarray]:
         yield np.array(self._tokenizer.encode(file.read(), add_special_tokens=False).ids, np.int64)
@@ -61,3 +76,37 @@ class HubTokenizer:
 
 def load_tokenizer(name: str) -> Tokenizer:
     return ByteTokenizer() if name == "bytes" else HubTokenizer(name)
+
+
+def files_of(name: str) -> dict[str, bytes]:
+    """The tokenizer as transformers reads it."""
+    if name == "bytes":
+        return _byte_files()
+    path = local_path("data.tokenizer", name, ALL_FILES)
+    if path.is_dir():
+        files = files_in(path)
+    else:
+        files = files_in(path.parent, FILES[1:]) | {FILES[0]: path.read_bytes()}
+    tokenizer = HubTokenizer(name)
+    return {FILES[1]: _settings(tokenizer.end_text)} | files
+
+
+def files_in(folder: Path, patterns: tuple[str, ...] = ALL_FILES) -> dict[str, bytes]:
+    found = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+    return {file.name: file.read_bytes() for file in found}
+
+
+def _byte_files() -> dict[str, bytes]:
+    from tokenizers import Tokenizer, decoders, models
+
+    # No text is in the vocabulary, so all of it falls back on the tokens for bytes.
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_special_tokens([_USUAL_ENDS[0]])
+    return {FILES[0]: tokenizer.to_str().encode(), FILES[1]: _settings(_USUAL_ENDS[0])}
+
+
+def _settings(end_text: str | None) -> bytes:
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end_text}
+    return json.dumps(settings, indent=2).encode()

@@ -1,5 +1,6 @@
 """What a job may say. docs/job-file.md describes every key."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Mapping
@@ -116,6 +117,18 @@ class Optimizer(OptimizerDefaults):
     lr: NonNegativeFloat
 
 
+AXES = (
+    "data",
+    "pipeline",
+    "fsdp",
+    "expert",
+    "context",
+    "tensor_transpose",
+    "tensor",
+)  # outer first
+ExpertAxis = Literal["data", "fsdp", "expert", "context", "tensor_transpose", "tensor"]
+
+
 class Mesh(Section):
     data: int = 1
     pipeline: int = 1
@@ -125,24 +138,36 @@ class Mesh(Section):
     tensor: int = 1
     tensor_transpose: int = 1
     across_slices: Literal["data", "fsdp"] = "data"
-    expert_axes: tuple[str, ...] = ("expert",)
+    expert_axes: Annotated[tuple[ExpertAxis, ...], Field(min_length=1)] = ("expert",)
     use_ring_of_experts: bool = False
 
-    @field_validator("data", "fsdp", "expert")
+    def sizes(self, devices: int) -> dict[str, int]:
+        """Of each axis, in a slice of so many devices."""
+        given = {axis: getattr(self, axis) for axis in AXES}
+        taken = abs(math.prod(given.values()))
+        left = 1 if devices % taken else devices // taken
+        return {axis: left if size == -1 else size for axis, size in given.items()}
+
+    @field_validator(*AXES)
     @classmethod
     def _check_size(cls, size: int) -> int:
-        if size < 1 and size != -1:
+        if not (size == -1 or 1 <= size <= 10**8):
             raise ValueError("should be a number of devices, or -1 for those that are left")
         return size
 
-    @field_validator(
-        "pipeline", "context", "tensor", "tensor_transpose", "expert_axes", "use_ring_of_experts"
-    )
+    @field_validator("expert_axes", mode="before")
     @classmethod
-    def _only_default(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
-        if value != cls.model_fields[str(info.field_name)].default:
-            raise ValueError("this version shards over data, fsdp and expert only; remove the key")
-        return value
+    def _as_axes(cls, given: Any) -> Any:
+        if isinstance(given, list | tuple) and any(given.count(axis) > 1 for axis in given):
+            raise ValueError("names an axis twice")
+        return [given] if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _check_free_axes(self) -> Self:
+        if len(free := [axis for axis in AXES if getattr(self, axis) == -1]) > 1:
+            first, last = (free[1], "fsdp") if free[0] == "fsdp" else free[:2]
+            raise problem(first, -1, f"only one axis can be -1; give mesh.{last} a size")
+        return self
 
 
 class Memory(Section):

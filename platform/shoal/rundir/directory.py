@@ -9,15 +9,16 @@ from shoal.errors import JobError
 from shoal.rundir import records
 
 FORMAT = 1
-_FOLDERS = ("checkpoints", "journal", "lease", "requests", "cache", "logs")
+_FOLDERS = ("checkpoints", "journal", "lease", "requests", "companions", "cache", "logs")
 
 
 class RunDirectory:
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self.root = Path(root).expanduser().absolute()
-        self.checkpoints, self.journal, self.lease, self.requests, self.cache, self.logs = (
+        self.checkpoints, self.journal, self.lease, self.requests, *rest = (
             self.root / name for name in _FOLDERS
         )
+        self.companions, self.cache, self.logs = rest
         self.data = self.cache / "data"
         self.executables = self.cache / "executables"
         self._stamp = self.root / "shoal-run.json"

@@ -14,7 +14,7 @@ class Batches:
         self._stage, self._spec = stage, spec
         self._sharding = NamedSharding(mesh, jax.P(layout.batch_axes))
         held = self._sharding.addressable_devices_indices_map((layout.rows,)).values()
-        self._held = [range(layout.rows)[index[0]] for index in held if index]
+        self._held = {range(layout.rows)[index[0]] for index in held if index}
         self.abstract = {
             name: jax.ShapeDtypeStruct(
                 (layout.rows, *rows.shape[1:]),

@@ -17,6 +17,7 @@ from shoal.worker.channel import Channel
 from shoal.worker.distributed import FOREVER_S, Peers
 
 _WORTH_SPLITTING_BYTES = 4 << 20
+_CHUNK_BYTES = 16 << 20
 
 
 class Checkpoints:
@@ -64,7 +65,10 @@ class Checkpoints:
         self._check_turn()
         self._channel.mark()
         folder = self._folder / str(step)
-        items = {name: ocp.args.StandardSave(tree) for name, tree in _items(model, carry).items()}
+        items = {
+            name: ocp.args.StandardSave(tree, save_args=jax.tree.map(_chunking, tree))
+            for name, tree in _items(model, carry).items()
+        }
         # A folder that is already there is unfinished or damaged, or this step would not have run.
         self._orbax.save(folder, args=ocp.args.Composite(**items), force=True)
 
@@ -81,6 +85,13 @@ class Checkpoints:
     def wait(self) -> None:
         if self._completion:
             self._completion.join()
+
+
+def _chunking(array: jax.Array) -> ocp.SaveArgs:
+    """Chunks are read whole. An export or another mesh wants a layer or an expert at a time."""
+    if array.nbytes <= _CHUNK_BYTES:
+        return ocp.SaveArgs()
+    return ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=tuple(range(array.ndim - 2)))
 
 
 def _items(model: Model, carry: Carry) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def make_mesh(layout: Layout, devices: Sequence[jax.Device]) -> jax.sharding.Mes
     """Slices outermost, so that the inner axes stay on the fastest links."""
     devices = sorted(devices, key=lambda d: (_slice_of(d), d.process_index, d.id))
     slices = np.array(devices).reshape(layout.slices, -1)
-    within = [size for axis, size in layout.sizes.items() if not axis.startswith("slice")]
+    within = [layout.sizes[axis] for axis in layout.slice_axes]
     grid = np.stack([mesh_utils.create_device_mesh(within, list(one)) for one in slices])
     explicit = (jax.sharding.AxisType.Explicit,) * len(layout.sizes)
     return jax.sharding.Mesh(grid.reshape(*layout.sizes.values()), tuple(layout.sizes), explicit)

@@ -1,6 +1,9 @@
 """The `model` and `objective` blocks of a job. Names and defaults are those of transformers."""
 
-from typing import Any, Literal, Self
+import itertools
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import (
     BaseModel,
@@ -8,13 +11,14 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializeAsAny,
     field_validator,
     model_validator,
 )
 
 from shoal.job.schema import FloatType
 from shoal.job.section import Section, problem
-from shoal_trainers.moe import hub_config
+from shoal_trainers.moe.hub import config as hub_config
 
 
 class Rope(Section):
@@ -36,31 +40,92 @@ class Rope(Section):
         return self
 
 
+class Stack(NamedTuple):
+    """Consecutive layers of one kind."""
+
+    layers: range
+    routed: bool
+
+
 class ModelConfig(Section):
-    renamed = hub_config.RENAMED | {"use_sparse_indexer": "use_indexer"}
+    """What the families share."""
+
+    experts_key: ClassVar[str]
 
     pretrained: str | None = None
-    model_type: Literal["deepseek_v32", "deepseek_v3", "kimi_k2"] = "deepseek_v32"
+    model_type: str
     dtype: FloatType = "float32"
     param_dtype: FloatType = "float32"
 
-    vocab_size: PositiveInt = 129_280
+    vocab_size: PositiveInt
+    bos_token_id: NonNegativeInt | None = None
     eos_token_id: NonNegativeInt | None = None
-    hidden_size: PositiveInt = 7168
-    num_hidden_layers: PositiveInt = 61
+    pad_token_id: int | None = None
+    hidden_size: PositiveInt
+    num_hidden_layers: PositiveInt
     rms_norm_eps: PositiveFloat = 1e-6
     initializer_range: PositiveFloat = 0.02
     tie_word_embeddings: bool = False
 
+    num_attention_heads: PositiveInt
+    attention_bias: bool = False
+    max_position_embeddings: PositiveInt
+    rope_parameters: Rope = Rope()
+
+    intermediate_size: PositiveInt
+    moe_intermediate_size: PositiveInt
+    num_experts_per_tok: PositiveInt = 8
+    norm_topk_prob: bool
+
+    @property
+    @abstractmethod
+    def routed_layers(self) -> list[bool]:
+        """For each layer, whether its feed-forward part is a mixture of experts."""
+
+    @property
+    @abstractmethod
+    def rope_dim(self) -> int: ...
+
+    @property
+    def experts(self) -> int:
+        return getattr(self, self.experts_key)
+
+    @property
+    def has_indexer(self) -> bool:
+        return False
+
+    @property
+    def window(self) -> int | None:
+        """The most keys that a query sees."""
+        return None
+
+    @property
+    def stacks(self) -> list[Stack]:
+        routed = self.routed_layers
+        return [Stack(layers, routed[layers.start]) for layers in runs(routed)]
+
+    def _require(self, key: str, holds: bool, remedy: str) -> None:
+        if not holds:
+            raise problem(key, getattr(self, key), remedy)
+
+
+class DeepseekConfig(ModelConfig):
+    renamed = hub_config.RENAMED | {"use_sparse_indexer": "use_indexer"}
+    experts_key = "n_routed_experts"
+
+    model_type: Literal["deepseek_v32", "deepseek_v3", "kimi_k2"] = "deepseek_v32"
+    vocab_size: PositiveInt = 129_280
+    hidden_size: PositiveInt = 7168
+    num_hidden_layers: PositiveInt = 61
+
     num_attention_heads: PositiveInt = 128
-    q_lora_rank: PositiveInt = 1536
+    q_lora_rank: PositiveInt | None = 1536
     kv_lora_rank: PositiveInt = 512
     qk_nope_head_dim: PositiveInt = 128
     qk_rope_head_dim: PositiveInt = 64
     v_head_dim: PositiveInt = 128
-    attention_bias: bool = False
     max_position_embeddings: PositiveInt = 163_840
-    rope_parameters: Rope = Rope()
+    rope_interleave: bool = True
 
     use_indexer: bool = True
     indexer_n_heads: PositiveInt = 64
@@ -73,7 +138,6 @@ class ModelConfig(Section):
     moe_intermediate_size: PositiveInt = 2048
     n_routed_experts: PositiveInt = 256
     n_shared_experts: NonNegativeInt = 1
-    num_experts_per_tok: PositiveInt = 8
     n_group: PositiveInt = 8
     topk_group: PositiveInt = 4
     norm_topk_prob: bool = True
@@ -81,20 +145,30 @@ class ModelConfig(Section):
 
     @property
     def routed_layers(self) -> list[bool]:
-        """For each layer, whether its feed-forward part is a mixture of experts."""
         if self.mlp_layer_types:
             return [kind == "sparse" for kind in self.mlp_layer_types]
         return [layer >= self.first_k_dense_replace for layer in range(self.num_hidden_layers)]
+
+    @property
+    def rope_dim(self) -> int:
+        return self.qk_rope_head_dim
+
+    @property
+    def has_indexer(self) -> bool:
+        return self.use_indexer
 
     @model_validator(mode="after")
     def _check_shapes(self) -> Self:
         layers, rope_dim = self.num_hidden_layers, self.qk_rope_head_dim
         self._require("qk_rope_head_dim", rope_dim % 2 == 0, "should be even")
-        self._require(
-            "indexer_head_dim",
-            not self.use_indexer or self.indexer_head_dim >= rope_dim,
-            f"should be at least model.qk_rope_head_dim = {rope_dim}",
-        )
+        if self.use_indexer:
+            for key in ("q_lora_rank", "rope_interleave"):
+                self._require(key, bool(getattr(self, key)), "needs model.use_indexer: false")
+            self._require(
+                "indexer_head_dim",
+                self.indexer_head_dim >= rope_dim,
+                f"should be at least model.qk_rope_head_dim = {rope_dim}",
+            )
         self._require(
             "mlp_layer_types",
             len(self.routed_layers) == layers,
@@ -121,9 +195,70 @@ class ModelConfig(Section):
             )
         return self
 
-    def _require(self, key: str, holds: bool, remedy: str) -> None:
-        if not holds:
-            raise problem(key, getattr(self, key), remedy)
+
+class Qwen3Config(ModelConfig):
+    renamed = {"n_routed_experts": "num_experts"}  # noqa: RUF012
+    experts_key = "num_experts"
+
+    model_type: Literal["qwen3_moe"] = "qwen3_moe"
+    vocab_size: PositiveInt = 151_936
+    hidden_size: PositiveInt = 2048
+    num_hidden_layers: PositiveInt = 24
+
+    num_attention_heads: PositiveInt = 32
+    num_key_value_heads: PositiveInt = 4
+    head_dim: PositiveInt | None = None
+    max_position_embeddings: PositiveInt = 32_768
+    use_sliding_window: bool = False
+    sliding_window: PositiveInt | None = 4096
+    use_indexer: bool = False
+
+    intermediate_size: PositiveInt = 6144
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: tuple[NonNegativeInt, ...] | None = None
+    moe_intermediate_size: PositiveInt = 768
+    num_experts: NonNegativeInt = 128
+    norm_topk_prob: bool = False
+
+    @property
+    def routed_layers(self) -> list[bool]:
+        dense, step = self.mlp_only_layers or (), self.decoder_sparse_step
+        layers = range(self.num_hidden_layers)
+        return [self.num_experts > 0 and n not in dense and (n + 1) % step == 0 for n in layers]
+
+    @property
+    def rope_dim(self) -> int:
+        """The whole of a head."""
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def window(self) -> int | None:
+        return self.sliding_window if self.use_sliding_window else None
+
+    @model_validator(mode="after")
+    def _check_shapes(self) -> Self:
+        heads = self.num_attention_heads
+        self._require("use_indexer", not self.use_indexer, "needs a DeepSeek family's attention")
+        self._require("head_dim", self.rope_dim > 0 == self.rope_dim % 2, "should be even")
+        self._require(
+            "num_key_value_heads",
+            heads % self.num_key_value_heads == 0,
+            f"should divide model.num_attention_heads = {heads}",
+        )
+        self._require(
+            "num_experts_per_tok",
+            self.num_experts_per_tok <= self.num_experts or not any(self.routed_layers),
+            f"should be at most model.num_experts = {self.num_experts}",
+        )
+        return self
+
+
+FAMILIES: dict[str, type[ModelConfig]] = {
+    "deepseek_v32": DeepseekConfig,
+    "deepseek_v3": DeepseekConfig,
+    "kimi_k2": DeepseekConfig,
+    "qwen3_moe": Qwen3Config,
+}
 
 
 class Objective(Section):
@@ -145,18 +280,23 @@ class Objective(Section):
 
 
 class MoeConfig(BaseModel):
-    model: ModelConfig
+    model: SerializeAsAny[ModelConfig]
     objective: Objective
 
     @field_validator("model", mode="before")
     @classmethod
     def _from_hub_spelling(cls, given: Any) -> Any:
-        return hub_config.resolve(given, ModelConfig.model_fields) if type(given) is dict else given
+        if type(given) is not dict:
+            return given
+        settings = hub_config.resolve(given, {name: f.model_fields for name, f in FAMILIES.items()})
+        family = settings.get("model_type", "deepseek_v32")
+        without_indexer = {} if family == "deepseek_v32" else {"use_indexer": False}
+        return FAMILIES[family].model_validate(without_indexer | settings)
 
     @model_validator(mode="after")
     def _fit_objective_to_model(self) -> Self:
         objective = self.objective
-        if not self.model.use_indexer:
+        if not self.model.has_indexer:
             off = {"indexer_loss_weight": 0.0, "indexer_sparse_training": False}
             for key in sorted(objective.model_fields_set & off.keys()):
                 if value := getattr(objective, key):
@@ -166,6 +306,12 @@ class MoeConfig(BaseModel):
             raise problem(
                 "objective.balance_loss_weight",
                 objective.balance_loss_weight,
-                "the model has no experts; lower model.first_k_dense_replace",
+                "the model has no layer with experts",
             )
         return self
+
+
+def runs(values: Sequence[object]) -> list[range]:
+    """The places of each run of equal values."""
+    lengths = [len(list(run)) for _, run in itertools.groupby(values)]
+    return [range(*ends) for ends in itertools.pairwise(itertools.accumulate(lengths, initial=0))]

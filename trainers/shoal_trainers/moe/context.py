@@ -1,21 +1,37 @@
 """What every layer of one forward pass is told, and what it reports back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
+import jax.numpy as jnp
 
+from shoal_trainers.moe.groups import Devices, Group
+from shoal_trainers.moe.kernels.attention import Span
 from shoal_trainers.moe.rope import Rotation
 
 Readings = dict[str, jax.Array]  # by name, each with the batch as its first axis
+_STATIC = {"static": True}
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Context:
-    segments: jax.Array  # [batch, length]: each token's document, 0 for padding
-    rotation: Rotation
-    sparse: bool  # attend to the indexer's top-k keys only
-    wanted: frozenset[str]  # which of the readings `indexer`, `recall` and `balance` to compute
+    """Its arrays cover the whole of this device's rows, [row, token, ...]."""
 
-    @property
-    def real(self) -> jax.Array:
-        return self.segments > 0
+    real: jax.Array  # false for padding
+    span: Span
+    rotation: Rotation
+    devices: Devices = field(metadata=_STATIC)
+    dispatch: str = field(metadata=_STATIC)  # how tokens reach experts on other devices
+    sparse: bool = field(metadata=_STATIC)  # attend to the indexer's top-k keys only
+    wanted: frozenset[str] = field(metadata=_STATIC)  # the readings to compute
+
+    def shared_by(self, group: Group) -> "Context":
+        """For this device's part of the rows."""
+        return group.own(self, 1)
+
+
+def span_of(positions: jax.Array, window: int | None) -> Span:
+    """A token sees its own document up to itself."""
+    place = jnp.broadcast_to(jnp.arange(positions.shape[1]), positions.shape)
+    return Span(place - (jnp.minimum(positions, window - 1) if window else positions), place)

@@ -1,25 +1,31 @@
-"""The decoder. Consecutive layers of one kind are stored as one stack, and scanned."""
+"""The decoder, on one device's tokens. Consecutive layers of one kind are stored as one stack."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from shoal_trainers.moe.attention import LatentAttention
-from shoal_trainers.moe.config import ModelConfig
+from shoal_trainers.moe.config import DeepseekConfig, ModelConfig, Qwen3Config, Stack, runs
 from shoal_trainers.moe.context import Context, Readings
 from shoal_trainers.moe.experts import MixtureOfExperts
+from shoal_trainers.moe.grouped_attention import GroupedQueryAttention
+from shoal_trainers.moe.latent_attention import LatentAttention
 from shoal_trainers.moe.layers import Embedding, FeedForward, Matrix, RMSNorm
+from shoal_trainers.moe.pipeline import pipelined
+from shoal_trainers.moe.sharding import Placement
+
+_Module = TypeVar("_Module", bound=nnx.Module)
+_ATTENTION: dict[type, type] = {DeepseekConfig: LatentAttention, Qwen3Config: GroupedQueryAttention}
 
 
 class Block(nnx.Module):
     def __init__(self, config: ModelConfig, routed: bool, rngs: nnx.Rngs) -> None:
         self.input_layernorm = RMSNorm(config.hidden_size, config, config.rms_norm_eps)
-        self.self_attn = LatentAttention(config, rngs)
+        self.self_attn = _ATTENTION[type(config)](config, rngs)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config, config.rms_norm_eps)
         self.mlp = (
             MixtureOfExperts(config, rngs)
@@ -31,71 +37,83 @@ class Block(nnx.Module):
         attended, readings = self.self_attn(self.input_layernorm(x), context)
         x += attended
         if isinstance(self.mlp, FeedForward):
-            return x + self.mlp(self.post_attention_layernorm(x)), readings
+            return x + self.mlp(self.post_attention_layernorm(x), context.devices), readings
         mixed, routing = self.mlp(self.post_attention_layernorm(x), context)
         return x + mixed, readings | routing
 
 
 class Decoder(nnx.Module):
+    """Holds shards of the weights, and gathers each part's just before it runs."""
+
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        def stack(layers: range) -> Block:
-            routed = config.routed_layers[layers.start]
-            keys = jax.random.split(rngs.params(), len(layers))
-            return nnx.vmap(lambda key: Block(config, routed, nnx.Rngs(key)))(keys)
+        def stack(stack: Stack) -> Block:
+            keys = jax.random.split(rngs.params(), len(stack.layers))
+            return nnx.vmap(lambda key: Block(config, stack.routed, nnx.Rngs(key)))(keys)
 
         table = (config.vocab_size, config.hidden_size)
-        self.dtype = config.dtype
+        self.config = config
         self.embed_tokens = Embedding(table, config, rngs)
-        self.stacks = nnx.List([stack(layers) for layers in stacked_layers(config)])
+        self.stacks = nnx.List(map(stack, config.stacks))
         self.norm = RMSNorm(config.hidden_size, config, config.rms_norm_eps)
         self.lm_head = None if config.tie_word_embeddings else Matrix(table, config, rngs)
 
     def __call__(
-        self, tokens: jax.Array, context: Context, trains: Mapping[str, np.ndarray]
+        self,
+        tokens: jax.Array,
+        context: Context,
+        placement: Placement,
+        trains: Mapping[str, np.ndarray],
     ) -> tuple[jax.Array, Readings]:
         """The last hidden states, and readings stacked over the layers that give them.
 
         `trains` says, for the arrays that train at all, in which of their layers they do.
         """
-        x, readings = self.embed_tokens(tokens).astype(self.dtype), []
-        for number, stack in enumerate(self.stacks):
-            for run in _runs_frozen_alike(stack, f"stacks.{number}", trains):
-                x, run_readings = jax.lax.scan(lambda x, block: block(x, context), x, run)
-                readings.append(run_readings)
-        names = sorted({name for run in readings for name in run})
-        return x, {n: jnp.concatenate([run[n] for run in readings if n in run]) for n in names}
 
-    def logits(self, x: jax.Array) -> jax.Array:
-        head = (self.lm_head or self.embed_tokens).whole(x.dtype)
+        def layer(name: str, context: Context, x: jax.Array, block: Block) -> tuple:
+            return _changed(block, name, placement.gathered)(x, context)
+
+        x, readings = _changed(self.embed_tokens, "embed_tokens", placement.gathered)(tokens), []
+        for number, (layers, routed) in enumerate(self.config.stacks):
+            name, stack, stages = f"stacks.{number}", self.stacks[number], context.devices.pipeline
+            if routed and stages.size > 1:
+                slots = _changed(stack, name, partial(placement.staged, stages=stages))
+                x, read = pipelined(partial(layer, name), slots, len(layers), x, context)
+                readings.append(read)
+            else:
+                for run in _runs_frozen_alike(stack, name, trains):
+                    x, read = jax.lax.scan(partial(layer, name, context), x, run)
+                    readings.append(read)
+        names = sorted({name for read in readings for name in read})
+        return x, {n: jnp.concatenate([read[n] for read in readings if n in read]) for n in names}
+
+    def logits(self, x: jax.Array, placement: Placement) -> jax.Array:
+        name = "lm_head" if self.lm_head else "embed_tokens"
+        head = _changed(getattr(self, name), name, placement.gathered).weight[...].astype(x.dtype)
         return jnp.einsum("btd,vd->btv", self.norm(x), head, preferred_element_type=jnp.float32)
-
-
-def stacked_layers(config: ModelConfig) -> list[range]:
-    """The layers that each stack holds."""
-    return _runs(config.routed_layers)
-
-
-def _runs_frozen_alike(
-    stack: Block, prefix: str, trains: Mapping[str, np.ndarray]
-) -> Iterator[Block]:
-    """Cuts a stack where the mask changes, so that no frozen layer's gradient is computed."""
-    graph, state = nnx.split(stack)
-    flat = dict(nnx.to_flat_state(state))
-    untrained = np.zeros(len(jax.tree.leaves(state)[0]), bool)
-    masks = {path: trains.get(dotted(prefix, *path), untrained) for path in flat}
-
-    def cut(path: Any, layers: range) -> Any:
-        part = jax.tree.map(lambda array: array[layers.start : layers.stop], flat[path])
-        return part if masks[path][layers.start] else jax.lax.stop_gradient(part)
-
-    for layers in _runs(list(zip(*masks.values(), strict=True))):
-        yield nnx.merge(graph, nnx.from_flat_state({path: cut(path, layers) for path in flat}))
 
 
 def dotted(*parts: object) -> str:
     return ".".join(map(str, parts))
 
 
-def _runs(values: Sequence[object]) -> list[range]:
-    lengths = [len(list(run)) for _, run in itertools.groupby(values)]
-    return [range(*ends) for ends in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
+def _changed(module: _Module, name: str, change: Callable[[str, jax.Array], jax.Array]) -> _Module:
+    """A copy in which each array is `change(its path in the model, it)`."""
+    graph, state = nnx.split(module)
+    changed = nnx.map_state(lambda path, v: v.replace(change(dotted(name, *path), v[...])), state)
+    return nnx.merge(graph, changed)
+
+
+def _runs_frozen_alike(
+    stack: Block, name: str, trains: Mapping[str, np.ndarray]
+) -> Iterator[Block]:
+    """Cuts a stack where the mask changes, so that no frozen layer's gradient is computed."""
+    masks = {path: mask for path, mask in trains.items() if path.startswith(f"{name}.")}
+
+    def cut(layers: range, path: str, array: jax.Array) -> jax.Array:
+        part = array[layers.start : layers.stop]
+        return part if path in masks and masks[path][layers.start] else jax.lax.stop_gradient(part)
+
+    if not masks:
+        yield stack
+    for layers in runs(list(zip(*masks.values(), strict=True))):
+        yield _changed(stack, name, partial(cut, layers))

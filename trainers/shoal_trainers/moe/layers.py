@@ -1,20 +1,19 @@
 """Small layers whose attributes and shapes are those of Hugging Face's files."""
 
+from dataclasses import dataclass
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from shoal_trainers.moe.config import ModelConfig
-from shoal_trainers.moe.sharding import by_row, gathered
+from shoal_trainers.moe.groups import Devices, Group
 
 
 class Matrix(nnx.Module):
     def __init__(self, shape: tuple[int, ...], config: ModelConfig, rngs: nnx.Rngs) -> None:
         values = config.initializer_range * jax.random.normal(rngs.params(), shape)
         self.weight = nnx.Param(values.astype(config.param_dtype))
-
-    def whole(self, dtype: jax.typing.DTypeLike) -> jax.Array:
-        return gathered(self.weight[...].astype(dtype))
 
 
 class Linear(Matrix):
@@ -24,15 +23,24 @@ class Linear(Matrix):
         super().__init__((outputs, inputs), config, rngs)
         self.bias = nnx.Param(jnp.zeros(outputs, config.param_dtype)) if bias else None
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        y = jnp.einsum("...i,oi->...o", x, self.whole(x.dtype))
+    def __call__(self, x: jax.Array, split_over: Group | None = None) -> jax.Array:
+        """If the inputs are `split_over` a group, each device gets the sum for its own tokens."""
+        y = jnp.einsum("bti,oi->bto", x, self.weight[...].astype(x.dtype))
+        y = split_over.sum_scatter(y, 1) if split_over else y
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
 class Embedding(Matrix):
+    def __init__(self, shape: tuple[int, ...], config: ModelConfig, rngs: nnx.Rngs) -> None:
+        super().__init__(shape, config, rngs)
+        self.config = config
+
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        # Float32, because the gradient adds up one row for each occurrence of a token.
-        return self.whole(jnp.float32).at[tokens].get(out_sharding=by_row())
+        x = self.weight[...].astype(jnp.float32)[tokens].astype(self.config.dtype)
+        if (pad := self.config.pad_token_id) is None:
+            return x
+        # As in transformers, the padding token's row does not learn.
+        return jnp.where(tokens[..., None] == pad, jax.lax.stop_gradient(x), x)
 
 
 class RMSNorm(nnx.Module):
@@ -54,14 +62,38 @@ class LayerNorm(nnx.Module):
         return (self.weight[...] * _unit_rms(centred, 1e-6) + self.bias[...]).astype(x.dtype)
 
 
+@dataclass(frozen=True)
+class FeedForwardTeam:
+    """The devices that share a feed-forward layer's matrices, and so work on the same tokens."""
+
+    tensor: Group  # splits the hidden dimension
+    transpose: Group  # splits the model's
+
+    def inputs(self, x: jax.Array) -> jax.Array:
+        """From this device's tokens to its columns of the team's tokens."""
+        return self.tensor.gather(self.transpose.exchange(x, split=2, join=1), 1)
+
+    def beside_inputs(self, per_token: jax.Array) -> jax.Array:
+        return self.tensor.gather(self.transpose.gather(per_token, 1), 1)
+
+    def hidden(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+        gate, up = self.transpose.sum((gate, up))
+        return jax.nn.silu(gate) * up
+
+    def outputs(self, y: jax.Array) -> jax.Array:
+        return self.transpose.exchange(self.tensor.sum_scatter(y, 1), split=1, join=2)
+
+
 class FeedForward(nnx.Module):
     def __init__(self, width: int, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.gate_proj = Linear(config.hidden_size, width, config, rngs)
         self.up_proj = Linear(config.hidden_size, width, config, rngs)
         self.down_proj = Linear(width, config.hidden_size, config, rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+    def __call__(self, x: jax.Array, devices: Devices) -> jax.Array:
+        team = FeedForwardTeam(devices.tensor, devices.transpose)
+        x = team.inputs(x)
+        return team.outputs(self.down_proj(team.hidden(self.gate_proj(x), self.up_proj(x))))
 
 
 def _unit_rms(x: jax.Array, eps: float) -> jax.Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal_trainers.moe.config import ModelConfig
+from shoal_trainers.moe.config import DeepseekConfig, ModelConfig
 
 
 class Rotation(NamedTuple):
@@ -35,13 +35,13 @@ class Rotation(NamedTuple):
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(a.dtype)
 
 
-def softmax_scale(config: ModelConfig) -> float:
+def softmax_scale(config: DeepseekConfig) -> float:
     scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
     return scale * _temperature(config, config.rope_parameters.mscale_all_dim or 0) ** 2
 
 
 def _frequencies(config: ModelConfig) -> np.ndarray:
-    rope, dim = config.rope_parameters, config.qk_rope_head_dim
+    rope, dim = config.rope_parameters, config.rope_dim
     pairs = np.arange(dim // 2)
     frequencies = rope.rope_theta ** (-2 * pairs / dim)
     if rope.rope_type == "default":

@@ -1,61 +1,81 @@
-"""DeepSeek-V3's router: sigmoid affinities, a bias that steers the choice, and expert groups."""
+"""Routers: which experts each token goes to, and how much each counts."""
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from shoal_trainers.moe.config import ModelConfig
+from shoal_trainers.moe.config import DeepseekConfig, ModelConfig
 from shoal_trainers.moe.context import Context, Readings
 from shoal_trainers.moe.layers import Matrix
-from shoal_trainers.moe.sharding import on_each_device
 
 BIAS = "e_score_correction_bias"
 
 
 class Router(Matrix):
+    """Qwen3's: the top of a softmax."""
+
+    scale = 1.0
+
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        super().__init__((config.n_routed_experts, config.hidden_size), config, rngs)
+        super().__init__((config.experts, config.hidden_size), config, rngs)
         self.config = config
-        # Float32 whatever the weights are: bfloat16 would round its small steps away.
-        self.e_score_correction_bias = nnx.Variable(jnp.zeros(config.n_routed_experts, jnp.float32))
 
     def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, jax.Array, Readings]:
-        """Each token's experts and their weights. Padding gets an expert that does not exist."""
-        c = self.config
-        logits = jnp.einsum("btd,ed->bte", x.astype(jnp.float32), self.whole(jnp.float32))
-        affinity = jax.nn.sigmoid(logits)
-        preference = jax.lax.stop_gradient(affinity) + self.e_score_correction_bias[...]
-        choices = on_each_device(self._choose)(preference)
-        choices = jnp.where(context.real[..., None], choices, c.n_routed_experts)
+        """Each token's experts and their gates. Padding gets an expert that does not exist."""
+        c, sequence = self.config, context.devices.sequence
+        real = context.shared_by(sequence).real
+        operands = (array.astype(jnp.float32) for array in (x, self.weight[...]))
+        affinity = self.affinity(jnp.einsum("btd,ed->bte", *operands))
+        preference = self.preference(jax.lax.stop_gradient(affinity))
+        choices = jax.lax.top_k(preference, c.num_experts_per_tok)[1]
+        choices = jnp.where(real[..., None], choices, c.experts)
 
-        picked = choices[..., None] == jnp.arange(c.n_routed_experts)
-        weights = jnp.sum(jnp.where(picked, affinity[:, :, None], 0), -1)
+        picked = choices[..., None] == jnp.arange(c.experts)
+        gates = jnp.sum(jnp.where(picked, affinity[:, :, None], 0), -1)
         if c.norm_topk_prob:
-            weights /= jnp.where(context.real, weights.sum(-1) + 1e-20, 1)[..., None]
+            gates /= jnp.where(real, gates.sum(-1) + 1e-20, 1)[..., None]
 
         readings = {"load": picked.sum((1, 2))}
         if "balance" in context.wanted:
-            readings["balance"] = self._imbalance(affinity, readings["load"], context.real)
-        return choices, weights * c.routed_scaling_factor, readings
+            readings["balance"] = _imbalance(affinity, sequence.sum(readings["load"]), context.real)
+        return choices, gates * self.scale, readings
 
-    def _choose(self, preference: jax.Array) -> jax.Array:
-        c = self.config
-        if c.topk_group < c.n_group:
-            groups = preference.reshape(*preference.shape[:-1], c.n_group, -1)
-            strength = jax.lax.top_k(groups, min(2, groups.shape[-1]))[0].sum(-1)
-            best = jax.lax.top_k(strength, c.topk_group)[1]
-            allowed = jnp.any(best[..., None] == jnp.arange(c.n_group), -2)
-            preference = jnp.where(allowed[..., None], groups, -jnp.inf).reshape(preference.shape)
-        return jax.lax.top_k(preference, c.num_experts_per_tok)[1]
+    def affinity(self, logits: jax.Array) -> jax.Array:
+        return jax.nn.softmax(logits)
 
-    def _imbalance(self, affinity: jax.Array, load: jax.Array, real: jax.Array) -> jax.Array:
-        """Each row's sequence-wise balance loss: 1 when even, 0 for an empty row."""
-        c = self.config
-        tokens = jnp.maximum(real.sum(-1, keepdims=True), 1)
-        share = affinity / (affinity.sum(-1, keepdims=True) + 1e-20)
-        mean_share = jnp.where(real[..., None], share, 0).sum(1) / tokens
-        relative_load = load / tokens * (c.n_routed_experts / c.num_experts_per_tok)
-        return jnp.sum(relative_load * mean_share, -1)
+    def preference(self, affinity: jax.Array) -> jax.Array:
+        return affinity
+
+
+class SigmoidRouter(Router):
+    """DeepSeek-V3's: a bias steers the choice, which is limited to the best groups of experts."""
+
+    def __init__(self, config: DeepseekConfig, rngs: nnx.Rngs) -> None:
+        super().__init__(config, rngs)
+        self.scale = config.routed_scaling_factor
+        self.groups, self.best_groups = config.n_group, config.topk_group
+        # Float32 whatever the weights are: bfloat16 would round its small steps away.
+        self.e_score_correction_bias = nnx.Variable(jnp.zeros(config.experts, jnp.float32))
+
+    def affinity(self, logits: jax.Array) -> jax.Array:
+        return jax.nn.sigmoid(logits)
+
+    def preference(self, affinity: jax.Array) -> jax.Array:
+        biased = affinity + self.e_score_correction_bias[...]
+        if self.best_groups == self.groups:
+            return biased
+        groups = biased.reshape(*biased.shape[:-1], self.groups, -1)
+        strength = jax.lax.top_k(groups, min(2, groups.shape[-1]))[0].sum(-1)
+        best = jax.lax.top_k(strength, self.best_groups)[1]
+        allowed = jnp.any(best[..., None] == jnp.arange(self.groups), -2)
+        return jnp.where(allowed[..., None], groups, -jnp.inf).reshape(biased.shape)
+
+
+def _imbalance(affinity: jax.Array, load: jax.Array, real: jax.Array) -> jax.Array:
+    """Each token's part of its row's sequence-wise balance loss, which is 1 when that is even."""
+    relative_load = load * load.shape[-1] / jnp.maximum(load.sum(-1, keepdims=True), 1)
+    share = affinity / (affinity.sum(-1, keepdims=True) + 1e-20)
+    return jnp.sum(share * relative_load[:, None], -1) / jnp.maximum(real.sum(-1, keepdims=True), 1)
 
 
 def rebalanced(bias: jax.Array, load: jax.Array, rate: float) -> jax.Array:

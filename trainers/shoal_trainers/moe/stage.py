@@ -1,6 +1,8 @@
 """One stage of training the language model: what trains, on which losses."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,10 +18,13 @@ from shoal.layout import Layout
 from shoal.trainer import Batch, Metrics, Model
 from shoal_trainers.moe import router
 from shoal_trainers.moe.config import MoeConfig
-from shoal_trainers.moe.context import Context, Readings
-from shoal_trainers.moe.decoder import Decoder, stacked_layers
-from shoal_trainers.moe.hub_weights import tensor_names
+from shoal_trainers.moe.context import Context, Readings, span_of
+from shoal_trainers.moe.decoder import Decoder
+from shoal_trainers.moe.groups import Devices
+from shoal_trainers.moe.hub.names import layer_of, tensor_names
+from shoal_trainers.moe.kernels.dispatch import choose_dispatch
 from shoal_trainers.moe.rope import Rotation
+from shoal_trainers.moe.sharding import Placement
 
 
 class MoeStage(GradientStage):
@@ -33,7 +38,11 @@ class MoeStage(GradientStage):
     ) -> None:
         trained = _trained_parameters(spec, config, abstract)
         super().__init__(spec, layout, trained, config.objective.loss_weights)
-        self._config, self._objective, self._assemble = config.model, config.objective, assemble
+        self.config, self._objective, self._assemble = config.model, config.objective, assemble
+        self._devices, self._placement = (
+            Devices.of(layout),
+            Placement(config.model, layout, abstract),
+        )
         self._layers_trained: dict[str, Any] = {
             part.path: part.chosen.reshape(len(part.chosen), -1).any(1)
             for part in trained
@@ -49,16 +58,30 @@ class MoeStage(GradientStage):
         return self._examples[split](indices)
 
     def forward(self, model: Model, batch: Batch, wanted: set[str]) -> Readings:
-        """The layers' readings, and `logits` if `lm` is wanted."""
-        context = Context(
-            segments=batch["segments"],
-            rotation=Rotation.at(batch["positions"], self._config),
-            sparse=self._objective.indexer_sparse_training,
-            wanted=frozenset(wanted),
+        """The wanted readings and the experts' `load`, each [layer, row, token or expert, ...].
+
+        `lm` and `logits` count as one layer's. Padding reads as 0 in the losses.
+        """
+        devices = self._devices
+        # Rows are filled up until the devices that share them can have equal parts.
+        sharing = math.prod(self.layout.sizes[axis] for axis in devices.sequence.axes)
+        filler = -batch["inputs"].shape[1] % sharing
+        rows, parts = self.layout.batch_axes, devices.sequence.axes or None
+
+        @partial(
+            jax.shard_map,
+            in_specs=(self._placement.at_rest, jax.P(rows)),
+            out_specs=(jax.P(None, rows, parts), jax.P(None, rows)),
+            check_vma=False,
         )
-        decoder = self._assemble(model)
-        hidden, readings = decoder(batch["inputs"], context, self._layers_trained)
-        return readings | {"logits": decoder.logits(hidden)} if "lm" in wanted else readings
+        def on_each_device(model: Model, batch: Batch) -> tuple[Readings, Readings]:
+            batch = jax.tree.map(lambda array: jnp.pad(array, [(0, 0), (0, filler)]), batch)
+            readings = self._read(model, batch, frozenset(wanted))
+            by_row = {"load": readings.pop("load")} if "load" in readings else {}
+            return readings, devices.sequence.sum(by_row)
+
+        by_token, by_row = on_each_device(model, batch)
+        return by_token | by_row
 
     def counts(self, batch: Batch) -> Arrays:
         real = batch["segments"] > 0
@@ -70,25 +93,37 @@ class MoeStage(GradientStage):
         }
 
     def totals(self, model: Model, batch: Batch, evaluating: bool) -> tuple[Arrays, Any]:
-        wanted = {*self.loss_weights, *["recall"] * (evaluating and self._config.use_indexer)}
-        readings, real = self.forward(model, batch, wanted), batch["segments"] > 0
-        totals = {}
-        if "lm" in wanted:
-            surprise = _cross_entropy(readings["logits"], batch["targets"])
-            totals["lm"] = jnp.where(batch["scored"], surprise, 0).sum()
-        if "indexer" in wanted:
-            totals["indexer"] = jnp.where(real, readings["indexer"].mean(0), 0).sum()
-        if "recall" in wanted:
-            totals["indexer/recall"] = jnp.where(real, readings["recall"].mean(0), 0).sum()
-        if "balance" in wanted:
-            totals["balance"] = readings["balance"].mean(0).sum()
+        names = {term: term for term in self.loss_weights}
+        names |= {"recall": "indexer/recall"} if evaluating and self.config.has_indexer else {}
+        readings = self.forward(model, batch, set(names))
+        totals = {name: readings[reading].mean(0).sum() for reading, name in names.items()}
         return totals, readings["load"].sum(1) if "load" in readings else None
+
+    def _read(self, model: Model, batch: Batch, wanted: frozenset[str]) -> Readings:
+        """On one device, which has shards of the model and the whole of its rows."""
+        context = Context(
+            real=batch["segments"] > 0,
+            span=span_of(batch["positions"], self.config.window),
+            rotation=Rotation.at(batch["positions"], self.config),
+            devices=self._devices,
+            dispatch=choose_dispatch(self.spec.mesh.use_ring_of_experts, self.layout.accelerator),
+            sparse=self._objective.indexer_sparse_training,
+            wanted=wanted,
+        )
+        decoder, own = self._assemble(model), self._devices.sequence.own(batch, 1)
+        hidden, readings = decoder(own["inputs"], context, self._placement, self._layers_trained)
+        for name in readings.keys() & {"indexer", "recall", "balance"}:
+            readings[name] = jnp.where(own["segments"] > 0, readings[name], 0)
+        if wanted & {"lm", "logits"}:
+            logits = readings["logits"] = decoder.logits(hidden, self._placement)[None]
+            readings["lm"] = jnp.where(own["scored"], _cross_entropy(logits, own["targets"]), 0)
+        return {name: readings[name] for name in readings.keys() & {*wanted, "load"}}
 
     def after_update(self, model: Model, statistics: Any) -> tuple[Model, Metrics]:
         if (load := statistics) is None:  # [routed layer, expert]
             return model, {}
         model, first = dict(model), 0
-        for stack, layers in enumerate(stacked_layers(self._config)):
+        for stack, (layers, _) in enumerate(self.config.stacks):
             if (bias := f"stacks.{stack}.mlp.gate.{router.BIAS}") not in model:
                 continue
             moves = self._layers_trained.get(f"stacks.{stack}.mlp.gate.weight")
@@ -141,9 +176,8 @@ def _reached_by_losses(config: MoeConfig) -> Callable[[str], bool]:
         if "lm" in losses or "balance" not in losses:
             return "lm" in losses
         # The balance loss alone reaches what comes before the last router.
-        if not name.startswith("model.layers."):
+        if (layer := layer_of(name)) is None:
             return "embed_tokens" in name
-        layer = int(name.split(".")[2])
         return layer < last_routed or (layer == last_routed and "experts." not in name)
 
     return reached

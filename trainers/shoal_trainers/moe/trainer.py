@@ -1,22 +1,26 @@
 """The `moe` trainer, as the platform sees it."""
 
+from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 
 import jax
 from flax import nnx
 
 from shoal.data import tokenizers
-from shoal.data.hub import local_path
-from shoal.data.sources import Vocabulary, token_source
+from shoal.data.sources import Vocabulary, has_text, token_source
 from shoal.errors import JobError
 from shoal.job.schema import Data
 from shoal.job.spec import Split, StageSpec
 from shoal.layout import Layout
+from shoal.mesh_check import Division
+from shoal.stored_model import StoredArray
 from shoal.trainer import Model, Source
 from shoal_trainers.moe import sharding
 from shoal_trainers.moe.config import ModelConfig, MoeConfig
 from shoal_trainers.moe.decoder import Decoder, dotted
-from shoal_trainers.moe.hub_weights import HubWeights
+from shoal_trainers.moe.hub.export import export
+from shoal_trainers.moe.pretrained import Pretrained, tokenizer_folder
 from shoal_trainers.moe.stage import MoeStage
 
 
@@ -32,39 +36,53 @@ class MoeTrainer:
         return _arrays(nnx.state(Decoder(self.config, nnx.Rngs(key))))
 
     def partition(self, path: str, shape: tuple[int, ...]) -> jax.sharding.PartitionSpec:
-        return sharding.partition(path, shape)
+        return sharding.partition(path, len(shape), self.config)
+
+    def divisions(self, data: Data) -> list[Division]:
+        return list(sharding.divisions(self.config, data))
 
     def stage(self, spec: StageSpec, layout: Layout) -> MoeStage:
-        experts, devices = self.config.n_routed_experts, layout.size(sharding.EXPERT)
-        if any(self.config.routed_layers) and experts % devices:
-            divisors = [n for n in range(1, experts + 1) if experts % n == 0]
+        if (stages := layout.size("pipeline")) > 1 and not any(self.config.routed_layers):
             raise JobError(
-                f"mesh.expert = {devices} does not divide model.n_routed_experts = {experts}; "
-                f"set mesh.expert to one of {', '.join(map(str, divisors))}"
+                f"mesh.pipeline = {stages} spreads the layers that have experts, and the model "
+                "has none; set it to 1"
             )
         config = MoeConfig.model_validate({"model": self.config, "objective": spec.objective})
         return MoeStage(spec, layout, config, self._abstract, self._assemble)
 
     def source(self, data: Data, split: Split) -> Source:
-        tokenizer = None
-        if pretrained := self.config.pretrained:
-            folder = local_path("model.pretrained", pretrained, tokenizers.FILES)
-            tokenizer = str(folder) if (folder / tokenizers.FILES[0]).exists() else None
-        vocabulary = Vocabulary(self.config.vocab_size, tokenizer, self.config.eos_token_id)
+        vocabulary = Vocabulary(self.config.vocab_size, self._tokenizer, self.config.eos_token_id)
         return token_source(data, split, vocabulary)
 
     def weights_fingerprint(self) -> str | None:
-        if self._weights is None:
-            return None
-        self._weights.check(self._abstract)
-        return self._weights.fingerprint()
+        return self._pretrained.fingerprint() if self._pretrained else None
+
+    def notices(self) -> list[str]:
+        return self._pretrained.check(self._abstract) if self._pretrained else []
 
     def load(self, abstract: Model) -> Model:
-        return self._weights.load(abstract) if self._weights else {}
+        return self._pretrained.load(abstract) if self._pretrained else {}
+
+    def companions(self, data: Data) -> dict[str, bytes]:
+        if name := data.tokenizer or self._tokenizer or ("bytes" if has_text(data) else None):
+            return tokenizers.files_of(name)
+        return tokenizers.files_in(self._beside_weights) if self._beside_weights else {}
+
+    def export(self, model: Mapping[str, StoredArray], folder: Path, dtype: str | None) -> None:
+        export(self.config, model, folder, dtype)
 
     @cached_property
-    def _weights(self) -> HubWeights | None:
-        return HubWeights(self.config.pretrained, self.config) if self.config.pretrained else None
+    def _pretrained(self) -> Pretrained | None:
+        return Pretrained(self.config.pretrained, self.config) if self.config.pretrained else None
+
+    @cached_property
+    def _beside_weights(self) -> Path | None:
+        return tokenizer_folder(self.config.pretrained) if self.config.pretrained else None
+
+    @property
+    def _tokenizer(self) -> str | None:
+        folder = self._beside_weights
+        return str(folder) if folder and (folder / tokenizers.FILES[0]).exists() else None
 
     def _assemble(self, model: Model) -> Decoder:
         state = nnx.map_state(lambda path, kind: kind.replace(model[dotted(*path)]), self._state)

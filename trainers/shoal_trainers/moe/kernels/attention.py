@@ -3,7 +3,7 @@
 Each function is written for one query and mapped over small chunks of them, which the backward
 pass recomputes. So no array of length by length ever exists.
 
-Dimensions: b row, t query, s key, h head, d head size, j indexer head.
+Dimensions: b row, t query, s key, g key head, h head, d head size, j indexer head.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import xlogy
 
+from shoal_trainers.moe.groups import Group
+
 _DENSE_CHUNK, _SPARSE_CHUNK = 64, 16
+_ALONE = Group()
 
 
 class Index(NamedTuple):
@@ -24,64 +27,72 @@ class Index(NamedTuple):
     keys: jax.Array  # [b, s, d]
 
 
-def dense_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, index: Index | None
-) -> tuple[jax.Array, jax.Array | None]:
-    """Attends to all visible keys. Returns [b, t, h, d], and with `index` each query's KL."""
+class Span(NamedTuple):
+    """The places in its row of the first and last keys that each query may see, [b, t]."""
 
-    def query(row: Any, t: jax.Array, q: jax.Array, asked: Any) -> Any:
-        k, v, segments, index_keys = row
-        visible = _visible(segments, t)
-        probabilities = _softmax(_dot("hd,hsd->hs", q, k), visible)
-        output = jnp.einsum("hs,hsd->hd", probabilities.astype(v.dtype), v)
-        return output, asked and _divergence(probabilities, _scores(asked, index_keys), visible)
+    first: jax.Array
+    last: jax.Array
+
+
+def dense_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, span: Span, index: Index | None, heads: Group = _ALONE
+) -> tuple[jax.Array, jax.Array | None]:
+    """Attends to all visible keys. Returns [b, t, h, d], and with `index` each query's KL.
+
+    Consecutive query heads may share a key head. `heads` has the devices with the other heads.
+    """
+
+    def query(row: Any, q: jax.Array, span: Span, asked: Any) -> Any:
+        k, v, index_keys = row
+        visible = _visible(span, k.shape[1])
+        p = _softmax(_dot("ghd,gsd->ghs", q.reshape(len(k), -1, q.shape[-1]), k), visible)
+        output = jnp.einsum("ghs,gsd->ghd", p.astype(v.dtype), v).reshape(len(q), -1)
+        return output, asked and _divergence(p, _scores(asked, index_keys), visible, heads)
 
     asked, index_keys = _sides(index)
-    row = (k.swapaxes(1, 2), v.swapaxes(1, 2), segments, index_keys)
-    return _map_queries(query, row, (q, asked), _DENSE_CHUNK)
+    row = (k.swapaxes(1, 2), v.swapaxes(1, 2), index_keys)
+    return _map_queries(query, row, (q, span, asked), _DENSE_CHUNK)
 
 
 def sparse_attention(
-    q: jax.Array, latents: jax.Array, chosen: jax.Array, index: Index | None
+    q: jax.Array, latents: jax.Array, chosen: jax.Array, index: Index | None, heads: Group = _ALONE
 ) -> tuple[jax.Array, jax.Array | None]:
     """Attends to the `chosen` latents, which serve all heads as keys and as values."""
 
-    def query(row: Any, t: jax.Array, q: jax.Array, chosen: jax.Array, asked: Any) -> Any:
+    def query(row: Any, q: jax.Array, chosen: jax.Array, asked: Any) -> Any:
         present = chosen >= 0
         latents, index_keys = jax.tree.map(lambda x: jnp.take(x, chosen, 0, mode="clip"), row)
-        probabilities = _softmax(_dot("hd,sd->hs", q, latents), present)
-        output = jnp.einsum("hs,sd->hd", probabilities.astype(q.dtype), latents)
-        return output, asked and _divergence(probabilities, _scores(asked, index_keys), present)
+        p = _softmax(_dot("hd,sd->hs", q, latents), present)
+        output = jnp.einsum("hs,sd->hd", p.astype(q.dtype), latents)
+        return output, asked and _divergence(p, _scores(asked, index_keys), present, heads)
 
     asked, index_keys = _sides(index)
     return _map_queries(query, (latents, index_keys), (q, chosen, asked), _SPARSE_CHUNK)
 
 
-def choose_keys(index: Index, segments: jax.Array, topk: int) -> jax.Array:
-    """The positions of each query's best visible keys, [b, t, topk]; -1 where there are too few."""
+def choose_keys(index: Index, span: Span, topk: int) -> jax.Array:
+    """The places of each query's best visible keys, [b, t, topk]; -1 where there are too few."""
 
-    def query(row: Any, t: jax.Array, asked: Any) -> jax.Array:
-        segments, index_keys = row
+    def query(index_keys: jax.Array, span: Span, asked: Any) -> jax.Array:
         scores = _scores(asked, index_keys)
         # top_k ranks 0.0 above -0.0, but they are a tie, which goes to the lower position.
         scores = jnp.where(scores == 0, 0.0, scores)
-        scores = jnp.where(_visible(segments, t), scores, -jnp.inf)
-        best, positions = jax.lax.top_k(scores, min(topk, len(segments)))
-        return jnp.where(best == -jnp.inf, -1, positions)
+        scores = jnp.where(_visible(span, len(scores)), scores, -jnp.inf)
+        best, places = jax.lax.top_k(scores, min(topk, len(scores)))
+        return jnp.where(best == -jnp.inf, -1, places)
 
     asked, index_keys = _sides(jax.lax.stop_gradient(index))
-    return _map_queries(query, (segments, index_keys), (asked,), _DENSE_CHUNK)
+    return _map_queries(query, index_keys, (span, asked), _DENSE_CHUNK)
 
 
-def recall(q: jax.Array, k: jax.Array, segments: jax.Array, chosen: jax.Array) -> jax.Array:
+def recall(q: jax.Array, k: jax.Array, span: Span, chosen: jax.Array) -> jax.Array:
     """The share of each query's dense attention that falls on its chosen keys, [b, t]."""
 
-    def query(row: Any, t: jax.Array, q: jax.Array, chosen: jax.Array) -> jax.Array:
-        k, segments = row
-        mass = _softmax(_dot("hd,hsd->hs", q, k), _visible(segments, t)).mean(0)
+    def query(k: jax.Array, q: jax.Array, span: Span, chosen: jax.Array) -> jax.Array:
+        mass = _softmax(_dot("hd,hsd->hs", q, k), _visible(span, k.shape[1])).mean(0)
         return jnp.sum(mass[chosen], where=chosen >= 0)
 
-    return _map_queries(query, (k.swapaxes(1, 2), segments), (q, chosen), _DENSE_CHUNK)
+    return _map_queries(query, k.swapaxes(1, 2), (q, span, chosen), _DENSE_CHUNK)
 
 
 def _map_queries(query: Callable[..., Any], per_row: Any, per_query: Any, chunk: int) -> Any:
@@ -98,8 +109,7 @@ def _map_queries(query: Callable[..., Any], per_row: Any, per_query: Any, chunk:
             return query(jax.tree.map(lambda w, x: w.astype(x.dtype), wide, row), *arguments)
 
         wide = jax.tree.map(widened, row)
-        arguments = (jnp.arange(length), *queries)
-        return jax.lax.map(lambda a: one_query(wide, a), arguments, batch_size=min(chunk, length))
+        return jax.lax.map(lambda a: one_query(wide, a), queries, batch_size=min(chunk, length))
 
     return jax.lax.map(one_row, (per_row, per_query))
 
@@ -108,8 +118,8 @@ def _sides(index: Index | None) -> tuple[Any, Any]:
     return (None, None) if index is None else ((index.queries, index.weights), index.keys)
 
 
-def _visible(segments: jax.Array, t: jax.Array) -> jax.Array:
-    return (jnp.arange(len(segments)) <= t) & (segments == segments[t])
+def _visible(span: Span, length: int) -> jax.Array:
+    return (span.first <= jnp.arange(length)) & (jnp.arange(length) <= span.last)
 
 
 def _scores(asked: tuple[jax.Array, jax.Array], keys: jax.Array) -> jax.Array:
@@ -117,9 +127,9 @@ def _scores(asked: tuple[jax.Array, jax.Array], keys: jax.Array) -> jax.Array:
     return jnp.sum(weights[:, None] * jax.nn.relu(_dot("jd,sd->js", queries, keys)), 0)
 
 
-def _divergence(probabilities: jax.Array, scores: jax.Array, allowed: jax.Array) -> jax.Array:
+def _divergence(p: jax.Array, scores: jax.Array, allowed: jax.Array, heads: Group) -> jax.Array:
     """KL(attention || indexer). Only the indexer's side has a gradient."""
-    target = jax.lax.stop_gradient(probabilities).mean(0)
+    target = heads.mean(jax.lax.stop_gradient(p).reshape(-1, len(scores)).mean(0))
     predicted = jax.nn.log_softmax(jnp.where(allowed, scores, -jnp.inf))
     return jnp.sum(xlogy(target, target) - target * jnp.where(allowed, predicted, 0))
 

@@ -1,0 +1,64 @@
+"""`shoal export`: a run's weights, in the format that its trainer publishes."""
+
+import shutil
+import warnings
+from pathlib import Path
+
+from shoal.errors import JobError, RunFailed
+from shoal.job.section import explained
+from shoal.rundir import commits, records
+from shoal.stored_model import StoredModel, find_stored
+from shoal.trainer import Exports, find_trainer
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def export(place: Path, out: Path, dtype: str | None) -> StoredModel:
+    """Leaves `out` as it was unless the export is complete."""
+    if dtype not in (None, *DTYPES):
+        raise JobError(f"dtype = {dtype!r}: should be one of {', '.join(DTYPES)}")
+    if out.exists() and (not out.is_dir() or records.entries(out)):
+        raise JobError(f"{out} is already there, and is no empty folder; choose a new one")
+    if not (stored := find_stored("run_dir", place, commits.find_damage)):
+        raise JobError(f"{place} holds no Shoal run; give the job's run_dir")
+    for notice in stored.skipped:
+        warnings.warn(notice, stacklevel=3)
+    trainer, existed = _trainer(stored), out.exists()
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise JobError(
+            f"{out}: cannot make this folder ({error.strerror}); choose another"
+        ) from None
+    try:
+        for file in records.entries(stored.directory.companions):
+            shutil.copyfile(file, out / file.name)
+        trainer.export(stored.arrays(), out, dtype)
+    except BaseException as error:
+        shutil.rmtree(out, ignore_errors=True)
+        out.mkdir(exist_ok=True) if existed else None
+        kept = commits.committed_steps(stored.directory.checkpoints)
+        if isinstance(error, Exception) and stored.step not in kept:
+            raise RunFailed(
+                f"the run removed its checkpoint {stored.step} during the export; stop the run "
+                "first, or name a checkpoints/<step> that checkpoint.keep_every keeps"
+            ) from None
+        raise
+    return stored
+
+
+def _trainer(stored: StoredModel) -> Exports:
+    launch = stored.launch
+    kind = find_trainer(launch.job["trainer"])
+    # The run knows all its settings, so the checkpoint that it began from may be gone.
+    model = {key: value for key, value in launch.model.items() if key != "pretrained"}
+    with explained():
+        config = kind.Config.model_validate(
+            {"model": model, "objective": launch.stages[0]["objective"]}
+        )
+    if not isinstance(trainer := kind(config.model), Exports):  # type: ignore[attr-defined]
+        raise JobError(
+            f"trainer = {launch.job['trainer']!r} has no export method; "
+            f"its weights are Orbax's, in {stored.folder / 'model'}"
+        )
+    return trainer

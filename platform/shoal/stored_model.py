@@ -1,0 +1,101 @@
+"""The model in a run's checkpoint, read slice by slice with no device and no mesh."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shoal.errors import JobError, RunFailed
+from shoal.rundir import commits, lease
+from shoal.rundir.directory import RunDirectory
+from shoal.tracking.events import Launched
+from shoal.tracking.history import History
+from shoal.tracking.journal import read_journal
+
+_CACHE_BYTES = 32 << 20  # a small array is one chunk, which each of its layers would read again
+
+
+class StoredArray:
+    def __init__(self, store: Any) -> None:
+        self._store = store
+        self.shape: tuple[int, ...] = tuple(store.shape)
+
+    def read(self, index: Any = ...) -> np.ndarray:
+        return self._store[index].read().result()
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    about: str  # how the user named it
+    directory: RunDirectory
+    launch: Launched
+    step: int
+    is_newest: bool  # or was this step named?
+    skipped: list[str]  # a notice for each newer checkpoint that is damaged
+
+    @property
+    def folder(self) -> Path:
+        return self.directory.checkpoints / str(self.step)
+
+    def arrays(self) -> dict[str, StoredArray]:
+        """Orbax restores whole arrays only, so this opens its TensorStore directly."""
+        import tensorstore
+
+        metadata = json.loads((self.folder / "model/_METADATA").read_bytes())
+        context = tensorstore.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
+        base = {"driver": "file", "path": f"{os.path.realpath(self.folder)}/model/"}
+        arrays = {}
+        for entry in metadata["tree_metadata"].values():
+            path = ".".join(part["key"] for part in entry["key_metadata"])
+            spec = {
+                "driver": "zarr3" if metadata["use_zarr3"] else "zarr",
+                "kvstore": {"driver": "ocdbt", "base": base, "path": path},
+                "recheck_cached_data": False,
+                "fill_missing_data_reads": False,
+            }
+            arrays[path] = StoredArray(tensorstore.open(spec, read=True, context=context).result())
+        return arrays
+
+    def verify(self, share: int, shares: int) -> None:
+        if damage := commits.find_damage(self.folder, share, shares):
+            raise RunFailed(
+                f"{self.about}: its checkpoint {self.step} is damaged ({damage}); "
+                f"name another folder in {self.directory.checkpoints}"
+            )
+
+    def check_is_settled(self) -> None:
+        """A live run's newest checkpoint would not be the same one for every host."""
+        leases = self.directory.lease
+        if self.is_newest and lease.is_held(leases, lease.latest_number(leases)):
+            raise JobError(
+                f"{self.about} is still running; wait for it, or name a step that it keeps, "
+                f"as in {self.folder}"
+            )
+
+
+def find_stored(
+    key: str, place: Path, find_damage: Callable[[Path], str | None] = commits.screen
+) -> StoredModel | None:
+    """From a run's newest sound checkpoint, or one of its `checkpoints/<step>`; else None."""
+    about, directory, named = f"{key} = {str(place)!r}", RunDirectory(place), None
+    if place.parent.name == "checkpoints" and not directory.exists():
+        directory, named = RunDirectory(place.parents[1]), place.name
+    if not directory.exists():
+        return None
+    directory.check_format()
+    history = History(read_journal(directory.journal))
+    kept = sorted({*commits.committed_steps(directory.checkpoints), *history.checkpoints})
+    if not (history.launch and kept):
+        raise JobError(f"{about}: that run has no checkpoint yet; wait for one")
+    if not (steps := [step for step in kept if named in (None, str(step))]):
+        raise JobError(f"{about}: that run has kept only the steps {', '.join(map(str, kept))}")
+    skipped: list[str] = []
+    for step in reversed(steps):
+        if not (damage := find_damage(directory.checkpoints / str(step))):
+            return StoredModel(about, directory, history.launch, step, named is None, skipped)
+        skipped.append(f"skipping the damaged checkpoint {step} of {directory.root}: {damage}")
+    raise RunFailed("\n".join([f"{about}: no sound checkpoint is left:", *skipped]))

@@ -1,0 +1,84 @@
+"""Checkpoints in Hugging Face format, and runs to export them from."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import safetensors.numpy
+
+import shoal
+from shoal import resume
+from shoal.preflight import check_job
+from shoal.rundir import commits
+from shoal.rundir.directory import RunDirectory
+from shoal.tracking.history import History
+from shoal.tracking.journal import JournalWriter
+from support.in_process import call
+from support.jobs import CONFORMANCE
+
+CASES = sorted(folder.name for folder in CONFORMANCE.iterdir())
+
+
+def case_job(tmp_path, case="deepseek-v32", **overrides):
+    overrides = {key.replace("__", "."): value for key, value in overrides.items()}
+    return shoal.load_job(
+        CONFORMANCE / case / "job.yaml", {"run_dir": tmp_path / "run"} | overrides
+    )
+
+
+def tensors_in(folder):
+    files = sorted(Path(folder).glob("*.safetensors"))
+    return {n: t for file in files for n, t in safetensors.numpy.load_file(file).items()}
+
+
+def store(folder, tensors, shards=1):
+    for old in folder.glob("model*.safetensors*"):
+        old.unlink()
+    if shards == 1:
+        safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+        return
+    places = {name: f"part-{number % shards}.safetensors" for number, name in enumerate(tensors)}
+    for file in set(places.values()):
+        part = {name: tensors[name] for name in tensors if places[name] == file}
+        safetensors.numpy.save_file(part, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+
+
+def edit_config(folder, drop=(), **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: config[k] for k in config if k not in drop}))
+
+
+def assert_bit_identical(got, wanted):
+    assert got.keys() == wanted.keys()
+    for name, array in wanted.items():
+        found = np.asarray(got[name])
+        assert (found.dtype, found.shape) == (array.dtype, array.shape), name
+        assert found.tobytes() == array.tobytes(), name
+
+
+def logits_of(programs, model):
+    """For the first two examples."""
+    batch = programs.stage.examples("train", np.arange(2))
+    forward = programs.stage.forward
+    return call(programs, lambda m, b: forward(m, b, {"logits"})["logits"], model, batch)[0, :2]
+
+
+def run_holding(job, *models):
+    """A run directory whose checkpoints 1, 2, ... hold the models, made without training."""
+    directory, checked = RunDirectory(job.run_dir), check_job(job)
+    start = resume.starting_point(checked, History(), directory)
+    directory.create()
+    checked.keep_companions()
+    journal = JournalWriter(directory.journal, lambda: None)
+    journal.add(start.launched(1, "sqlite:///unused"))
+    journal.flush()
+    for step, model in enumerate(models, 1):
+        folder = directory.checkpoints / str(step)
+        items = ocp.args.Composite(model=ocp.args.StandardSave(jax.device_get(model)))
+        ocp.Checkpointer(ocp.CompositeCheckpointHandler()).save(folder, args=items)
+        commits.record_checksums(folder, 0)
+        commits.commit(directory.checkpoints, step, 1)
+    return shoal.Run(job.run_dir)

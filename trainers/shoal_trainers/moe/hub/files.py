@@ -1,0 +1,100 @@
+"""Safetensors files, a slice or a tensor at a time.
+
+The library checks them, but gives NumPy no FP8, and writes only what is all in memory.
+"""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from safetensors import safe_open
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+DTYPES = {
+    "F32": np.dtype(np.float32),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype(np.float16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
+
+
+class Tensor(NamedTuple):
+    file: Path
+    offset: int
+    kind: str  # safetensors' name of the type
+    shape: tuple[int, ...]
+
+    def read(self, index: Any = ...) -> np.ndarray:
+        """Touches only the pages that hold the slice."""
+        flat = np.memmap(self.file, DTYPES[self.kind], "r", self.offset, (math.prod(self.shape),))
+        return np.array(flat.reshape(self.shape)[index])
+
+
+def tensors_in(file: Path) -> dict[str, Tensor]:
+    with safe_open(file, framework="numpy"), file.open("rb") as content:
+        header = json.loads(content.read(int.from_bytes(content.read(8), "little")))
+        start = content.tell()
+    return {
+        name: Tensor(file, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        for name, entry in header.items()
+        if name != "__metadata__"
+    }
+
+
+class Pending(NamedTuple):
+    """A tensor that is read only when its turn to be written comes."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[], np.ndarray]
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def write_shards(folder: Path, tensors: Sequence[Pending], shard_bytes: int) -> None:
+    shards: list[list[Pending]] = []
+    room = 0
+    for tensor in tensors:
+        if not shards or tensor.bytes > room:
+            shards.append([])
+            room = shard_bytes
+        shards[-1].append(tensor)
+        room -= tensor.bytes
+    if len(shards) == 1:
+        _write(folder / SINGLE, shards[0])
+        return
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        _write(folder / (file := f"model-{number:05}-of-{len(shards):05}.safetensors"), shard)
+        places |= {tensor.name: file for tensor in shard}
+    index = {"metadata": {"total_size": sum(t.bytes for t in tensors)}, "weight_map": places}
+    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _write(file: Path, tensors: list[Pending]) -> None:
+    tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)  # so that all are aligned
+    kinds = {dtype: kind for kind, dtype in DTYPES.items()}
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for tensor in tensors:
+        offsets = [end, end := end + tensor.bytes]
+        entries[tensor.name] = {
+            "dtype": kinds[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": offsets,
+        }
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    with file.open("wb") as out:
+        out.write(len(header).to_bytes(8, "little") + header)
+        for tensor in tensors:
+            out.write(np.ascontiguousarray(tensor.read(), tensor.dtype).ravel().view(np.uint8).data)

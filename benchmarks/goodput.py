@@ -119,9 +119,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=("faults", "overhead"))
     parser.add_argument("--batch-size", type=int, default=168, help="sets the step time")
-    parser.add_argument("--steps", type=int, help="default: 281 for faults, 151 for overhead")
+    parser.add_argument("--steps", type=int, help="default: 341 for faults, 151 for overhead")
     arguments = parser.parse_args()
-    measure, steps = (faults, 281) if arguments.measure == "faults" else (overhead, 151)
+    measure, steps = (faults, 341) if arguments.measure == "faults" else (overhead, 151)
     steps = arguments.steps or steps
     with tempfile.TemporaryDirectory() as folder:
 

@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import jax
@@ -66,7 +67,9 @@ def make_mesh(layout: Layout, devices: Sequence[jax.Device]) -> jax.sharding.Mes
     devices = sorted(devices, key=lambda d: (_slice_of(d), d.process_index, d.id))
     slices = np.array(devices).reshape(layout.slices, -1)
     within = [layout.sizes[axis] for axis in layout.slice_axes]
-    grid = np.stack([mesh_utils.create_device_mesh(within, list(one)) for one in slices])
+    # A mesh may have more axes than a TPU slice's three.
+    arrange = partial(mesh_utils.create_device_mesh, within, allow_split_physical_axes=True)
+    grid = np.stack([arrange(list(one)) for one in slices])
     explicit = (jax.sharding.AxisType.Explicit,) * len(layout.sizes)
     return jax.sharding.Mesh(grid.reshape(*layout.sizes.values()), tuple(layout.sizes), explicit)
 

@@ -5,9 +5,10 @@ import warnings
 from pathlib import Path
 
 from shoal.errors import JobError, RunFailed
+from shoal.job.schema import Data
 from shoal.job.section import explained
 from shoal.rundir import commits, records
-from shoal.stored_model import StoredModel, find_stored
+from shoal.stored_model import StoredModel, StoredRun
 from shoal.trainer import Exports, find_trainer
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -19,11 +20,11 @@ def export(place: Path, out: Path, dtype: str | None) -> StoredModel:
         raise JobError(f"dtype = {dtype!r}: should be one of {', '.join(DTYPES)}")
     if out.exists() and (not out.is_dir() or records.entries(out)):
         raise JobError(f"{out} is already there, and is no empty folder; choose a new one")
-    if not (stored := find_stored("run_dir", place, commits.find_damage)):
+    if not (run := StoredRun.at("run_dir", place)):
         raise JobError(f"{place} holds no Shoal run; give the job's run_dir")
+    trainer, stored, existed = _trainer(run), run.model(commits.find_damage), out.exists()
     for notice in stored.skipped:
         warnings.warn(notice, stacklevel=3)
-    trainer, existed = _trainer(stored), out.exists()
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -31,13 +32,14 @@ def export(place: Path, out: Path, dtype: str | None) -> StoredModel:
             f"{out}: cannot make this folder ({error.strerror}); choose another"
         ) from None
     try:
-        for file in records.entries(stored.directory.companions):
+        for file in records.entries(run.directory.companions):
             shutil.copyfile(file, out / file.name)
-        trainer.export(stored.arrays(), out, dtype)
+        trainer.export(stored.arrays(), Data(**run.launch.stages[-1]["data"]), out, dtype)
     except BaseException as error:
-        shutil.rmtree(out, ignore_errors=True)
-        out.mkdir(exist_ok=True) if existed else None
-        kept = commits.committed_steps(stored.directory.checkpoints)
+        shutil.rmtree(out.resolve(), ignore_errors=True)
+        if existed:
+            out.resolve().mkdir(exist_ok=True)
+        kept = commits.committed_steps(run.directory.checkpoints)
         if isinstance(error, Exception) and stored.step not in kept:
             raise RunFailed(
                 f"the run removed its checkpoint {stored.step} during the export; stop the run "
@@ -47,8 +49,8 @@ def export(place: Path, out: Path, dtype: str | None) -> StoredModel:
     return stored
 
 
-def _trainer(stored: StoredModel) -> Exports:
-    launch = stored.launch
+def _trainer(run: StoredRun) -> Exports:
+    launch = run.launch
     kind = find_trainer(launch.job["trainer"])
     # The run knows all its settings, so the checkpoint that it began from may be gone.
     model = {key: value for key, value in launch.model.items() if key != "pretrained"}
@@ -59,6 +61,6 @@ def _trainer(stored: StoredModel) -> Exports:
     if not isinstance(trainer := kind(config.model), Exports):  # type: ignore[attr-defined]
         raise JobError(
             f"trainer = {launch.job['trainer']!r} has no export method; "
-            f"its weights are Orbax's, in {stored.folder / 'model'}"
+            f"its weights are Orbax's, in {run.directory.checkpoints}"
         )
     return trainer

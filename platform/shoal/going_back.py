@@ -1,6 +1,7 @@
 """`start_from`: a new run that begins at a kept step of another."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,8 +41,14 @@ def find_origin(job: Job) -> Origin:
 
 
 def check_is_another_run(job: Job) -> None:
-    if job.start_from and os.path.realpath(job.start_from.run) == os.path.realpath(job.run_dir):
-        raise JobError(
-            f"start_from.run = {job.start_from.run!r} is this job's own run_dir; "
-            "give the new run another run_dir, so that the old one stays as it is"
-        )
+    origins = {
+        "start_from.run": job.start_from and job.start_from.run,
+        "model.pretrained": job.model.get("pretrained"),
+    }
+    for key, origin in origins.items():
+        run = isinstance(origin, str) and re.sub(r"/checkpoints/\d+$", "", origin)
+        if run and os.path.realpath(run) == os.path.realpath(job.run_dir):
+            raise JobError(
+                f"{key} = {origin!r} is this job's own run_dir; "
+                "give the new run another run_dir, so that the old one stays as it is"
+            )

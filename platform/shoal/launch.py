@@ -53,7 +53,8 @@ class Launch:
     def _launch(self) -> History:
         directory = self._directory
         self._check_storage()
-        checked = check_job(self._job)
+        anew = self._fresh or not commits.committed_steps(directory.checkpoints)
+        checked = check_job(self._job, anew=anew)
         if self._fresh and self._job.start_from:
             resume.going_back(checked)  # a refusal must come before the old run is moved
         number, history = self._await_turn()

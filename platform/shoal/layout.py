@@ -1,22 +1,22 @@
 """How a number of slices becomes a mesh, and how a batch and a parameter spread over it."""
 
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from shoal.job.cluster import Cluster
 from shoal.job.schema import AXES, Stage
 
 Axes = tuple[str, ...]
-_SHARING_ROWS = ("context", "tensor_transpose", "tensor")  # the other axes split the batch
+_SPLITTING_BATCH = ("data", "pipeline", "fsdp", "expert")  # along the others, devices share rows
+_FACTORED = ("fsdp", "expert", "context")
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The mesh's axes are factors of the job's: `fsdp: 6` is two axes, of 3 and of 2 devices.
+    """The mesh's axes are factors of the job's: `fsdp: 12` is axes of 2, 2 and 3 devices.
 
-    A dimension that only one factor divides is still sharded over that one.
+    A dimension that only some factors divide is still sharded over those.
     """
 
     sizes: dict[str, int]  # of the mesh's axes, outermost first
@@ -32,13 +32,13 @@ class Layout:
         mesh, outer = stage.mesh, _factored("slice", slices)
         sizes, factors = dict(outer), {}
         for axis, size in mesh.sizes(cluster.hosts_per_slice * cluster.devices_per_host).items():
-            parts = _factored(axis, size) if axis == "fsdp" else {axis: size}
+            parts = _factored(axis, size) if axis in _FACTORED else {axis: size}
             sizes, factors[axis] = sizes | parts, tuple(parts)
         # Within a slice, so that the experts divide however many slices there are.
         factors["experts"] = tuple(f for a in AXES if a in mesh.expert_axes for f in factors[a])
         factors[mesh.across_slices] = (*outer, *factors[mesh.across_slices])
 
-        shares = math.prod(size for axis, size in sizes.items() if axis not in _SHARING_ROWS)
+        shares = math.prod(sizes[f] for axis in _SPLITTING_BATCH for f in factors[axis])
         per_device = math.ceil(stage.data.batch_size / shares)
         microbatches = math.ceil(per_device / (stage.data.microbatch_size or per_device))
         rows = shares * microbatches * math.ceil(per_device / microbatches)
@@ -50,7 +50,7 @@ class Layout:
 
     @property
     def batch_axes(self) -> Axes:
-        return tuple(axis for axis in self.sizes if axis not in _SHARING_ROWS)
+        return tuple(f for f in self.sizes if any(f in self.factors[a] for a in _SPLITTING_BATCH))
 
     @property
     def slice_axes(self) -> Axes:
@@ -61,20 +61,14 @@ class Layout:
         """The number of devices along one of the job's axes, over all slices."""
         return self._product(self.factors[axis])
 
+    def size_in_slice(self, axis: str) -> int:
+        return self._product(tuple(f for f in self.factors[axis] if f in self.slice_axes))
+
     def fit(self, wanted: Sequence[str | Axes | None], shape: Sequence[int]) -> list[Axes | None]:
-        """For each dimension, the most devices among its wanted, unused axes that divide it."""
-        fitted: list[Axes | None] = []
-        free = {axis for axis, size in self.sizes.items() if size > 1}
-        for axes, length in zip(wanted, shape, strict=False):
-            names = (axes,) if isinstance(axes, str) else axes or ()
-            factors = [f for name in names for f in self.factors[name] if f in free]
-            subsets = (
-                s for n in range(len(factors) + 1) for s in itertools.combinations(factors, n)
-            )
-            best = max((s for s in subsets if length % self._product(s) == 0), key=self._product)
-            fitted.append(best or None)
-            free -= set(best)
-        return fitted
+        """For each dimension, those of its wanted axes' factors that divide it and are unused."""
+        named = ((axes,) if isinstance(axes, str) else axes or () for axes in wanted)
+        factors = [[factor for name in names for factor in self.factors[name]] for names in named]
+        return dividing(factors, shape, self.sizes)
 
     def __str__(self) -> str:
         shown = [a for a in AXES if a in ("data", "fsdp", "expert") or self.size(a) > 1]
@@ -85,8 +79,27 @@ class Layout:
         return math.prod(self.sizes[axis] for axis in axes)
 
 
+def dividing(
+    wanted: Sequence[Sequence[str]], shape: Sequence[int], sizes: Mapping[str, int]
+) -> list[Axes | None]:
+    """Gives each of the mesh's axes to the first dimension that wants it and that it divides."""
+    fitted: list[Axes | None] = []
+    free = {axis for axis, size in sizes.items() if size > 1}
+    for axes, length in zip(wanted, shape, strict=False):
+        taken = []
+        for axis in axes:
+            if axis in free and length % sizes[axis] == 0:
+                taken.append(axis)
+                free.remove(axis)
+                length //= sizes[axis]
+        fitted.append(tuple(taken) or None)
+    return fitted
+
+
 def _factored(name: str, size: int) -> dict[str, int]:
-    power_of_two = size & -size
-    if power_of_two in (1, size):
-        return {name: size}
-    return {f"{name}_odd": size // power_of_two, name: power_of_two}
+    primes = []
+    for prime in range(2, size + 1):
+        while size % prime == 0:
+            primes.append(prime)
+            size //= prime
+    return {f"{name}_{n}" if n else name: prime for n, prime in enumerate(primes or [1])}

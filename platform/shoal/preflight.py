@@ -16,8 +16,8 @@ from shoal.mesh_check import check_mesh
 from shoal.rundir import records
 from shoal.rundir.directory import RunDirectory
 from shoal.trainer import (
+    ChecksWeights,
     Exports,
-    GivesNotices,
     LimitsMesh,
     LoadsWeights,
     ReadsData,
@@ -58,7 +58,8 @@ class CheckedJob:
                 records.write(folder / "ready.json", True)
 
 
-def check_job(job: Job, with_weights: bool = True) -> CheckedJob:
+def check_job(job: Job, with_weights: bool = True, anew: bool = True) -> CheckedJob:
+    """`anew` is false for a run that has a checkpoint to resume from."""
     # What needs no trainer goes first: importing one takes seconds.
     for index, stage in enumerate(job.stages):
         _check_schedule(index, stage)
@@ -81,7 +82,7 @@ def check_job(job: Job, with_weights: bool = True) -> CheckedJob:
         weights, notices, companions = None, [], {}
         if with_weights:  # last: it may be a long download
             weights = trainer.weights_fingerprint() if isinstance(trainer, LoadsWeights) else None
-            notices = trainer.notices() if isinstance(trainer, GivesNotices) else []
+            notices = trainer.check_weights() if anew and isinstance(trainer, ChecksWeights) else []
             companions = trainer.companions(specs[-1].data) if isinstance(trainer, Exports) else {}
     model = _dumped(configs[0])["model"]
     found = sources.by_fingerprint()

@@ -50,7 +50,7 @@ def starting_point(checked: CheckedJob, history: History, directory: RunDirector
     # Before the first checkpoint nothing is at stake: another job is simply another run.
     if before and (checkpoints or _is_same_job(checked, before)):
         run_id = before.run_id
-    notices += [] if checkpoints else checked.notices
+    notices += checked.notices
     notices += advise(checked.specs, max(checkpoints, default=0))
     return StartingPoint(checked, run_id, checkpoints, notices)
 

@@ -29,17 +29,56 @@ class StoredArray:
 
 
 @dataclass(frozen=True)
-class StoredModel:
+class StoredRun:
     about: str  # how the user named it
     directory: RunDirectory
+    history: History
     launch: Launched
-    step: int
-    is_newest: bool  # or was this step named?
-    skipped: list[str]  # a notice for each newer checkpoint that is damaged
+    named_step: str | None
 
-    @property
-    def folder(self) -> Path:
-        return self.directory.checkpoints / str(self.step)
+    @classmethod
+    def at(cls, key: str, place: Path) -> "StoredRun | None":
+        """If `place` is a run directory, or one's `checkpoints/<step>`."""
+        about, directory, step = f"{key} = {str(place)!r}", RunDirectory(place), None
+        if place.parent.name == "checkpoints" and not directory.exists():
+            directory, step = RunDirectory(place.parents[1]), place.name
+        if not directory.exists():
+            return None
+        directory.check_format()
+        if not (history := History(read_journal(directory.journal))).launch:
+            raise JobError(f"{about}: that run has no checkpoint yet; wait for one")
+        return cls(about, directory, history, history.launch, step)
+
+    def model(self, find_damage: Callable[[Path], str | None] = commits.screen) -> "StoredModel":
+        """Of the named step, else of the newest sound one."""
+        about, checkpoints = self.about, self.directory.checkpoints
+        if not (kept := sorted({*commits.committed_steps(checkpoints), *self.history.checkpoints})):
+            raise JobError(f"{about}: that run has no checkpoint yet; wait for one")
+        if not (steps := [step for step in kept if self.named_step in (None, str(step))]):
+            raise JobError(f"{about}: that run has kept only the steps {', '.join(map(str, kept))}")
+        skipped: list[str] = []
+        for step in reversed(steps):
+            if not (damage := find_damage(folder := checkpoints / str(step))):
+                return StoredModel(about, folder, step, skipped)
+            skipped.append(f"skipping the damaged checkpoint {step} in {checkpoints}: {damage}")
+        raise RunFailed("\n".join([f"{about}: no sound checkpoint is left:", *skipped]))
+
+    def check_is_settled(self) -> None:
+        """A live run's newest checkpoint would not be the same one for every host."""
+        leases = self.directory.lease
+        if not self.named_step and lease.is_held(leases, lease.latest_number(leases)):
+            raise JobError(
+                f"{self.about} is still running; wait for it, or name a checkpoints/<step> of it "
+                "that stays, such as a stage's last"
+            )
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    about: str
+    folder: Path
+    step: int
+    skipped: list[str]  # a notice for each newer checkpoint that is damaged
 
     def arrays(self) -> dict[str, StoredArray]:
         """Orbax restores whole arrays only, so this opens its TensorStore directly."""
@@ -64,38 +103,5 @@ class StoredModel:
         if damage := commits.find_damage(self.folder, share, shares):
             raise RunFailed(
                 f"{self.about}: its checkpoint {self.step} is damaged ({damage}); "
-                f"name another folder in {self.directory.checkpoints}"
+                f"name another folder in {self.folder.parent}"
             )
-
-    def check_is_settled(self) -> None:
-        """A live run's newest checkpoint would not be the same one for every host."""
-        leases = self.directory.lease
-        if self.is_newest and lease.is_held(leases, lease.latest_number(leases)):
-            raise JobError(
-                f"{self.about} is still running; wait for it, or name a step that it keeps, "
-                f"as in {self.folder}"
-            )
-
-
-def find_stored(
-    key: str, place: Path, find_damage: Callable[[Path], str | None] = commits.screen
-) -> StoredModel | None:
-    """From a run's newest sound checkpoint, or one of its `checkpoints/<step>`; else None."""
-    about, directory, named = f"{key} = {str(place)!r}", RunDirectory(place), None
-    if place.parent.name == "checkpoints" and not directory.exists():
-        directory, named = RunDirectory(place.parents[1]), place.name
-    if not directory.exists():
-        return None
-    directory.check_format()
-    history = History(read_journal(directory.journal))
-    kept = sorted({*commits.committed_steps(directory.checkpoints), *history.checkpoints})
-    if not (history.launch and kept):
-        raise JobError(f"{about}: that run has no checkpoint yet; wait for one")
-    if not (steps := [step for step in kept if named in (None, str(step))]):
-        raise JobError(f"{about}: that run has kept only the steps {', '.join(map(str, kept))}")
-    skipped: list[str] = []
-    for step in reversed(steps):
-        if not (damage := find_damage(directory.checkpoints / str(step))):
-            return StoredModel(about, directory, history.launch, step, named is None, skipped)
-        skipped.append(f"skipping the damaged checkpoint {step} of {directory.root}: {damage}")
-    raise RunFailed("\n".join([f"{about}: no sound checkpoint is left:", *skipped]))

@@ -95,17 +95,18 @@ class LoadsWeights(Protocol):
     """Optional: a trainer that can start from stored weights."""
 
     def weights_fingerprint(self) -> str | None:
-        """Checks the stored weights, if the job names any."""
+        """Equal for the same stored weights, if the job names any."""
 
     def load(self, abstract: Model) -> Model:
         """The stored arrays, sharded as in `abstract`. `init` supplies those left out."""
 
 
 @runtime_checkable
-class GivesNotices(Protocol):
-    """Optional: what the user should know about the stored weights, such as parts left out."""
+class ChecksWeights(Protocol):
+    """Optional: asked only before a run's first checkpoint, while it needs the stored weights."""
 
-    def notices(self) -> list[str]: ...
+    def check_weights(self) -> list[str]:
+        """Raises `JobError` if they do not fit. Returns notices, as of parts that are left out."""
 
 
 @runtime_checkable
@@ -122,7 +123,9 @@ class Exports(Protocol):
     def companions(self, data: Data) -> dict[str, bytes]:
         """Files such as the tokenizer's, by name. The run keeps them for its exports."""
 
-    def export(self, model: Mapping[str, StoredArray], folder: Path, dtype: str | None) -> None: ...
+    def export(
+        self, model: Mapping[str, StoredArray], data: Data, folder: Path, dtype: str | None
+    ) -> None: ...
 
 
 def find_trainer(name: str) -> type[Trainer]:

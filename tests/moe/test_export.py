@@ -117,7 +117,17 @@ def test_bad_input_changes_nothing(tmp_path, run):
     toy = toy_job(tmp_path / "toy")
     interleaved = {"use_indexer": False, "mlp_layer_types": ["sparse", "dense"]}
     odd = moe_job(tmp_path / "odd", model=interleaved)
+    huge = {
+        path: 1e6 * array for path, array in random_model(programs_of(moe_job(tmp_path))[0]).items()
+    }
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "link").symlink_to("empty")
     refusals = {
+        "beyond its range": (
+            run_holding(moe_job(tmp_path / "huge"), huge),
+            tmp_path / "link",
+            "float16",
+        ),
         "already there": (run, tmp_path),
         "is no empty folder": (run, tmp_path / "text.txt"),
         "cannot make this folder": (run, tmp_path / "text.txt/out"),

@@ -9,7 +9,10 @@ import numpy as np
 import pytest
 
 import shoal
+from shoal.layout import Layout
 from shoal.preflight import check_job
+from shoal.trainer import build_trainer
+from shoal_trainers.moe.trainer import MoeTrainer
 from support.gradients import BATCH, SEQ_LEN, assert_equals_reference, assert_same, programs_for
 from support.in_process import call, programs_of, random_model
 from support.jobs import moe_job
@@ -85,14 +88,14 @@ def test_m3_for_qwen3_with_key_heads_that_the_devices_do_not_divide(tmp_path):
 @pytest.mark.parametrize(
     ("mesh", "share"),
     [
-        ({"fsdp": 16}, (3, 16, 8, 1)),
-        ({"fsdp": 2, "expert": 8}, (3, 2, 8, 8)),
-        ({"fsdp": 4, "tensor": 4}, (3, 16, 2, 4)),
-        ({"fsdp": 8, "tensor_transpose": 2}, (3, 16, 8, 1)),
-        ({"data": 2, "fsdp": 2, "expert": 2, "context": 2}, (3, 8, 8, 4)),
+        ({"fsdp": 16}, (3, 16, 1, 8)),
+        ({"fsdp": 2, "expert": 8}, (3, 2, 4, 16)),
+        ({"fsdp": 4, "tensor": 4}, (3, 16, 1, 8)),
+        ({"fsdp": 8, "tensor_transpose": 2}, (3, 16, 1, 8)),
+        ({"data": 2, "fsdp": 2, "expert": 2, "context": 2}, (3, 8, 2, 16)),
         (FOLDED, (3, 1, 8, 16)),
         ({"pipeline": 3, "expert": 4}, (1, 4, 8, 16)),
-        ({"pipeline": 2, "expert": 4}, (3, 4, 8, 8)),
+        ({"pipeline": 2, "expert": 4}, (3, 4, 4, 16)),
     ],
     ids=shown,
 )
@@ -104,6 +107,28 @@ def test_each_devices_share_of_the_experts_and_their_moments(tmp_path, mesh, sha
         for array in (array for path, array in tree.items() if ".experts." in path):
             held = math.prod(array.sharding.shard_shape(array.shape))
             assert held * programs.layout.devices == array.size * copies
+
+
+def test_the_moments_of_a_few_experts_are_sharded_too(tmp_path):
+    mask = {"trainable_parameters_mask": [r"experts\.[0-6]\.up"]}
+    programs = programs_for(tmp_path, **laid_out({"pipeline": 3, "expert": 4}), **mask)
+    [moment] = programs.carry["adam"]["mu"].values()
+    assert (moment.shape, moment.sharding.shard_shape(moment.shape)) == ((21, 8, 16), (7, 2, 16))
+
+
+@pytest.mark.parametrize("mesh", [{"expert": 96}, {"fsdp": 2048}, {"context": 16, "fsdp": 6}])
+def test_no_mesh_leaves_much_of_a_trillion_parameters_on_every_device(tmp_path, mesh):
+    model = {"model_type": "kimi_k2", "n_routed_experts": 384, "n_group": 1, "topk_group": 1}
+    stages = [{"name": "only", "steps": 1, "optimizer": {"lr": 0}}]
+    job = shoal.Job(name="k2", stages=stages, **laid_out(mesh, model=model))
+    trainer, layout = build_trainer(MoeTrainer, job), Layout.of(job.stages[0], job.cluster, 1)
+    whole = held = 0
+    for path, array in jax.eval_shape(lambda: trainer.init(jax.random.key(0))).items():
+        axes = layout.fit(tuple(trainer.partition(path, array.shape)), array.shape)
+        shards = math.prod(layout.sizes[axis] for part in axes for axis in part or ())
+        whole, held = whole + array.size, held + array.size / shards
+    assert whole > 0.99e12
+    assert held < 1.03 * whole / layout.devices
 
 
 @pytest.mark.long

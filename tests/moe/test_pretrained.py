@@ -104,7 +104,7 @@ def test_what_is_left_out_is_named(tmp_path, folder):
         f"model.layers.3.{name}.weight": np.ones(2, np.float32) for name in ("enorm", "eh_proj")
     }
     store(folder, tensors_in(folder) | extra)
-    edit_config(folder, num_nextn_predict_layers=1, novelty=3, switched_off=False, _commit="a")
+    edit_config(folder, num_nextn_predict_layers=1, novelty=3, unset=None, _commit="a")
     model = {"pretrained": folder, "use_indexer": False}
     stages = [{"name": "dense", "steps": 1, "optimizer": {"lr": 0}, "objective": DENSE}]
     notices = check_job(case_job(tmp_path, model=model, stages=stages)).notices
@@ -145,17 +145,24 @@ def test_another_runs_newest_or_named_checkpoint_is_a_pretrained_model(tmp_path)
         mesh = {"cluster__devices_per_host": 8, "mesh": {"expert": 2, "tensor": 2}}
         job = case_job(tmp_path, "qwen3-moe", model__pretrained=place, **mesh)
         assert_bit_identical(programs_of(job)[0].initial_model(), model)
-    with pytest.raises(shoal.JobError, match=r"has \[128, 32\] weights for model.embed_tokens"):
+    with pytest.raises(shoal.JobError, match=r"embed_tokens.weight it has \[128, 32\]"):
         check_job(case_job(tmp_path, "qwen3-moe", model={"pretrained": run_dir, "vocab_size": 200}))
+    gone = case_job(tmp_path, "qwen3-moe", model__pretrained=run_dir / "checkpoints/7")
     with pytest.raises(shoal.JobError, match="has kept only the steps 1, 2"):
-        check_job(
-            case_job(
-                tmp_path,
-                model__pretrained=shutil.copytree(
-                    run_dir / "checkpoints/1", run_dir / "checkpoints/x"
-                ),
-            )
-        )
+        check_job(gone)
+    assert check_job(gone, anew=False).weights.endswith("step 7")  # a resume needs no weights
+    with pytest.raises(shoal.JobError, match="is this job's own run_dir"):
+        shoal.run(case_job(tmp_path, run_dir=run_dir, model__pretrained=run_dir), fresh=True)
+
+
+def test_text_is_not_read_as_bytes_for_a_model_with_another_kind_of_tokenizer(tmp_path, folder):
+    (folder / "tiktoken.model").write_text("IQ== 0")
+    (tmp_path / "text.txt").write_text("some text")
+    with pytest.raises(shoal.JobError, match=r"tokenizer in tiktoken\.model.* set data\.tokenizer"):
+        check_job(case_job(tmp_path, model__pretrained=folder, data__train=tmp_path / "text.txt"))
+    assert [*check_job(case_job(tmp_path, model__pretrained=folder)).companions] == [
+        "tiktoken.model"
+    ]
 
 
 def test_qwen3s_published_spelling_means_the_same(tmp_path):
@@ -176,8 +183,12 @@ def test_the_old_spelling_of_rope_means_the_same(tmp_path, folder):
     assert config_of(job) == new
 
 
-def test_the_job_overrides_a_checkpoints_setting_in_any_spelling(tmp_path):
-    config = config_of(case_job(tmp_path, model={"rope_scaling": None, "first_k_dense_replace": 2}))
+@pytest.mark.parametrize(
+    "off",
+    [{"rope_scaling": None}, {"rope_parameters": None}, {"rope_parameters": {"type": "default"}}],
+)
+def test_the_job_overrides_a_checkpoints_setting_in_any_spelling(tmp_path, off):
+    config = config_of(case_job(tmp_path, model=off | {"first_k_dense_replace": 2}))
     assert config.rope_parameters.rope_type == "default"
     assert config.routed_layers == [False, False, True]
 

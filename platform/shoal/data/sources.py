@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -45,12 +44,12 @@ def token_source(data: Data, split: Split, vocabulary: Vocabulary) -> Source:
     return _Mixture([single(part.path) for part in sources], [part.weight for part in sources])
 
 
-def has_text(data: Data) -> bool:
-    """Whether training tokenises anything."""
-    given: Any = data.train
+def has_text(data: Data, split: Split) -> bool:
+    if (given := getattr(data, split)) is None:
+        return False
     sources = [given] if isinstance(given[0], str) else [part.path for part in given]
     files = (
-        f for paths in sources if paths != RANDOM_TOKENS for f in find_files("data.train", paths)
+        f for paths in sources if paths != RANDOM_TOKENS for f in find_files(f"data.{split}", paths)
     )
     return not all(map(_is_npy, files))
 

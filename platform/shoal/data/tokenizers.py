@@ -12,18 +12,16 @@ from shoal.data.hub import local_path, read_json
 from shoal.errors import JobError
 
 FILES = ("tokenizer.json", "tokenizer_config.json")
-# With what other programs read: chat templates, and tokenizers that are not a tokenizer.json.
-ALL_FILES = (
-    *FILES,
-    *(
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "vocab.json",
-        "merges.txt",
-        "chat_template.*",
-    ),
-    *("tokenizer.model", "tiktoken.model", "tokenization_*.py", "generation_config.json"),
+OTHER_KINDS = {"tiktoken.model", "tokenizer.model", "vocab.json"}
+_FOR_OTHER_PROGRAMS = (
+    "added_tokens.json",
+    "chat_template.*",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenization_*.py",
 )
+ALL_FILES = (*FILES, *sorted(OTHER_KINDS), *_FOR_OTHER_PROGRAMS)
 _USUAL_ENDS = ("<|endoftext|>", "</s>", "<eos>", "<|end_of_text|>", "[EOS]", "[SEP]")
 
 

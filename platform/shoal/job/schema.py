@@ -117,15 +117,8 @@ class Optimizer(OptimizerDefaults):
     lr: NonNegativeFloat
 
 
-AXES = (
-    "data",
-    "pipeline",
-    "fsdp",
-    "expert",
-    "context",
-    "tensor_transpose",
-    "tensor",
-)  # outer first
+# From the slowest links to the fastest.
+AXES = ("data", "pipeline", "fsdp", "expert", "context", "tensor_transpose", "tensor")
 ExpertAxis = Literal["data", "fsdp", "expert", "context", "tensor_transpose", "tensor"]
 
 
@@ -165,8 +158,8 @@ class Mesh(Section):
     @model_validator(mode="after")
     def _check_free_axes(self) -> Self:
         if len(free := [axis for axis in AXES if getattr(self, axis) == -1]) > 1:
-            first, last = (free[1], "fsdp") if free[0] == "fsdp" else free[:2]
-            raise problem(first, -1, f"only one axis can be -1; give mesh.{last} a size")
+            remedy = f"only one axis can be -1, and {' and '.join(free)} are; give the others sizes"
+            raise problem(free[0], -1, remedy)
         return self
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from shoal.errors import JobError
 from shoal.job.spec import StageSpec
+from shoal.layout import dividing
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +48,14 @@ class Trained:
         if self.chosen.all():
             return array
         index = self._index()
-        kept = jax.typeof(array).sharding.spec[len(index) :]
-        return array.at[index].get(out_sharding=jax.P(None, *kept))
+        # The axes that split the indexed dimensions move to others, so that moments stay sharded.
+        sharding = jax.typeof(array).sharding
+        axes = [(part,) if isinstance(part, str) else part or () for part in sharding.spec]
+        freed = sum(axes[: len(index)], ())
+        wanted = [*(kept + freed for kept in axes[len(index) :]), freed]
+        shape = (*array.shape[len(index) :], len(index[0]))
+        *rest, selected = dividing(wanted, shape, sharding.mesh.shape)
+        return array.at[index].get(out_sharding=jax.P(selected, *rest))
 
     def put(self, array: jax.Array, part: jax.Array) -> jax.Array:
         if self.chosen.all():

@@ -17,6 +17,7 @@ from jax._src import distributed, xla_bridge
 from jax._src.lib import _jax
 from jax.experimental import mesh_utils, multihost_utils
 
+from shoal.job.schema import AXES
 from shoal.layout import Layout
 from shoal.messages import Assignment
 from shoal.worker.channel import Channel
@@ -66,7 +67,7 @@ def make_mesh(layout: Layout, devices: Sequence[jax.Device]) -> jax.sharding.Mes
     """Slices outermost, so that the inner axes stay on the fastest links."""
     devices = sorted(devices, key=lambda d: (_slice_of(d), d.process_index, d.id))
     slices = np.array(devices).reshape(layout.slices, -1)
-    within = [layout.sizes[axis] for axis in layout.slice_axes]
+    within = [layout.size_in_slice(axis) for axis in AXES]
     # A mesh may have more axes than a TPU slice's three.
     arrange = partial(mesh_utils.create_device_mesh, within, allow_split_physical_axes=True)
     grid = np.stack([arrange(list(one)) for one in slices])

@@ -104,6 +104,14 @@ class ModelConfig(Section):
         routed = self.routed_layers
         return [Stack(layers, routed[layers.start]) for layers in runs(routed)]
 
+    @model_validator(mode="after")
+    def _check_padding(self) -> Self:
+        known = -self.vocab_size <= (self.pad_token_id or 0) < self.vocab_size
+        self._require(
+            "pad_token_id", known, f"should be below model.vocab_size = {self.vocab_size}"
+        )
+        return self
+
     def _require(self, key: str, holds: bool, remedy: str) -> None:
         if not holds:
             raise problem(key, getattr(self, key), remedy)
@@ -239,7 +247,7 @@ class Qwen3Config(ModelConfig):
     def _check_shapes(self) -> Self:
         heads = self.num_attention_heads
         self._require("use_indexer", not self.use_indexer, "needs a DeepSeek family's attention")
-        self._require("head_dim", self.rope_dim > 0 == self.rope_dim % 2, "should be even")
+        self._require("head_dim", self.rope_dim > 0 and self.rope_dim % 2 == 0, "should be even")
         self._require(
             "num_key_value_heads",
             heads % self.num_key_value_heads == 0,

@@ -115,5 +115,6 @@ def _runs_frozen_alike(
 
     if not masks:
         yield stack
+        return
     for layers in runs(list(zip(*masks.values(), strict=True))):
         yield _changed(stack, name, partial(cut, layers))

@@ -40,7 +40,9 @@ class Embedding(Matrix):
         if (pad := self.config.pad_token_id) is None:
             return x
         # As in transformers, the padding token's row does not learn.
-        return jnp.where(tokens[..., None] == pad, jax.lax.stop_gradient(x), x)
+        return jnp.where(
+            tokens[..., None] == pad % self.config.vocab_size, jax.lax.stop_gradient(x), x
+        )
 
 
 class RMSNorm(nnx.Module):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,38 +13,33 @@ from shoal.trainer import Model
 from shoal_trainers.moe.config import ModelConfig
 from shoal_trainers.moe.groups import Group
 
+_WHOLE, _EXPERTS, _TENSOR, _TRANSPOSE = (), ("experts",), ("tensor",), ("tensor_transpose",)
 
-class Split(NamedTuple):
-    """The axes over one dimension of a weight. Those that an earlier one took are skipped."""
-
-    in_use: Axes = ()
-    gathered: Axes = ()  # FSDP: these split it further at rest
-
-
-_FSDP = ("fsdp", "expert", "context", "pipeline")  # pipeline last: see `Placement.staged`
-_LAYERS, _EXPERTS, _TENSOR = Split(("pipeline",)), Split(("experts",)), Split(("tensor",))
-_TRANSPOSE = Split(("tensor_transpose",), _FSDP)
-_BESIDE_HEADS = Split((), ("tensor_transpose", *_FSDP))
-_AT_REST = Split((), ("tensor", "tensor_transpose", *_FSDP))
-
-# The first rule found in a weight's path applies to its last dimensions. Matrices are [out, in].
-_RULES = {
+# The axes that split a weight while it is used. The first rule found in its path applies to its
+# last dimensions, and matrices are [out, in]. `pipeline` splits the layers that have experts.
+_RULES: dict[str, tuple[Axes, ...]] = {
     r"\.experts\.(gate|up)_proj": (_EXPERTS, _TENSOR, _TRANSPOSE),
     r"\.experts\.down_proj": (_EXPERTS, _TRANSPOSE, _TENSOR),
     r"(gate|up)_proj": (_TENSOR, _TRANSPOSE),
     r"down_proj": (_TRANSPOSE, _TENSOR),
     r"q_proj\.bias": (_TENSOR,),
-    r"norm\.|bias": (),
-    r"(q|q_b|kv_b)_proj": (_TENSOR, _BESIDE_HEADS),
-    r"o_proj": (_BESIDE_HEADS, _TENSOR),
-    r"": (_AT_REST,),
+    r"norm\.|bias": (_WHOLE,),
+    r"(q|q_b|kv_b)_proj": (_TENSOR, _WHOLE),
+    r"o_proj": (_WHOLE, _TENSOR),
+    r"": (_WHOLE, _WHOLE),
 }
+# At rest, those of these that a matrix does not use split it further. `staged` needs pipeline last.
+_FSDP = ("fsdp", "expert", "context", "tensor_transpose", "tensor", "pipeline")
 # Not rounded to the compute type. The embedding's gradient adds up a row for each occurrence.
 _USED_AS_STORED = re.compile(r"norm\.|bias|\.gate\.|weights_proj|embed_tokens")
 
 
 def partition(path: str, dimensions: int, config: ModelConfig) -> jax.sharding.PartitionSpec:
-    return jax.P(*(s.in_use + s.gathered or None for s in _splits(path, dimensions, config)))
+    axes = _in_use(path, dimensions, config)
+    if len(_rule(path)) > 1:
+        spare = tuple(axis for axis in _FSDP if (axis,) not in _rule(path))
+        axes[-2:] = [used + spare for used in axes[-2:]]
+    return jax.P(*(used or None for used in axes))
 
 
 def divisions(config: ModelConfig, data: Data) -> Iterator[Division]:
@@ -78,16 +72,14 @@ class Placement:
         if not _USED_AS_STORED.search(path):
             shard = shard.astype(self._config.dtype)
         shape = self._abstract[path].shape
-        splits = _splits(path, len(shape), self._config)
-        in_use = self._layout.fit([split.in_use for split in splits], shape)
-        staged = Group(self._layout.factors["pipeline"] if _LAYERS in splits else ())
+        axes = _in_use(path, len(shape), self._config)
+        in_use = self._layout.fit(axes, shape)
+        staged = ("pipeline",) if ("pipeline",) in axes else ()
         for axis in range(-shard.ndim, 0):
-            held = Group(self._held[path][axis] or ()).without(staged)
-            wanted = Group(in_use[axis] or ())
-            if held.axes[: len(wanted.axes)] == wanted.axes:
-                shard = held.without(wanted).gather(shard, shard.ndim + axis)
-            else:  # the dimension is too short for all its axes, and kept others
-                shard = wanted.own(held.gather(shard, shard.ndim + axis), shard.ndim + axis)
+            kept = Group((in_use[axis] or ()) + staged)
+            shard = (
+                Group(self._held[path][axis] or ()).without(kept).gather(shard, shard.ndim + axis)
+            )
         return shard
 
     def staged(self, path: str, shard: jax.Array, stages: Group) -> jax.Array:
@@ -105,9 +97,12 @@ class Placement:
         )
 
 
-def _splits(path: str, dimensions: int, config: ModelConfig) -> list[Split]:
-    rule = next(splits for pattern, splits in _RULES.items() if re.search(pattern, path))
-    splits = [Split()] * (dimensions - len(rule)) + list(rule)
+def _rule(path: str) -> tuple[Axes, ...]:
+    return next(axes for pattern, axes in _RULES.items() if re.search(pattern, path))
+
+
+def _in_use(path: str, dimensions: int, config: ModelConfig) -> list[Axes]:
+    axes: list[Axes] = [*[_WHOLE] * (dimensions - len(_rule(path))), *_rule(path)]
     if path.startswith("stacks.") and config.stacks[int(path.split(".")[1])].routed:
-        splits[0] = _LAYERS
-    return splits
+        axes[0] = ("pipeline",)
+    return axes

@@ -20,7 +20,7 @@ from shoal_trainers.moe import sharding
 from shoal_trainers.moe.config import ModelConfig, MoeConfig
 from shoal_trainers.moe.decoder import Decoder, dotted
 from shoal_trainers.moe.hub.export import export
-from shoal_trainers.moe.pretrained import Pretrained, tokenizer_folder
+from shoal_trainers.moe.pretrained import Pretrained
 from shoal_trainers.moe.stage import MoeStage
 
 
@@ -52,37 +52,44 @@ class MoeTrainer:
 
     def source(self, data: Data, split: Split) -> Source:
         vocabulary = Vocabulary(self.config.vocab_size, self._tokenizer, self.config.eos_token_id)
+        other = self._pretrained_files.keys() & tokenizers.OTHER_KINDS
+        if other and not (data.tokenizer or self._tokenizer) and has_text(data, split):
+            raise JobError(
+                f"model.pretrained = {self.config.pretrained!r} has a tokenizer in {min(other)}, "
+                "and only tokenizer.json can be read; set data.tokenizer, or give .npy tokens"
+            )
         return token_source(data, split, vocabulary)
 
     def weights_fingerprint(self) -> str | None:
         return self._pretrained.fingerprint() if self._pretrained else None
 
-    def notices(self) -> list[str]:
+    def check_weights(self) -> list[str]:
         return self._pretrained.check(self._abstract) if self._pretrained else []
 
     def load(self, abstract: Model) -> Model:
         return self._pretrained.load(abstract) if self._pretrained else {}
 
     def companions(self, data: Data) -> dict[str, bytes]:
-        if name := data.tokenizer or self._tokenizer or ("bytes" if has_text(data) else None):
-            return tokenizers.files_of(name)
-        return tokenizers.files_in(self._beside_weights) if self._beside_weights else {}
+        name = data.tokenizer or self._tokenizer or ("bytes" if has_text(data, "train") else None)
+        return tokenizers.files_of(name) if name else self._pretrained_files
 
-    def export(self, model: Mapping[str, StoredArray], folder: Path, dtype: str | None) -> None:
-        export(self.config, model, folder, dtype)
+    def export(
+        self, model: Mapping[str, StoredArray], data: Data, folder: Path, dtype: str | None
+    ) -> None:
+        export(self.config, model, data.end_token, folder, dtype)
 
     @cached_property
     def _pretrained(self) -> Pretrained | None:
         return Pretrained(self.config.pretrained, self.config) if self.config.pretrained else None
 
     @cached_property
-    def _beside_weights(self) -> Path | None:
-        return tokenizer_folder(self.config.pretrained) if self.config.pretrained else None
+    def _pretrained_files(self) -> dict[str, bytes]:
+        return tokenizers.files_in(self._pretrained.folder) if self._pretrained else {}
 
     @property
     def _tokenizer(self) -> str | None:
-        folder = self._beside_weights
-        return str(folder) if folder and (folder / tokenizers.FILES[0]).exists() else None
+        readable = tokenizers.FILES[0] in self._pretrained_files
+        return str(self._pretrained.folder) if self._pretrained and readable else None
 
     def _assemble(self, model: Model) -> Decoder:
         state = nnx.map_state(lambda path, kind: kind.replace(model[dotted(*path)]), self._state)

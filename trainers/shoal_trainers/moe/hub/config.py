@@ -1,14 +1,16 @@
 """Model settings in Hugging Face's spelling, from `config.json` and from the job."""
 
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from shoal.data.hub import local_path, read_json
 from shoal.errors import JobError
 from shoal.job.section import problem
 from shoal.job.tree import merged
-from shoal.stored_model import find_stored
+from shoal.stored_model import StoredRun
 
+KEY = "model.pretrained"
 RENAMED = {
     "index_n_heads": "indexer_n_heads",
     "index_head_dim": "indexer_head_dim",
@@ -44,9 +46,9 @@ _NO_SETTINGS = {
     *("architectures", "auto_map", "torch_dtype", "transformers_version", "quantization_config"),
     *("use_cache", "ep_size", "pretraining_tp", "num_nextn_predict_layers", "num_mtp_layers"),
     *("head_dim", "qk_head_dim", "max_window_layers"),
-    *("aux_loss_alpha", "seq_aux", "router_aux_loss_coef"),
+    *("aux_loss_alpha", "seq_aux", "router_aux_loss_coef", "output_router_logits"),
 }
-_OLD_ROPE = ("rope_scaling", "rope_theta")
+_OLD_ROPE = ("rope_scaling", "rope_theta", "original_max_position_embeddings")
 
 
 def resolve(given: dict[str, Any], families: Mapping[str, Collection[str]]) -> dict[str, Any]:
@@ -67,11 +69,17 @@ def resolve(given: dict[str, Any], families: Mapping[str, Collection[str]]) -> d
     return merged(inherited, {key: value for key, value in given.items() if key not in checked})
 
 
+def stored_run(pretrained: str) -> StoredRun | None:
+    return StoredRun.at(KEY, Path(pretrained)) if Path(pretrained).is_absolute() else None
+
+
 def unknown_keys(pretrained: str, family: str, fields: Collection[str]) -> list[str]:
-    """Those of a checkpoint's settings that are switched on and mean nothing here."""
+    """Those of a checkpoint's settings that mean nothing here."""
     known = {*fields, *_NO_SETTINGS, *_fixed(family), "layer_types", "num_key_value_heads"}
     published = _respelled(_published(pretrained), family)
-    return [k for k, value in published.items() if value and k not in known and k[:1] != "_"]
+    return [
+        k for k, value in published.items() if not (value is None or k in known or k[:1] == "_")
+    ]
 
 
 def block_size(config: Mapping[str, Any]) -> tuple[int, int] | None:
@@ -89,16 +97,16 @@ def block_size(config: Mapping[str, Any]) -> tuple[int, int] | None:
 
 
 def _published(pretrained: str) -> dict[str, Any]:
-    folder = local_path("model.pretrained", pretrained, ["config.json"])
-    if stored := find_stored("model.pretrained", folder):
-        config = dict(stored.launch.model)
-    elif (folder / "config.json").is_file():
-        config = {
-            RENAMED.get(k, k): value for k, value in read_json(folder / "config.json").items()
-        }
+    if run := stored_run(pretrained):
+        if "model_type" not in (config := dict(run.launch.model)):
+            raise JobError(
+                f"{run.about} is a run of trainer {run.launch.job['trainer']}, not of moe"
+            )
+    elif (file := local_path(KEY, pretrained, ["config.json"]) / "config.json").is_file():
+        config = {RENAMED.get(key, key): value for key, value in read_json(file).items()}
     else:
         raise JobError(
-            f"model.pretrained = {pretrained!r}: no config.json there; "
+            f"{KEY} = {pretrained!r}: no config.json there; "
             "name a folder in Hugging Face format, or a Shoal run"
         )
     block_size(config)
@@ -134,24 +142,21 @@ def _check_fixed(config: dict[str, Any], family: str) -> set[str]:
             remedy = f"only {only} is implemented" if only else "this is not implemented"
             raise problem(key, config[key], remedy)
     kinds = config.get("layer_types") or []
+    distinct = set(map(str, kinds)) if isinstance(kinds, list) else {str(kinds)}
     allowed = {"sliding_attention"} if config.get("use_sliding_window") else _ATTENTION_KINDS
-    if not (
-        isinstance(kinds, list) and len(set(map(str, kinds))) <= 1 and {*map(str, kinds)} <= allowed
-    ):
-        raise problem(
-            "layer_types", kinds, "only the family's own attention, in every layer, is implemented"
-        )
+    if len(distinct) > 1 or distinct - allowed:
+        remedy = "only the family's own attention, in every layer, is implemented"
+        raise problem("layer_types", kinds, remedy)
     return {*fixed, "layer_types"}
 
 
 def _rope(config: dict[str, Any]) -> dict[str, Any]:
     blocks = {key: config.get(key) or {} for key in ("rope_parameters", "rope_scaling")}
     rope: dict[str, Any] = {}
-    if "rope_scaling" in config and not any(blocks.values()):
-        rope = {"rope_type": "default", "factor": None}  # switches a checkpoint's YaRN off
-    for source, block in (
-        blocks | {"rope_theta": {"rope_theta": config.get("rope_theta")}}
-    ).items():
+    if config.keys() & blocks.keys() and all(config.get(key) is None for key in blocks):
+        rope["rope_type"] = "default"
+    blocks["rope_theta"] = {"rope_theta": config.get("rope_theta")}
+    for source, block in blocks.items():
         if not isinstance(block, dict):
             raise problem(source, block, "should be a block of key: value pairs")
         for spelled, value in block.items():
@@ -162,4 +167,8 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
                 )
     if (share := rope.pop("partial_rotary_factor", 1)) != 1:
         raise problem("rope_parameters.partial_rotary_factor", share, "only 1 is implemented")
+    if rope.get("rope_type") == "default":
+        rope.setdefault("factor", None)  # so that a job can switch a checkpoint's YaRN off
+    if length := config.get("original_max_position_embeddings"):  # wins, as in transformers
+        rope["original_max_position_embeddings"] = length
     return rope

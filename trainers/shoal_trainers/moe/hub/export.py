@@ -27,13 +27,18 @@ _CLASSES = {
 
 
 def export(
-    config: ModelConfig, model: Mapping[str, StoredArray], folder: Path, dtype: str | None
+    config: ModelConfig,
+    model: Mapping[str, StoredArray],
+    end_token: int | None,
+    folder: Path,
+    dtype: str | None,
 ) -> None:
+    """`folder` has the tokenizer already."""
     dtype = dtype or config.param_dtype
     settings = _settings(config) | {"dtype": dtype, "torch_dtype": dtype}
-    if (folder / tokenizers.FILES[0]).exists():
+    if end_token is None and (folder / tokenizers.FILES[0]).exists():
         end_token = tokenizers.HubTokenizer(str(folder.absolute())).end_token
-        settings |= {} if end_token is None else {"eos_token_id": end_token}
+    settings |= {} if end_token is None else {"eos_token_id": end_token}
     tensors = [
         *_tensors(config, model, jnp.dtype(dtype)),
         *_empty_tensors(config, jnp.dtype(dtype)),
@@ -49,7 +54,17 @@ def _tensors(
     for path, array in model.items():
         kept = np.dtype(np.float32) if path.endswith(router.BIAS) else dtype
         for index, name in np.ndenumerate(tensor_names(path, config)):
-            yield Pending(name, array.shape[len(index) :], kept, partial(array.read, index))
+            yield Pending(
+                name, array.shape[len(index) :], kept, partial(_read, name, array, index, kept)
+            )
+
+
+def _read(name: str, array: StoredArray, index: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        values = array.read(index).astype(dtype, copy=False)
+    if not np.isfinite(values).all():
+        raise JobError(f"dtype = {dtype}: {name} has values beyond its range; export as float32")
+    return values
 
 
 def _empty_tensors(config: ModelConfig, dtype: np.dtype) -> Iterator[Pending]:

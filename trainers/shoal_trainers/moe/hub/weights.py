@@ -79,7 +79,8 @@ class HubWeights:
         """Returns the tensors that it is made from."""
         if (tensor := self._tensors.get(name)) is None:
             raise JobError(f"{self._about}: the tensor {name} is missing; {_REMEDY}")
-        if tensor.shape != shape and (shape or math.prod(tensor.shape) != 1):
+        is_scalar = shape == () and math.prod(tensor.shape) == 1
+        if tensor.shape != shape and not is_scalar:
             found = f"{name} has shape {list(tensor.shape)}, but the model needs {list(shape)}"
             raise JobError(f"{self._about}: {found}; {_REMEDY}")
         if tensor.kind not in files.DTYPES:
@@ -89,7 +90,9 @@ class HubWeights:
             )
         if not tensor.kind.startswith("F8") or name.endswith(_SCALE):
             return {name}
-        blocks = (-(-n // size) for n, size in zip(tensor.shape, self._block or (), strict=False))
+        if not self._block:  # one scale for the whole tensor
+            return {name} | self._check_tensor(name + _SCALE, ())
+        blocks = (-(-n // size) for n, size in zip(tensor.shape, self._block, strict=False))
         return {name} | self._check_tensor(name + _SCALE, tuple(blocks))
 
     def _why_spare(self, name: str) -> str:

@@ -88,14 +88,14 @@ def test_m3_for_qwen3_with_key_heads_that_the_devices_do_not_divide(tmp_path):
 @pytest.mark.parametrize(
     ("mesh", "share"),
     [
-        ({"fsdp": 16}, (3, 16, 1, 8)),
-        ({"fsdp": 2, "expert": 8}, (3, 2, 4, 16)),
-        ({"fsdp": 4, "tensor": 4}, (3, 16, 1, 8)),
-        ({"fsdp": 8, "tensor_transpose": 2}, (3, 16, 1, 8)),
-        ({"data": 2, "fsdp": 2, "expert": 2, "context": 2}, (3, 8, 2, 16)),
+        ({"fsdp": 16}, (3, 1, 8, 16)),
+        ({"fsdp": 2, "expert": 8}, (3, 1, 8, 16)),
+        ({"fsdp": 4, "tensor": 4}, (3, 4, 2, 16)),
+        ({"fsdp": 8, "tensor_transpose": 2}, (3, 2, 8, 8)),
+        ({"data": 2, "fsdp": 2, "expert": 2, "context": 2}, (3, 2, 8, 16)),
         (FOLDED, (3, 1, 8, 16)),
         ({"pipeline": 3, "expert": 4}, (1, 4, 8, 16)),
-        ({"pipeline": 2, "expert": 4}, (3, 4, 4, 16)),
+        ({"pipeline": 2, "expert": 4}, (3, 2, 8, 16)),
     ],
     ids=shown,
 )

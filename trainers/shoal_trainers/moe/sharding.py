@@ -35,10 +35,10 @@ _USED_AS_STORED = re.compile(r"norm\.|bias|\.gate\.|weights_proj|embed_tokens")
 
 
 def partition(path: str, dimensions: int, config: ModelConfig) -> jax.sharding.PartitionSpec:
-    axes = _in_use(path, dimensions, config)
-    if len(_rule(path)) > 1:
-        spare = tuple(axis for axis in _FSDP if (axis,) not in _rule(path))
-        axes[-2:] = [used + spare for used in axes[-2:]]
+    axes, rule = _in_use(path, dimensions, config), _rule(path)
+    if len(rule) > 1:
+        spare = tuple(axis for axis in _FSDP if (axis,) not in rule)
+        axes[-len(rule) :] = [used + spare for used in rule]
     return jax.P(*(used or None for used in axes))
 
 

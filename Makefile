@@ -5,6 +5,7 @@ PINS ?= --constraint constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 TORCH := .venv-torch/.ready
+LIBTPU := $(VENV)/libtpu/.ready
 FAULT_TESTS := $(wildcard tests/end_to_end/test_*_faults.py) tests/end_to_end/test_elastic.py
 
 .PHONY: install run drill ui test test-long test-faults test-others test-all lint pins
@@ -22,6 +23,12 @@ $(READY): pyproject.toml constraints.txt
 $(TORCH):
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile torch==2.13.0 transformers==5.27.1
+	@touch $@
+
+# Only for the test that compiles for TPUs. Off the path, or every JAX program would look for one.
+$(LIBTPU): $(READY)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --no-deps "$$($(BIN)/python -c \
+		"import importlib.metadata as m; print(min(r for r in m.requires('jax') if 'libtpu' in r).split(';')[0])")"
 	@touch $@
 
 run: $(READY)
@@ -43,7 +50,7 @@ test-long: $(READY)
 test-faults: $(READY)
 	$(BIN)/pytest -m long $(FAULT_TESTS) $(ARGS)
 
-test-others: $(READY) $(TORCH)
+test-others: $(READY) $(TORCH) $(LIBTPU)
 	$(BIN)/pytest -m long $(addprefix --ignore=,$(FAULT_TESTS)) $(ARGS)
 
 test-all: test test-long

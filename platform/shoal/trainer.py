@@ -60,6 +60,13 @@ class Stage(Protocol):
         """An evaluation's metrics from its sums."""
 
 
+@runtime_checkable
+class CountsFlops(Protocol):
+    """Optional: a stage whose steps also report `flops_per_s` and `mfu`."""
+
+    flops_per_step: float
+
+
 class Trainer(Protocol):
     Config: ClassVar[type[BaseModel]]  # with the fields `model` and `objective`
 

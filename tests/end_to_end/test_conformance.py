@@ -29,9 +29,18 @@ def conform(case, run_dir, overrides="", env=None):
     return job
 
 
-def test_deepseek_v32_and_its_memory_by_stage_in_mlflow(tmp_path, cluster):
+def test_deepseek_v32_with_its_trace_utilisation_and_memory_by_stage(tmp_path, cluster):
     in_sqlite = cluster.env | {"MLFLOW_TRACKING_URI": ""}
-    stages = Tracked(conform("deepseek-v32", tmp_path / "run", env=in_sqlite)).stages
+    job = conform("deepseek-v32", tmp_path / "run", "tracking.trace_steps=[2,3]", in_sqlite)
+    traces = sorted((tmp_path / "run/logs/traces").glob("*/plugins/profile/*/*.xplane.pb"))
+    assert [trace.parents[3].name for trace in traces] == ["step-2-rank-0", "step-3-rank-0"]
+    assert all(b"jit_step" in trace.read_bytes() for trace in traces)
+    rows = metrics_of(job)
+    warm_up, _, sparse, _ = (row["flops_per_s"] * row["step_time_s"] for row in rows)
+    assert 0.3 * sparse < warm_up < sparse
+    assert all(0 < row["mfu"] < 1 for row in rows)
+
+    stages = Tracked(job).stages
     indexer, everything, router_biases, counters = 53_856, 146_416, 32, 8
     for name, trained in {"indexer-warmup": indexer, "sparse": everything - router_biases}.items():
         memory = stages[name].data.metrics

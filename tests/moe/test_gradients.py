@@ -2,9 +2,11 @@
 
 import functools
 
+import jax
 import numpy as np
 import pytest
 
+from support import dense_reference
 from support.batches import packed
 from support.gradients import BATCH, assert_equals_reference, programs_for, reference
 from support.in_process import call, programs_of, random_model, train
@@ -49,20 +51,38 @@ def test_m5_no_token_is_dropped_when_all_choose_the_same_experts(tmp_path, chang
     np.testing.assert_array_equal(trained[BIAS], model[BIAS] + one_move)
 
 
-@pytest.mark.parametrize("sparse", [False, True])
-def test_m1_a_document_is_untouched_by_the_one_before_it(tmp_path, sparse):
-    programs = programs_of(moe_job(tmp_path, objective={"indexer_sparse_training": sparse}))[0]
-    batch = packed([15, 5], [15, 5], [5])  # B is shorter than top-k, which is 6
-    batch["inputs"][1, 15:] = batch["inputs"][2, :5] = batch["inputs"][0, 15:]
+@pytest.mark.parametrize(("sparse", "seq_len"), [(False, 20), (True, 20), (True, 40)])
+def test_m1_a_document_is_untouched_by_the_one_before_it(tmp_path, sparse, seq_len):
+    job = moe_job(
+        tmp_path, objective={"indexer_sparse_training": sparse}, data={"seq_len": seq_len}
+    )
+    [programs] = programs_of(job)
+    batch = packed([15, 5], [15, 5], [5], [15, 5], seq_len=seq_len)  # top-k is 6, more than B has
+    batch["inputs"][1:, 15:20] = batch["inputs"][2, :5] = batch["inputs"][0, 15:20]
+    batch["segments"][[1, 3], :15] = 0  # so that these two rows' losses are B's alone
 
     def forward(model, batch):
-        return programs.stage.forward(model, batch, {"logits", "chosen", "indexer", "recall"})
+        return programs.stage.forward(model, batch, {"logits", "chosen", "indexer"})
 
     out = call(programs, forward, random_model(programs), batch)
-    logits, chosen, kl = out["logits"][0], out["chosen"], out["indexer"]
+    logits, kl = out["logits"][0], out["indexer"]
     assert not np.allclose(logits[0, :15], logits[1, :15])
-    np.testing.assert_array_equal(logits[0, 15:], logits[1, 15:])
-    np.testing.assert_array_equal(chosen[:, 0, 15:], chosen[:, 1, 15:])
-    np.testing.assert_array_equal(kl[:, 0, 15:], kl[:, 1, 15:])
-    assert sorted(chosen[0, 0, 19]) == [-1, 15, 16, 17, 18, 19]
-    np.testing.assert_allclose(logits[0, 15:], logits[2, :5], atol=1e-5)  # as if alone
+    np.testing.assert_array_equal(logits[1, 15:20], logits[3, 15:20])
+    np.testing.assert_array_equal(kl[:, 1], kl[:, 3])
+    for row in (0, 1):  # as if alone
+        np.testing.assert_allclose(logits[row, 15:20], logits[2, :5], atol=1e-5)
+    np.testing.assert_allclose(kl[:, 1], kl[:, 2], rtol=1e-4)
+    if sparse:
+        np.testing.assert_array_equal(out["chosen"][:, 0, 15:20], out["chosen"][:, 1, 15:20])
+
+
+@pytest.mark.parametrize("topk", [6, long(20)])
+def test_recall_is_the_dense_attentions_mass_on_the_chosen_keys(tmp_path, topk):
+    programs = programs_for(tmp_path, False, model={"indexer_topk": topk})
+    model = random_model(programs)
+    sums = call(programs, programs.stage.evaluate, model, BATCH)
+    wanted = float(
+        jax.jit(lambda m: dense_reference.recall(m, BATCH, programs.stage.config))(model)
+    )
+    assert 0.2 < wanted < 0.95
+    assert programs.stage.summarise(sums)["indexer/recall"] == pytest.approx(wanted, rel=1e-5)

@@ -3,11 +3,12 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
-from shoal_trainers.moe.context import span_of
-from shoal_trainers.moe.kernels import attention
+from shoal_trainers.moe.kernels.choice import Kernels
 from shoal_trainers.moe.kernels.grouped_matmul import grouped_matmul
+from shoal_trainers.moe.kernels.vocabulary import cross_entropy
 from shoal_trainers.moe.router import rebalanced
 
 
@@ -49,44 +50,31 @@ def test_grouped_matmul_never_multiplies_more_than_a_tile_by_one_matrix():
     assert sorted(products) == [("32x24", "40x24"), ("32x40", "32x24"), ("32x40", "40x24")]
 
 
-def test_ties_go_to_the_lower_position_whatever_the_sign_of_zero():
-    # Each score is weight * relu(...), so negative weights make -0.0 where others make 0.0.
-    keys = np.array([[[-1.0, 0], [0, -1], [-1, 0], [0, -1], [-1, -1], [-1, -1]]], np.float32)
-    queries = np.broadcast_to(np.eye(2, dtype=np.float32), (1, 6, 2, 2))
-    index = attention.Index(queries, np.full((1, 6, 2), -1, np.float32), keys)
-    chosen = attention.choose_keys(index, span_of(np.array([[0, 1, 2, 3, 0, 1]]), None), topk=3)
-    assert chosen[0].tolist() == [
-        [0, -1, -1],
-        [0, 1, -1],
-        [0, 1, 2],
-        [0, 1, 2],
-        [4, -1, -1],
-        [4, 5, -1],
-    ]
+@pytest.mark.parametrize("rows", [100, 700])
+def test_megablox_equals_the_dense_form(rows):
+    x, weights, cotangent = normal((rows, 24), (4, 136, 24), (rows, 136))
+    fast = with_gradients(Kernels("tpu", interpret=True).grouped_matmul)
+    dense = with_gradients(every_row_by_every_matrix)
+    for sizes in [[0, 0, 0, 0], [0, rows, 0, 0], [3, 0, rows // 2, 20]]:
+        arguments = x, weights, np.array(sizes, np.int32), cotangent
+        for got, wanted in zip(fast(*arguments), dense(*arguments), strict=True):
+            np.testing.assert_allclose(got, wanted, atol=3e-4)
 
 
-def test_recall_is_the_dense_mass_on_the_chosen_keys():
-    q, k = normal((1, 70, 2, 4), (1, 70, 2, 4))
-    chosen = np.stack([np.arange(70), np.arange(70) - 1], -1)[None]  # itself and the one before
-    logits = np.where(np.tri(70), np.einsum("thd,shd->hts", q[0], k[0]), -np.inf)
-    mass = np.asarray(jax.nn.softmax(logits)).mean(0)
-    got = attention.recall(q, k, span_of(np.arange(70)[None], None), chosen)
-    np.testing.assert_allclose(got[0], mass.diagonal() + np.r_[0, mass.diagonal(-1)], rtol=1e-5)
+def test_the_chunked_vocabulary_loss_and_its_gradients_equal_the_plain_ones():
+    x, head = normal((2, 650, 8), (50, 8))
+    targets, scored = np.arange(1300).reshape(2, -1) % 50, x[..., 0] > -1
 
+    def plain(x, head, targets, scored):
+        return optax.softmax_cross_entropy_with_integer_labels(x @ head.T, targets).sum(
+            where=scored
+        )
 
-def test_sparse_attention_needs_no_array_of_length_by_length():
-    length = 4096
-
-    def loss(q, latents, index):
-        chosen = attention.choose_keys(index, span_of(jnp.arange(length)[None], None), 32)
-        return sum(map(jnp.sum, attention.sparse_attention(q, latents, chosen, index)))
-
-    shapes = (1, length, 2, 8), (1, length, 8), (1, length, 2, 8), (1, length, 2), (1, length, 8)
-    q, latents, *index = normal(*shapes)
-    compiled = (
-        jax.jit(jax.grad(loss, (0, 1, 2))).lower(q, latents, attention.Index(*index)).compile()
+    got, wanted = (
+        jax.value_and_grad(lambda x, head, f=f: 0.3 * f(x, head, targets, scored), (0, 1))(x, head)
+        for f in (cross_entropy, plain)
     )
-    assert compiled.memory_analysis().temp_size_in_bytes < length * length  # a byte an entry
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-4), got, wanted)
 
 
 @pytest.mark.parametrize(

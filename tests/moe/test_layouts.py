@@ -12,6 +12,7 @@ import shoal
 from shoal.layout import Layout
 from shoal.preflight import check_job
 from shoal.trainer import build_trainer
+from shoal_trainers.moe.kernels.choice import Kernels
 from shoal_trainers.moe.trainer import MoeTrainer
 from support.gradients import BATCH, SEQ_LEN, assert_equals_reference, assert_same, programs_for
 from support.in_process import call, programs_of, random_model
@@ -67,9 +68,12 @@ def test_m3_every_mesh_gives_the_same_gradients(tmp_path, mesh):
 
 
 @pytest.mark.long
-def test_m3_with_dense_attention_over_three_slices(tmp_path):
+@pytest.mark.parametrize("sparse", [False, True])
+def test_m3_in_causal_tiles_over_three_slices(tmp_path, monkeypatch, sparse):
+    monkeypatch.setattr(Kernels, "tile", lambda *_: 16)
+    monkeypatch.setattr(Kernels, "gathers", lambda *_: False)
     mesh = {"context": 2, "tensor": 2, "across_slices": "fsdp", "expert_axes": ["fsdp", "context"]}
-    programs = programs_for(tmp_path, sparse=False, **laid_out(mesh, slices=3))
+    programs = programs_for(tmp_path, sparse, **laid_out(mesh, slices=3))
     assert_equals_reference(programs, random_model(programs))
 
 

@@ -19,7 +19,7 @@ def by_hub_name(model, config):
 def losses(model, batch, config, sparse):
     """Each term of the objective, and the routed layers' loads."""
     rows = {name: batch[name] for name in ("inputs", "segments", "positions")}
-    logits, kl, balance, load = jax.vmap(lambda row: forward(model, row, config, sparse))(rows)
+    logits, (kl, _), balance, load = jax.vmap(lambda row: forward(model, row, config, sparse))(rows)
     picked = jnp.take_along_axis(jax.nn.log_softmax(logits), batch["targets"][..., None], -1)
     real = batch["segments"] > 0
     return {
@@ -27,6 +27,13 @@ def losses(model, batch, config, sparse):
         "indexer": jnp.mean(kl.mean(1), where=real),
         "balance": jnp.mean(balance.mean(1), where=real.any(1)),
     }, load.sum(0)
+
+
+def recall(model, batch, config):
+    """In a dense stage."""
+    rows = {name: batch[name] for name in ("inputs", "segments", "positions")}
+    mass = jax.vmap(lambda row: forward(model, row, config, False)[1][1])(rows)
+    return jnp.mean(mass.mean(1), where=batch["segments"] > 0)
 
 
 def forward(model, row, c, sparse):
@@ -39,16 +46,16 @@ def forward(model, row, c, sparse):
         prefix = f"model.layers.{layer}."
         w = {k.removeprefix(prefix).removesuffix(".weight"): v for k, v in weights.items()}
         normed = _rms(x, w["input_layernorm"], c.rms_norm_eps)
-        attended, kl = _attention(w, normed, visible, cos + 1j * sin, c, sparse)
+        attended, kl_and_recall = _attention(w, normed, visible, cos + 1j * sin, c, sparse)
         x += attended
-        kls.append(kl)
+        kls.append(kl_and_recall)
         normed = _rms(x, w["post_attention_layernorm"], c.rms_norm_eps)
         if routed:
             mixed, *statistics = _experts(w, normed, segments > 0, c)
             routing.append(statistics)
         x += mixed if routed else _mlp(w, "mlp", normed)
     logits = _rms(x, weights["model.norm.weight"], c.rms_norm_eps) @ weights["lm_head.weight"].T
-    return logits, jnp.stack(kls), *map(jnp.stack, zip(*routing, strict=True))
+    return logits, tuple(jnp.stack(kls, 1)), *map(jnp.stack, zip(*routing, strict=True))
 
 
 def _attention(w, x, visible, turn, c, sparse):
@@ -65,14 +72,16 @@ def _attention(w, x, visible, turn, c, sparse):
     logits += jnp.einsum("thd,sd->hts", q_turned, k_turned.conj()).real
 
     scores = _index_scores(w, *jax.lax.stop_gradient((x, query_latent)), turn, c)
-    if sparse:
-        order = jnp.argsort(jnp.where(visible, 0 - scores, jnp.inf), stable=True)
-        visible &= jnp.argsort(order) < c.indexer_topk
+    order = jnp.argsort(jnp.where(visible, 0 - scores, jnp.inf), stable=True)
+    best = visible & (jnp.argsort(order) < c.indexer_topk)
+    visible = best if sparse else visible
     p = jax.nn.softmax(jnp.where(visible, logits * rope.softmax_scale(c), -jnp.inf))
     target = jax.lax.stop_gradient(p.mean(0))
     log_q = jnp.where(visible, jax.nn.log_softmax(jnp.where(visible, scores, -jnp.inf)), 0)
     kl = (jax.scipy.special.xlogy(target, target) - target * log_q).sum(-1)
-    return _linear(w, "o_proj", jnp.einsum("hts,shd->thd", p, kv[..., nope:]).reshape(t, -1)), kl
+    return _linear(
+        w, "o_proj", jnp.einsum("hts,shd->thd", p, kv[..., nope:]).reshape(t, -1)
+    ), jnp.stack([kl, (target * best).sum(-1)])
 
 
 def _index_scores(w, x, query_latent, turn, c):

@@ -9,14 +9,14 @@ from shoal.trainer import build_trainer, find_trainer
 from shoal.worker.programs import Programs, shardings
 
 
-def programs_of(job):
+def programs_of(job, devices=None):
     checked = check_job(job)
     checked.prepare_data()
     trainer = build_trainer(find_trainer(job.trainer), job)
     shapes = jax.eval_shape(lambda: trainer.init(jax.random.key(0)))
     layouts = [Layout.of(spec, job.cluster, spec.cluster.slices.min) for spec in checked.specs]
     return [
-        Programs(trainer, shapes, spec, layout, jax.devices()[: layout.devices])
+        Programs(trainer, shapes, spec, layout, devices or jax.devices()[: layout.devices])
         for spec, layout in zip(checked.specs, layouts, strict=True)
     ]
 

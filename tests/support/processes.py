@@ -64,7 +64,7 @@ def metrics_of(job):
 
 def training_values(rows):
     """Without what depends on the machine."""
-    machine = ("step_time_s", "tokens_per_s", "memory/")
+    machine = ("step_time_s", "tokens_per_s", "flops_per_s", "mfu", "memory/")
     return [{k: v for k, v in row.items() if not k.startswith(machine)} for row in rows]
 
 

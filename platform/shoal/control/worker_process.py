@@ -23,6 +23,11 @@ _decode = tagged.Decoder(Report)
 _BUSY_CPU_S, _BUSY_BYTES = 0.05, 1 << 16
 
 
+# XLA's CPU backend maps a step's temporaries anew each time. With small pages, faulting them in
+# takes a quarter of the step.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
+
 class ForkServer:
     """Make it on a thread that lives on: the server and its worker die with that thread."""
 
@@ -35,7 +40,7 @@ class ForkServer:
                 stdin=theirs.fileno(),
                 stdout=output,
                 stderr=output,
-                env=environment,
+                env={**_HUGE_PAGES, **environment},
                 start_new_session=True,
             )
 

@@ -46,6 +46,7 @@ class Cluster(StageCluster):
     topology: str | None = None
     hosts_per_slice: Count = 1
     devices_per_host: Count = 1
+    device_tflops: PositiveFloat | None = None
     hang_timeout_s: PositiveFloat | None = None
     notice_s: NonNegativeFloat = 30.0
     max_failures: NonNegativeInt = 2

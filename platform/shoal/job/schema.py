@@ -184,6 +184,15 @@ class StartFrom(Section):
 class Tracking(Section):
     uri: str | None = None
     experiment: Name = "shoal"
+    trace_steps: tuple[Steps, Steps] | None = None
+
+    @field_validator("trace_steps", mode="before")
+    @classmethod
+    def _as_range(cls, given: Any) -> Any:
+        steps = list(given) if isinstance(given, list | tuple) else [given]
+        if len(steps) not in (1, 2):
+            raise ValueError("should be a step, or a first and a last step, as in [10, 12]")
+        return None if given is None else (steps[0], steps[-1])
 
 
 def _check_pattern(pattern: str) -> str:
@@ -265,6 +274,14 @@ class Job(Section):
             if first > min(last, total):
                 remedy = f"the first step should be at most the last, and at most the job's {total}"
                 raise problem("skip_batches", [first, last], remedy)
+        return self
+
+    @model_validator(mode="after")
+    def _check_trace(self) -> Self:
+        total = sum(stage.steps for stage in self.stages)
+        if (steps := self.tracking.trace_steps) and steps[0] > min(steps[1], total):
+            remedy = f"the first step should be at most the last, and at most the job's {total}"
+            raise problem("tracking.trace_steps", list(steps), remedy)
         return self
 
     @field_validator("stages")

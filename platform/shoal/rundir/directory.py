@@ -21,6 +21,7 @@ class RunDirectory:
         self.companions, self.cache, self.logs = rest
         self.data = self.cache / "data"
         self.executables = self.cache / "executables"
+        self.traces = self.logs / "traces"
         self._stamp = self.root / "shoal-run.json"
 
     def exists(self) -> bool:

@@ -18,10 +18,13 @@ from shoal.worker import distributed
 from shoal.worker.channel import Channel
 from shoal.worker.checkpoints import Checkpoints
 from shoal.worker.executables import Executables
+from shoal.worker.memory import release_freed
 from shoal.worker.notice import on_notice
+from shoal.worker.peak import host_flops, peak_flops
 from shoal.worker.programs import Programs, shardings
 from shoal.worker.reporter import StepReporter
 from shoal.worker.save_clock import SaveClock
+from shoal.worker.tracing import Tracer
 
 
 def rehearse(job: Job) -> Model:
@@ -29,6 +32,7 @@ def rehearse(job: Job) -> Model:
     import shoal.data.examples  # noqa: F401
 
     jax.config.update("jax_platforms", "none")  # a device would not survive the fork
+    host_flops()
     return _shapes(build_trainer(find_trainer(job.trainer), job))
 
 
@@ -78,9 +82,14 @@ class _Generation:
         spec, channel, first = programs.spec, self._channel, self._step + 1
         self._compile(programs)
         self._clock.restart(self._step)
-        with StepReporter(programs, channel) as reporter:
+        job = self._assignment.job
+        with StepReporter(programs, channel, peak_flops(job.cluster)) as reporter:
+            tracer = Tracer(
+                job.tracking.trace_steps, RunDirectory(job.run_dir).traces, reporter.drain
+            )
             for step in range(first, spec.last_step + 1):
                 channel.enter("step", step)
+                tracer.before(step)
                 started_at = time.perf_counter()
                 window = range(step, step + 1 + programs.stage.lookahead)
                 batches = tuple(map(programs.batches.train, window))
@@ -93,6 +102,7 @@ class _Generation:
                 last = self._peers.all_stop_here() or step == self._assignment.last_step
                 evaluate, save = self._evaluation_due(spec), last or self._save_due(spec)
                 reporter.add(step, metrics, started_at, step == first or evaluate or save)
+                tracer.after(step, last or step == spec.last_step)
                 if evaluate or save:
                     reporter.drain()
                 if evaluate:  # before the save, so that no restore can skip it
@@ -134,6 +144,7 @@ class _Generation:
             trained, spec = programs.stage.trainable_parameters, programs.spec
             self._channel.send(StageStarted(spec.name, str(programs.layout), parameters, trained))
         _ = programs.step
+        release_freed()
 
     def _evaluate(self, programs: Programs) -> None:
         self._channel.enter("compile", self._step)

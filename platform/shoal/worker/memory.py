@@ -1,5 +1,6 @@
 """The memory of one stage, in bytes on one device; `host_rss_bytes` is the worker process's."""
 
+import ctypes
 import math
 import resource
 import sys
@@ -27,6 +28,12 @@ class StageMemory:
         self._peak = max(self._peak, in_use, peak if peak > self._earlier_peak else 0)
         measured = {"peak": self._peak, "host_rss": psutil.Process().memory_info().rss}
         return {f"memory/{name}_bytes": size for name, size in (self._fixed | measured).items()}
+
+
+def release_freed() -> None:
+    """glibc would keep what the compiler has freed, hundreds of megabytes, for the whole run."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _in_use_and_peak() -> tuple[int, int]:

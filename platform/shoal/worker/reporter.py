@@ -9,7 +9,7 @@ from typing import Self
 import jax
 
 from shoal.tracking.events import Stepped
-from shoal.trainer import Metrics
+from shoal.trainer import CountsFlops, Metrics
 from shoal.worker.channel import Channel
 from shoal.worker.memory import StageMemory
 from shoal.worker.programs import Programs
@@ -18,8 +18,9 @@ _STEPS_AHEAD = 1  # enough to keep the devices busy; more would only delay a sto
 
 
 class StepReporter:
-    def __init__(self, programs: Programs, channel: Channel) -> None:
+    def __init__(self, programs: Programs, channel: Channel, peak_flops: float | None) -> None:
         self._spec, self._devices, self._channel = programs.spec, programs.layout.devices, channel
+        self._stage, self._peak_flops = programs.stage, peak_flops
         self._memory = StageMemory(programs)
         self._thread = ThreadPoolExecutor(1)
         self._pending: deque[Future[None]] = deque()
@@ -51,6 +52,9 @@ class StepReporter:
             "tokens_per_s": data.batch_size * data.seq_len / seconds,
             "devices": self._devices,
         }
+        if isinstance(self._stage, CountsFlops):
+            rate = values["flops_per_s"] = self._stage.flops_per_step / seconds
+            values |= {"mfu": rate / self._peak_flops} if self._peak_flops else {}
         if not math.isfinite(values.get("loss", 0) + values.get("grad_norm", 0)):
             values["skipped"] = 1
         if with_memory:

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from shoal_trainers.moe.groups import Devices, Group
-from shoal_trainers.moe.kernels.attention import Span
+from shoal_trainers.moe.kernels.choice import Kernels
+from shoal_trainers.moe.kernels.tiles import Span
 from shoal_trainers.moe.rope import Rotation
 
 Readings = dict[str, jax.Array]  # by name, each with the batch as its first axis
@@ -22,7 +23,7 @@ class Context:
     span: Span
     rotation: Rotation
     devices: Devices = field(metadata=_STATIC)
-    dispatch: str = field(metadata=_STATIC)  # how tokens reach experts on other devices
+    kernels: Kernels = field(metadata=_STATIC)
     sparse: bool = field(metadata=_STATIC)  # attend to the indexer's top-k keys only
     wanted: frozenset[str] = field(metadata=_STATIC)  # the readings to compute
 

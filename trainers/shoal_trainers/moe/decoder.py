@@ -86,10 +86,10 @@ class Decoder(nnx.Module):
         names = sorted({name for read in readings for name in read})
         return x, {n: jnp.concatenate([read[n] for read in readings if n in read]) for n in names}
 
-    def logits(self, x: jax.Array, placement: Placement) -> jax.Array:
+    def head(self, placement: Placement) -> jax.Array:
         name = "lm_head" if self.lm_head else "embed_tokens"
-        head = _changed(getattr(self, name), name, placement.gathered).weight[...].astype(x.dtype)
-        return jnp.einsum("btd,vd->btv", self.norm(x), head, preferred_element_type=jnp.float32)
+        matrix = _changed(getattr(self, name), name, placement.gathered)
+        return matrix.weight[...].astype(self.config.dtype)
 
 
 def dotted(*parts: object) -> str:

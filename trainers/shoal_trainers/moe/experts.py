@@ -6,7 +6,6 @@ from flax import nnx
 from shoal_trainers.moe.config import DeepseekConfig, ModelConfig
 from shoal_trainers.moe.context import Context, Readings
 from shoal_trainers.moe.kernels.dispatch import through_experts
-from shoal_trainers.moe.kernels.grouped_matmul import grouped_matmul
 from shoal_trainers.moe.kernels.rounds import Experts
 from shoal_trainers.moe.layers import FeedForward, FeedForwardTeam, Matrix
 from shoal_trainers.moe.router import Router, SigmoidRouter
@@ -43,14 +42,14 @@ class RoutedExperts(nnx.Module):
         def compute(
             matrices: list[jax.Array], rows: jax.Array, gates: jax.Array, sizes: jax.Array
         ) -> jax.Array:
-            gate, up, down = matrices
-            hidden = team.hidden(grouped_matmul(rows, gate, sizes), grouped_matmul(rows, up, sizes))
+            (gate, up, down), grouped_matmul = matrices, context.kernels.grouped_matmul
+            products = grouped_matmul(rows, gate, sizes), grouped_matmul(rows, up, sizes)
             # Weighted here, so that the backward pass needs no expert's output.
-            return grouped_matmul((hidden * gates[:, None]).astype(rows.dtype), down, sizes)
+            return grouped_matmul(team.hidden(*products, gates[:, None]), down, sizes)
 
         matrices = [m.weight[...] for m in (self.gate_proj, self.up_proj, self.down_proj)]
         experts = Experts(compute, len(matrices[0]), holders, devices.slice)
         x, choices, gates = team.inputs(x), team.beside_inputs(choices), team.beside_inputs(gates)
         flat = (array.reshape(-1, array.shape[-1]) for array in (x, choices, gates))
-        y = through_experts(context.dispatch, experts, matrices, *flat)
+        y = through_experts(context.kernels.dispatch, experts, matrices, *flat)
         return team.outputs(y.reshape(x.shape))

@@ -10,7 +10,7 @@ from flax import nnx
 from shoal_trainers.moe.config import Qwen3Config
 from shoal_trainers.moe.context import Context, Readings
 from shoal_trainers.moe.groups import Group
-from shoal_trainers.moe.kernels import attention as kernels
+from shoal_trainers.moe.kernels.tiles import Sight
 from shoal_trainers.moe.layers import Linear, RMSNorm
 
 
@@ -39,7 +39,7 @@ class GroupedQueryAttention(nnx.Module):
             by_head(self.v_proj(x)),
         )
         k, v = (self._for_own_heads(a, devices.tensor) for a in devices.sequence.gather((k, v), 1))
-        heads, _ = kernels.dense_attention(q, k, v, asking.span, None)
+        heads, _ = context.kernels.attention(q, k, v, Sight(asking.span))
         return self.o_proj(heads.reshape(*q.shape[:2], -1), split_over=devices.tensor), {}
 
     def _for_own_heads(self, array: jax.Array, tensor: Group) -> jax.Array:

@@ -6,7 +6,7 @@ from flax import nnx
 
 from shoal_trainers.moe.config import DeepseekConfig
 from shoal_trainers.moe.context import Context
-from shoal_trainers.moe.kernels.attention import Index
+from shoal_trainers.moe.kernels.selection import Index
 from shoal_trainers.moe.layers import LayerNorm, Linear
 
 

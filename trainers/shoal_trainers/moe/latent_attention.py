@@ -3,7 +3,9 @@
 Dimensions: b row, t token, h head, c latent, d head size.
 """
 
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +15,20 @@ from shoal_trainers.moe import rope
 from shoal_trainers.moe.config import DeepseekConfig
 from shoal_trainers.moe.context import Context, Readings
 from shoal_trainers.moe.indexer import Indexer
-from shoal_trainers.moe.kernels import attention as kernels
+from shoal_trainers.moe.kernels.divergence import blocked_divergence, gathered_divergence
+from shoal_trainers.moe.kernels.gathered_attention import gathered_attention
+from shoal_trainers.moe.kernels.selection import Index, choose_bits, choose_places
+from shoal_trainers.moe.kernels.tiles import Sight
 from shoal_trainers.moe.layers import Linear, RMSNorm
 
 Parts = tuple[jax.Array, jax.Array]  # content, and the entries that RoPE turns
+
+
+class Attended(NamedTuple):
+    heads: jax.Array
+    log_sums: jax.Array  # of each softmax
+    teach: Callable[..., jax.Array]  # gives an indexer's loss against this attention
+    readings: Readings
 
 
 class LatentAttention(nnx.Module):
@@ -44,30 +56,48 @@ class LatentAttention(nnx.Module):
         query_latent = self.q_a_layernorm(self.q_a_proj(x)) if c.q_lora_rank else x
         queries = self._queries(tensor.gather(query_latent, 1), asking.rotation)
         keys = devices.sequence.gather(self._keys(x, own.rotation), 1)
+        index = self.indexer(x, query_latent, own) if self.indexer else None
 
-        readings, pupil = {}, None
-        if self.indexer and (context.sparse or context.wanted & {"indexer", "recall"}):
-            index = self.indexer(x, query_latent, own)
-            if context.sparse or "recall" in context.wanted:
-                readings["chosen"] = kernels.choose_keys(index, own.span, c.indexer_topk)
-                chosen = tensor.gather(readings["chosen"], 1)
-            if "indexer" in context.wanted:
-                pupil = kernels.Index(*tensor.gather((index.queries, index.weights), 1), index.keys)
-        if "recall" in context.wanted:
-            q, k, _ = self._expand(queries, keys)
-            recall = kernels.recall(q, k, asking.span, chosen)
-            readings["recall"] = tensor.sum_scatter(recall, 1) / tensor.size
+        attended = self._attend(queries, keys, index if context.sparse else None, context)
+        readings = attended.readings
+        if index and "indexer" in context.wanted:
+            pupil = Index(*tensor.gather((index.queries, index.weights), 1), index.keys)
+            readings["indexer"] = attended.teach(pupil, real=asking.real)[:, None] / tensor.size
+        if index and "recall" in context.wanted:
+            other = self._attend(queries, keys, None if context.sparse else index, context)
+            # The chosen keys' share of a dense softmax is the ratio of the two softmaxes' sums.
+            share = jnp.exp(-jnp.abs(attended.log_sums - other.log_sums)).mean(-1)
+            readings["recall"] = tensor.sum_scatter(share, 1) / tensor.size
+        heads = attended.heads.reshape(*attended.heads.shape[:2], -1)
+        return self.o_proj(heads, split_over=tensor), readings
 
-        if context.sparse:
+    def _attend(
+        self, queries: Parts, keys: Parts, index: Index | None, context: Context
+    ) -> Attended:
+        """To the keys that `index` chooses, or to all."""
+        c, kernels, tensor = self.config, context.kernels, context.devices.tensor
+        length, own = keys[0].shape[1], context.shared_by(context.devices.sequence)
+        tile, sight = kernels.tile(length), Sight(context.shared_by(context.devices.queries).span)
+        if index and kernels.gathers(length, c.indexer_topk):
+            places = choose_places(index, own.span, c.indexer_topk, tile)
+            chosen, size = tensor.gather(places, 1), kernels.gathered_queries
             q, to_values = self._absorb(queries)
-            mixed, divergence = kernels.sparse_attention(q, _join(*keys), chosen, pupil, tensor)
+            mixed, log_sums, p = gathered_attention(q, _join(*keys), chosen, size)
             heads = jnp.einsum("bthc,hdc->bthd", mixed[..., : c.kv_lora_rank], to_values)
-        else:
-            q, k, v = self._expand(queries, keys)
-            heads, divergence = kernels.dense_attention(q, k, v, asking.span, pupil, tensor)
-        if divergence is not None:
-            readings["indexer"] = tensor.own(divergence, 1)
-        return self.o_proj(heads.reshape(*heads.shape[:2], -1), split_over=tensor), readings
+            target = tensor.mean(jax.lax.stop_gradient(p))
+            teach = partial(gathered_divergence, target=target, chosen=chosen, size=size)
+            return Attended(heads, log_sums, teach, {"chosen": places})
+        readings = {}
+        if index and c.indexer_topk < length:
+            bits = readings["chosen"] = choose_bits(index, own.span, c.indexer_topk, tile)
+            sight = Sight(sight.span, tensor.gather(bits, 1))
+        q, k, v = self._expand(queries, keys)
+        heads, log_sums = kernels.attention(q, k, v, sight)
+        attention = q, k, log_sums
+        teach = partial(
+            blocked_divergence, attention=attention, sight=sight, heads=tensor, size=tile
+        )
+        return Attended(heads, log_sums, teach, readings)
 
     def _queries(self, latent: jax.Array, rotation: rope.Rotation) -> Parts:
         c = self.config

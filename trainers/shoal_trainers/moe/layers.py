@@ -1,6 +1,7 @@
 """Small layers whose attributes and shapes are those of Hugging Face's files."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +52,7 @@ class RMSNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return (self.weight[...] * _unit_rms(x.astype(jnp.float32), self.eps)).astype(x.dtype)
+        return _rms_norm(x, self.weight[...], self.eps)
 
 
 class LayerNorm(nnx.Module):
@@ -78,9 +79,8 @@ class FeedForwardTeam:
     def beside_inputs(self, per_token: jax.Array) -> jax.Array:
         return self.tensor.gather(self.transpose.gather(per_token, 1), 1)
 
-    def hidden(self, gate: jax.Array, up: jax.Array) -> jax.Array:
-        gate, up = self.transpose.sum((gate, up))
-        return jax.nn.silu(gate) * up
+    def hidden(self, gate: jax.Array, up: jax.Array, scale: jax.Array | float = 1) -> jax.Array:
+        return _swiglu(*self.transpose.sum((gate, up)), scale)
 
     def outputs(self, y: jax.Array) -> jax.Array:
         return self.transpose.exchange(self.tensor.sum_scatter(y, 1), split=1, join=2)
@@ -96,6 +96,17 @@ class FeedForward(nnx.Module):
         team = FeedForwardTeam(devices.tensor, devices.transpose)
         x = team.inputs(x)
         return team.outputs(self.down_proj(team.hidden(self.gate_proj(x), self.up_proj(x))))
+
+
+# These two are cheaper to compute again for the backward pass than their steps are to store.
+@partial(jax.checkpoint, prevent_cse=False)
+def _swiglu(gate: jax.Array, up: jax.Array, scale: jax.Array | float) -> jax.Array:
+    return (jax.nn.silu(gate) * up * scale).astype(up.dtype)
+
+
+@partial(jax.checkpoint, prevent_cse=False, static_argnums=2)
+def _rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
+    return (weight * _unit_rms(x.astype(jnp.float32), eps)).astype(x.dtype)
 
 
 def _unit_rms(x: jax.Array, eps: float) -> jax.Array:

@@ -20,9 +20,11 @@ from shoal_trainers.moe import router
 from shoal_trainers.moe.config import MoeConfig
 from shoal_trainers.moe.context import Context, Readings, span_of
 from shoal_trainers.moe.decoder import Decoder
+from shoal_trainers.moe.flops import flops_per_token
 from shoal_trainers.moe.groups import Devices
 from shoal_trainers.moe.hub.names import layer_of, tensor_names
-from shoal_trainers.moe.kernels.dispatch import choose_dispatch
+from shoal_trainers.moe.kernels.choice import Kernels
+from shoal_trainers.moe.kernels.vocabulary import cross_entropy
 from shoal_trainers.moe.rope import Rotation
 from shoal_trainers.moe.sharding import Placement
 
@@ -48,6 +50,10 @@ class MoeStage(GradientStage):
             for part in trained
             if part.chosen.ndim
         }
+        windowed = config.model.window is not None
+        self.kernels = Kernels(layout.accelerator, spec.mesh.use_ring_of_experts, windowed)
+        per_token = flops_per_token(config, abstract, trained, spec.data.seq_len)
+        self.flops_per_step = per_token * spec.data.batch_size * spec.data.seq_len
         self._examples: dict[Split, Callable[[np.ndarray], Batch]] = {}
 
     def examples(self, split: Split, indices: np.ndarray) -> Batch:
@@ -60,7 +66,7 @@ class MoeStage(GradientStage):
     def forward(self, model: Model, batch: Batch, wanted: set[str]) -> Readings:
         """The wanted readings and the experts' `load`, each [layer, row, token or expert, ...].
 
-        `lm` and `logits` count as one layer's. Padding reads as 0 in the losses.
+        `lm` and `logits` count as one layer's. A loss comes in parts that add up to its total.
         """
         devices = self._devices
         # Rows are filled up until the devices that share them can have equal parts.
@@ -106,17 +112,18 @@ class MoeStage(GradientStage):
             span=span_of(batch["positions"], self.config.window),
             rotation=Rotation.at(batch["positions"], self.config),
             devices=self._devices,
-            dispatch=choose_dispatch(self.spec.mesh.use_ring_of_experts, self.layout.accelerator),
+            kernels=self.kernels,
             sparse=self._objective.indexer_sparse_training,
             wanted=wanted,
         )
         decoder, own = self._assemble(model), self._devices.sequence.own(batch, 1)
         hidden, readings = decoder(own["inputs"], context, self._placement, self._layers_trained)
-        for name in readings.keys() & {"indexer", "recall", "balance"}:
+        for name in readings.keys() & {"recall", "balance"}:
             readings[name] = jnp.where(own["segments"] > 0, readings[name], 0)
         if wanted & {"lm", "logits"}:
-            logits = readings["logits"] = decoder.logits(hidden, self._placement)[None]
-            readings["lm"] = jnp.where(own["scored"], _cross_entropy(logits, own["targets"]), 0)
+            x, head = decoder.norm(hidden), decoder.head(self._placement)
+            readings["logits"] = (x.astype(jnp.float32) @ head.T)[None]  # dropped unless wanted
+            readings["lm"] = cross_entropy(x, head, own["targets"], own["scored"]).reshape(1, 1, 1)
         return {name: readings[name] for name in readings.keys() & {*wanted, "load"}}
 
     def after_update(self, model: Model, statistics: Any) -> tuple[Model, Metrics]:
@@ -137,11 +144,6 @@ class MoeStage(GradientStage):
             "moe/load_min": relative.min(),
             "moe/idle_experts": jnp.mean(load == 0),
         }
-
-
-def _cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
-    is_target = targets[..., None] == jnp.arange(logits.shape[-1])
-    return jax.nn.logsumexp(logits, -1) - jnp.where(is_target, logits, 0).sum(-1)
 
 
 def _trained_parameters(spec: StageSpec, config: MoeConfig, abstract: Model) -> list[Trained]:

@@ -12,10 +12,6 @@ from shoal_trainers.moe.kernels.rounds import Experts
 from shoal_trainers.moe.kernels.sorting import in_expert_order
 
 
-def choose_dispatch(ring: bool, accelerator: str) -> str:
-    return "ring" if ring else "padded" if accelerator == "cpu" else "ragged"
-
-
 def through_experts(
     method: str,
     experts: Experts,

@@ -1,0 +1,94 @@
+"""Expert dispatch and combine alone, forward and backward. The experts only apply the gate."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shoal_trainers.moe.groups import Group
+from shoal_trainers.moe.kernels.choice import Kernels
+from shoal_trainers.moe.kernels.dispatch import through_experts
+from shoal_trainers.moe.kernels.rounds import Experts
+
+PRESETS = {
+    "qwen3": {"hidden": 2048, "experts": 128, "top_k": 8},
+    "kimi_k2": {"hidden": 7168, "experts": 384, "top_k": 8},
+}
+GROUP = Group(("expert",))
+
+
+def program(method: str, experts: int, mesh: jax.sharding.Mesh) -> Callable[..., Any]:
+    def gated(_: None, rows: jax.Array, gates: jax.Array, sizes: jax.Array) -> jax.Array:
+        real = jnp.arange(len(rows)) < sizes.sum()
+        return (rows * jnp.where(real, gates, 0)[:, None]).astype(rows.dtype)
+
+    def on_each_device(tokens: jax.Array, choices: jax.Array, gates: jax.Array) -> Any:
+        held = Experts(gated, experts // mesh.size, GROUP, GROUP)
+        y, pull_back = jax.vjp(
+            lambda x, g: through_experts(method, held, None, x, choices, g), tokens, gates
+        )
+        return y, pull_back(y)
+
+    rows = jax.P(GROUP.axes)
+    return jax.jit(
+        jax.shard_map(on_each_device, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    )
+
+
+def routing(tokens: int, experts: int, top_k: int, skew: float) -> np.ndarray:
+    """Expert n is chosen with odds of n ** -skew, so the first device gets the most."""
+    noise = np.random.default_rng(0).gumbel(size=(tokens, experts))
+    return np.argsort(skew * np.log(np.arange(experts) + 1) - noise)[:, :top_k].astype(np.int32)
+
+
+def seconds(run: Callable[..., Any], *arguments: Any) -> float:
+    times = []
+    for _ in range(6):
+        began = time.perf_counter()
+        jax.block_until_ready(run(*arguments))
+        times.append(time.perf_counter() - began)
+    return statistics.median(times[1:])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("preset", choices=PRESETS)
+    for flag in ("--hidden", "--experts", "--top-k"):
+        parser.add_argument(flag, type=int, help="default: the preset's")
+    parser.add_argument("--tokens", type=int, default=256, help="on each device")
+    parser.add_argument("--cpu-devices", type=int, default=4, help="if there is no accelerator")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.set_defaults(**PRESETS[parser.parse_args().preset])
+    given = parser.parse_args()
+    if min(given.hidden, given.top_k, given.tokens, given.cpu_devices) < 1:
+        parser.error("sizes should be positive")
+    jax.config.update("jax_num_cpu_devices", given.cpu_devices)
+    mesh = jax.sharding.Mesh(jax.devices(), GROUP.axes)
+    if given.experts % mesh.size or given.top_k > given.experts:
+        parser.error(
+            f"--experts should be a multiple of the {mesh.size} devices, and at least --top-k"
+        )
+
+    count, rows = given.tokens * mesh.size, jax.NamedSharding(mesh, jax.P(GROUP.axes))
+    tokens = jax.device_put(jnp.ones((count, given.hidden), given.dtype), rows)
+    gates = jax.device_put(jnp.full((count, given.top_k), 1 / given.top_k), rows)
+    for ring in (False, True):
+        method = Kernels(jax.default_backend(), ring).dispatch
+        run = program(method, given.experts, mesh)
+        for name, skew in {"uniform": 0, "skewed": 1}.items():
+            choices = routing(count, given.experts, given.top_k, skew)
+            busiest = np.bincount(choices.ravel() * mesh.size // given.experts).max()
+            taken = seconds(run, tokens, jax.device_put(choices, rows), gates)
+            print(
+                f"{method:7}{name:8}{1e3 * taken:9.1f} ms {count / taken:12,.0f} tokens/s  "
+                f"busiest device {busiest * mesh.size / choices.size:.1f}x its share"
+            )
+
+
+if __name__ == "__main__":
+    main()

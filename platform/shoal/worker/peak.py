@@ -1,0 +1,44 @@
+"""The most floating-point operations a second that a run's devices could do."""
+
+import os
+import time
+from functools import cache
+
+import jax
+import numpy as np
+
+from shoal.job.cluster import Cluster
+
+# The makers' figures for dense bfloat16, in TFLOP/s. The first name found in a device's applies.
+_TFLOPS = {
+    "TPU v4": 275,
+    "TPU v5 lite": 197,
+    "TPU v5": 459,
+    "TPU v6 lite": 918,
+    "A100": 312,
+    "H100 PCIe": 756,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+}
+
+
+def peak_flops(cluster: Cluster) -> float | None:
+    """Of all devices together. None for a kind of device that is not known."""
+    if cluster.device_tflops is None and cluster.accelerator == "cpu":
+        return host_flops() * jax.process_count()
+    kind = jax.local_devices()[0].device_kind
+    tflops = cluster.device_tflops or next((n for name, n in _TFLOPS.items() if name in kind), None)
+    return tflops and tflops * 1e12 * jax.device_count()
+
+
+@cache
+def host_flops() -> float:
+    """Measured, in CPU time so that a busy machine does not flatter the run."""
+    matrix, best = np.ones((640, 640), np.float32), float("inf")
+    for _ in range(4):
+        began = time.process_time()
+        matrix @ matrix
+        best = min(best, time.process_time() - began)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return (cores or 1) * 2 * len(matrix) ** 3 / max(best, 1e-4)

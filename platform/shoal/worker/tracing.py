@@ -1,0 +1,30 @@
+"""Records a JAX profiler trace of the steps in `tracking.trace_steps`."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+
+
+class Tracer:
+    def __init__(
+        self, steps: tuple[int, int] | None, folder: Path, settle: Callable[[], None]
+    ) -> None:
+        """`settle` waits for the steps that are under way."""
+        self._steps = range(steps[0], steps[1] + 1) if steps else range(0)
+        self._folder, self._settle, self._recording = folder, settle, False
+
+    def before(self, step: int) -> None:
+        if step in self._steps and not self._recording:
+            self._settle()
+            options = jax.profiler.ProfileOptions()
+            options.python_tracer_level = 0  # it would slow the steps down
+            folder = self._folder / f"step-{step}-rank-{jax.process_index()}"
+            jax.profiler.start_trace(folder, profiler_options=options)
+            self._recording = True
+
+    def after(self, step: int, is_last: bool) -> None:
+        if self._recording and (is_last or step + 1 not in self._steps):
+            self._settle()
+            jax.profiler.stop_trace()
+            self._recording = False

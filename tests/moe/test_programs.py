@@ -1,0 +1,64 @@
+"""What the step's program holds, on the CPU and for accelerators that are not here."""
+
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.in_process import programs_of
+from support.jobs import DENSE, ROOT, WARMUP, moe_job
+from support.traced import traced_step
+
+LENGTH, VOCABULARY = 8192, 4099
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        {"objective": DENSE},
+        WARMUP,
+        {"model": {"indexer_topk": 64}},
+        {"model": {"indexer_topk": 2048}},
+    ],
+    ids=["dense", "warm-up", "gathered", "masked"],
+)
+def test_no_array_is_length_by_length_or_length_by_vocabulary(tmp_path, stage):
+    model = {"vocab_size": VOCABULARY} | stage.get("model", {})
+    job = moe_job(tmp_path, **stage | {"model": model}, data={"seq_len": LENGTH, "batch_size": 1})
+    program = traced_step(programs_of(job)[0]).lower().as_text()
+    shapes = {tuple(map(int, s.split("x"))) for s in re.findall(r"tensor<([\dx]+)x\w+>", program)}
+    assert any(LENGTH in shape for shape in shapes)
+    assert max(map(math.prod, shapes)) <= LENGTH * LENGTH / 16
+    assert any(shape[-1] == VOCABULARY for shape in shapes) == (stage is not WARMUP)
+
+
+def test_the_program_does_not_grow_with_the_layers(tmp_path):
+    def lines(layers):
+        [programs] = programs_of(moe_job(tmp_path, model={"num_hidden_layers": layers}))
+        return traced_step(programs).lower().as_text().count("\n")
+
+    assert lines(32) == pytest.approx(lines(4), rel=0.01)
+
+
+def test_the_step_lowers_for_cuda_with_a_ragged_all_to_all(tmp_path):
+    cluster = {"accelerator": "gpu", "devices_per_host": 4}
+    job = moe_job(tmp_path, model={"dtype": "bfloat16"}, cluster=cluster, mesh={"expert": 4})
+    program = traced_step(programs_of(job)[0]).lower(lowering_platforms=("cuda",)).as_text()
+    assert "ragged_all_to_all" in program
+    assert "ragged_dot" not in program  # which compiles to every row by every matrix
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("chip", "stage"), [("v5p", "dense"), ("v6e", "sparse")])
+def test_the_step_compiles_for_tpus_with_their_kernels(tmp_path, chip, stage):
+    variables = {"PYTHONPATH": f"{ROOT / 'tests'}:{Path(sys.prefix, 'libtpu')}", "XLA_FLAGS": ""}
+    command = [sys.executable, "-m", "support.for_tpu", chip, stage, tmp_path]
+    found = json.loads(subprocess.check_output(command, env=os.environ | variables))
+    assert found["ragged-all-to-all"]
+    assert found["gmm"]
+    assert bool(found["splash"]) == (stage == "dense")

@@ -5,11 +5,13 @@ MaxText needs an environment of its own; see the top of maxtext-requirements.txt
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,11 +57,23 @@ def run_shoal(settings: dict[str, Any], steps: int) -> tuple[Result, dict[str, A
         job = job_in(Path(folder), settings | {"stages.0.steps": steps})
         (path := Path(folder, "job.yaml")).write_text(job.model_dump_json())
         with ShoalRun(path, {}) as training:
-            training.process.wait()
+            peak_bytes = 0
+            while training.process.poll() is None:
+                time.sleep(0.25)
+                training.refresh()
+                peak_bytes = max([peak_bytes, *map(high_water_mark, training.history.hosts)])
             training.until(lambda: training.history.state == "finished")
             rows = training.run.metrics()
     step_s = statistics.median(row["step_time_s"] for row in rows[1:])
-    return Result(step_s, compiled(settings)[0], rows[-1]["memory/peak_bytes"]), rows[-1]
+    return Result(step_s, compiled(settings)[0], peak_bytes), rows[-1]
+
+
+def high_water_mark(host: dict[str, Any]) -> int:
+    """Over the worker's whole life, compiling included, as MaxText's is."""
+    with suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{host['pid']}/status").read_text()):
+            return int(found[1]) << 10
+    return 0
 
 
 def run_maxtext(python: str, shape: str, stage: str, steps: int, *options: str) -> Result:

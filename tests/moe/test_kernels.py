@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +73,7 @@ def test_the_chunked_vocabulary_loss_and_its_gradients_equal_the_plain_ones():
 
     got, wanted = (
         jax.value_and_grad(lambda x, head, f=f: 0.3 * f(x, head, targets, scored), (0, 1))(x, head)
-        for f in (cross_entropy, plain)
+        for f in (partial(cross_entropy, size=512), plain)
     )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-4), got, wanted)
 

@@ -53,6 +53,14 @@ def test_the_step_lowers_for_cuda_with_a_ragged_all_to_all(tmp_path):
     assert "ragged_dot" not in program  # which compiles to every row by every matrix
 
 
+def test_no_product_of_a_float32_model_is_rounded_on_an_accelerator(tmp_path):
+    [programs] = programs_of(moe_job(tmp_path, cluster={"accelerator": "gpu"}))
+    program = traced_step(programs).lower(lowering_platforms=("cuda",)).as_text()
+    products = re.findall(r"stablehlo.dot_general.*", program)
+    assert products
+    assert all("[HIGHEST, HIGHEST]" in product for product in products)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(("chip", "stage"), [("v5p", "dense"), ("v6e", "sparse")])
 def test_the_step_compiles_for_tpus_with_their_kernels(tmp_path, chip, stage):

@@ -102,13 +102,13 @@ class _Generation:
                 last = self._peers.all_stop_here() or step == self._assignment.last_step
                 evaluate, save = self._evaluation_due(spec), last or self._save_due(spec)
                 reporter.add(step, metrics, started_at, step == first or evaluate or save)
-                tracer.after(step, last or step == spec.last_step)
                 if evaluate or save:
                     reporter.drain()
                 if evaluate:  # before the save, so that no restore can skip it
                     self._evaluate(programs)
                 if save:
                     self._save(programs, last)
+                tracer.after(step, last or step == spec.last_step)
                 if last:
                     return False
         return True

@@ -18,6 +18,14 @@ from shoal.worker.batches import Batches
 from shoal.worker.distributed import make_mesh
 from shoal.worker.executables import Executables
 
+# Optimising a program that runs once takes far longer than it saves.
+_CPU_ONCE = {"xla_backend_optimization_level": 0}
+# Each takes about a tenth off a step.
+_CPU_OFTEN = {
+    "xla_cpu_enable_concurrency_optimized_scheduler": True,
+    "xla_cpu_prefer_vector_width": 512,
+}
+
 
 class Programs:
     def __init__(
@@ -105,9 +113,9 @@ class Programs:
         outputs: Any,
         donated: tuple[int, ...] = (),
     ) -> Compiled:
-        # On CPU, optimising a program that runs once takes far longer than it saves.
-        runs_once = name in ("init", "begin", "finish") and jax.default_backend() == "cpu"
-        options: Any = {"xla_backend_optimization_level": 0} if runs_once else None
+        options: Any = None
+        if self.layout.accelerator == "cpu":
+            options = _CPU_ONCE if name in ("init", "begin", "finish") else _CPU_OFTEN
 
         def build() -> Compiled:
             jitted = jax.jit(function, out_shardings=shardings(outputs), donate_argnums=donated)

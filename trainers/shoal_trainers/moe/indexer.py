@@ -24,8 +24,10 @@ class Indexer(nnx.Module):
         # Detached: the indexer's loss must not reach the main model.
         x, query_latent = jax.lax.stop_gradient((x, query_latent))
         queries = self.wq_b(query_latent).reshape(*x.shape[:2], self.heads, self.head_dim)
+        with jax.default_matmul_precision("highest"):
+            weights = self.weights_proj(x.astype(jnp.float32))
         return Index(
             queries=own.rotation.half_split(queries),
-            weights=self.weights_proj(x.astype(jnp.float32)) * (self.heads * self.head_dim) ** -0.5,
+            weights=weights * (self.heads * self.head_dim) ** -0.5,
             keys=own.devices.sequence.gather(own.rotation.half_split(self.k_norm(self.wk(x))), 1),
         )

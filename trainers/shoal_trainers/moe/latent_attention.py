@@ -27,8 +27,8 @@ Parts = tuple[jax.Array, jax.Array]  # content, and the entries that RoPE turns
 class Attended(NamedTuple):
     heads: jax.Array
     log_sums: jax.Array  # of each softmax
-    teach: Callable[..., jax.Array]  # gives an indexer's loss against this attention
-    readings: Readings
+    teach: Callable[[Index], jax.Array]  # gives an indexer's loss against this attention
+    readings: Readings  # `chosen`, as places or as bits
 
 
 class LatentAttention(nnx.Module):
@@ -61,12 +61,12 @@ class LatentAttention(nnx.Module):
         attended = self._attend(queries, keys, index if context.sparse else None, context)
         readings = attended.readings
         if index and "indexer" in context.wanted:
-            pupil = Index(*tensor.gather((index.queries, index.weights), 1), index.keys)
-            readings["indexer"] = attended.teach(pupil, real=asking.real)[:, None] / tensor.size
+            readings["indexer"] = attended.teach(index)[:, None]
         if index and "recall" in context.wanted:
             other = self._attend(queries, keys, None if context.sparse else index, context)
+            sparse, dense = (attended, other) if context.sparse else (other, attended)
             # The chosen keys' share of a dense softmax is the ratio of the two softmaxes' sums.
-            share = jnp.exp(-jnp.abs(attended.log_sums - other.log_sums)).mean(-1)
+            share = jnp.exp(sparse.log_sums - dense.log_sums).mean(-1)
             readings["recall"] = tensor.sum_scatter(share, 1) / tensor.size
         heads = attended.heads.reshape(*attended.heads.shape[:2], -1)
         return self.o_proj(heads, split_over=tensor), readings
@@ -75,28 +75,44 @@ class LatentAttention(nnx.Module):
         self, queries: Parts, keys: Parts, index: Index | None, context: Context
     ) -> Attended:
         """To the keys that `index` chooses, or to all."""
+        gathers = context.kernels.gathers(keys[0].shape[1], self.config.indexer_topk)
+        if index and gathers:
+            return self._attend_to_gathered(queries, keys, index, context)
+        return self._attend_in_tiles(queries, keys, index, context)
+
+    def _attend_to_gathered(
+        self, queries: Parts, keys: Parts, index: Index, context: Context
+    ) -> Attended:
         c, kernels, tensor = self.config, context.kernels, context.devices.tensor
-        length, own = keys[0].shape[1], context.shared_by(context.devices.sequence)
-        tile, sight = kernels.tile(length), Sight(context.shared_by(context.devices.queries).span)
-        if index and kernels.gathers(length, c.indexer_topk):
-            places = choose_places(index, own.span, c.indexer_topk, tile)
-            chosen, size = tensor.gather(places, 1), kernels.gathered_queries
-            q, to_values = self._absorb(queries)
-            mixed, log_sums, p = gathered_attention(q, _join(*keys), chosen, size)
-            heads = jnp.einsum("bthc,hdc->bthd", mixed[..., : c.kv_lora_rank], to_values)
-            target = tensor.mean(jax.lax.stop_gradient(p))
-            teach = partial(gathered_divergence, target=target, chosen=chosen, size=size)
-            return Attended(heads, log_sums, teach, {"chosen": places})
-        readings = {}
-        if index and c.indexer_topk < length:
-            bits = readings["chosen"] = choose_bits(index, own.span, c.indexer_topk, tile)
-            sight = Sight(sight.span, tensor.gather(bits, 1))
+        own, size = context.shared_by(context.devices.sequence), kernels.gathered_queries
+        chosen = choose_places(index, own.span, c.indexer_topk, kernels.tile(keys[0].shape[1]))
+        q, to_values = self._absorb(queries)
+        mixed, log_sums, p = gathered_attention(q, _join(*keys), tensor.gather(chosen, 1), size)
+        heads = jnp.einsum("bthc,hdc->bthd", mixed[..., : c.kv_lora_rank], to_values)
+
+        def teach(index: Index) -> jax.Array:
+            target = tensor.sum_scatter(jax.lax.stop_gradient(p), 1) / tensor.size
+            return gathered_divergence(index, target, chosen, own.real, size)
+
+        return Attended(heads, log_sums, teach, {"chosen": chosen})
+
+    def _attend_in_tiles(
+        self, queries: Parts, keys: Parts, index: Index | None, context: Context
+    ) -> Attended:
+        devices, tensor, topk = context.devices, context.devices.tensor, self.config.indexer_topk
         q, k, v = self._expand(queries, keys)
-        heads, log_sums = kernels.attention(q, k, v, sight)
-        attention = q, k, log_sums
-        teach = partial(
-            blocked_divergence, attention=attention, sight=sight, heads=tensor, size=tile
-        )
+        asking, tile = context.shared_by(devices.queries), context.kernels.tile(k.shape[1])
+        sight, readings = Sight(asking.span), {}
+        if index and topk < k.shape[1]:
+            bits = choose_bits(index, context.shared_by(devices.sequence).span, topk, tile)
+            sight, readings = Sight(asking.span, tensor.gather(bits, 1)), {"chosen": bits}
+        heads, log_sums = context.kernels.attention(q, k, v, sight)
+
+        def teach(index: Index) -> jax.Array:
+            pupil = Index(*tensor.gather((index.queries, index.weights), 1), index.keys)
+            loss = blocked_divergence(pupil, (q, k, log_sums), sight, asking.real, tensor, tile)
+            return loss / tensor.size  # each of them has the whole
+
         return Attended(heads, log_sums, teach, readings)
 
     def _queries(self, latent: jax.Array, rotation: rope.Rotation) -> Parts:

@@ -52,7 +52,8 @@ class RMSNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return _rms_norm(x, self.weight[...], self.eps)
+        # Flat, since XLA's CPU backend is slow to reduce over an axis of length 1.
+        return _rms_norm(x.reshape(-1, x.shape[-1]), self.weight[...], self.eps).reshape(x.shape)
 
 
 class LayerNorm(nnx.Module):

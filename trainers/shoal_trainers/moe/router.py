@@ -25,7 +25,7 @@ class Router(Matrix):
         c, sequence = self.config, context.devices.sequence
         real = context.shared_by(sequence).real
         operands = (array.astype(jnp.float32) for array in (x, self.weight[...]))
-        affinity = self.affinity(jnp.einsum("btd,ed->bte", *operands))
+        affinity = self.affinity(jnp.einsum("btd,ed->bte", *operands, precision="highest"))
         preference = self.preference(jax.lax.stop_gradient(affinity))
         choices = jax.lax.top_k(preference, c.num_experts_per_tok)[1]
         choices = jnp.where(real[..., None], choices, c.experts)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -86,8 +87,13 @@ class MoeStage(GradientStage):
             by_row = {"load": readings.pop("load")} if "load" in readings else {}
             return readings, devices.sequence.sum(by_row)
 
-        by_token, by_row = on_each_device(model, batch)
+        with self._precision():
+            by_token, by_row = on_each_device(model, batch)
         return by_token | by_row
+
+    def gradients(self, model: Model, batch: Batch) -> tuple[Arrays, Metrics, Any]:
+        with self._precision():  # the kernels' backward passes are traced after `forward` returns
+            return super().gradients(model, batch)
 
     def counts(self, batch: Batch) -> Arrays:
         real = batch["segments"] > 0
@@ -104,6 +110,11 @@ class MoeStage(GradientStage):
         readings = self.forward(model, batch, set(names))
         totals = {name: readings[reading].mean(0).sum() for reading, name in names.items()}
         return totals, readings["load"].sum(1) if "load" in readings else None
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        """By default accelerators round float32 operands, to TF32 or bfloat16."""
+        rounds = self.layout.accelerator != "cpu" and self.config.dtype == "float32"
+        return jax.default_matmul_precision("highest") if rounds else nullcontext()
 
     def _read(self, model: Model, batch: Batch, wanted: frozenset[str]) -> Readings:
         """On one device, which has shards of the model and the whole of its rows."""
@@ -122,8 +133,11 @@ class MoeStage(GradientStage):
             readings[name] = jnp.where(own["segments"] > 0, readings[name], 0)
         if wanted & {"lm", "logits"}:
             x, head = decoder.norm(hidden), decoder.head(self._placement)
-            readings["logits"] = (x.astype(jnp.float32) @ head.T)[None]  # dropped unless wanted
-            readings["lm"] = cross_entropy(x, head, own["targets"], own["scored"]).reshape(1, 1, 1)
+        if "lm" in wanted:
+            loss = cross_entropy(x, head, own["targets"], own["scored"], self.kernels.scored_tokens)
+            readings["lm"] = loss.reshape(1, 1, 1)
+        if "logits" in wanted:
+            readings["logits"] = (x.astype(jnp.float32) @ head.T)[None]
         return {name: readings[name] for name in readings.keys() & {*wanted, "load"}}
 
     def after_update(self, model: Model, statistics: Any) -> tuple[Model, Metrics]:

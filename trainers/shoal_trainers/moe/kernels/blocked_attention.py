@@ -59,7 +59,7 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight, size: int) 
 def _backward(size: int, saved: Any, cotangents: Any) -> Any:
     (q, k, v, sight, mixed, log_total), d_mixed = saved, cotangents[0]
     keys, values = key_blocks(k, size), key_blocks(v, size)
-    expected = jnp.sum(mixed.astype(jnp.float32) * d_mixed, -1)
+    expected = dot("bthd,bthd->bth", mixed, d_mixed)
 
     def add_chunk(totals: Any, chunk: Any) -> Any:
         *arrays, sight = chunk

@@ -33,6 +33,11 @@ class Kernels:
     def gathered_queries(self) -> int:
         return 32 if self.accelerator == "cpu" else 128
 
+    @property
+    def scored_tokens(self) -> int:
+        """In a chunk of the vocabulary loss, each of which reads and writes the head's gradient."""
+        return 512 if self.accelerator == "cpu" else 2048
+
     def gathers(self, length: int, topk: int) -> bool:
         """Whether sparse attention gathers its keys, or masks the others in causal tiles."""
         return length >= _GATHERS_FROM * topk

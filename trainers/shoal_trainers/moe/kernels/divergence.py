@@ -50,19 +50,22 @@ def _blocked(heads: Group, size: int, index: Index, constants: Any) -> tuple[jax
         asked, q, log_total, sight, real = chunk
         q, log_total = by_key_head(q, k.shape[2]), by_key_head(log_total, k.shape[2])
 
-        def normalise(block: jax.Array, log_sum: jax.Array) -> jax.Array:
-            scores = Index(*asked, index_keys[block]).scores()
-            scores = jnp.where(sight.of_block(block, size), scores, NEVER)
-            return jnp.logaddexp(log_sum, jax.nn.logsumexp(scores, -1))
+        def survey(block: jax.Array, found: Any) -> Any:
+            (log_sum, targets), allowed = found, sight.of_block(block, size) & real[..., None]
+            scores = jnp.where(allowed, _with_keys(asked, index_keys[block]).scores(), NEVER)
+            p = jnp.exp(tile_logits(q, keys[block], allowed) - log_total[..., None])
+            targets = jax.lax.dynamic_update_index_in_dim(targets, p.mean((1, 2)), block, 0)
+            return jnp.logaddexp(log_sum, jax.nn.logsumexp(scores, -1)), targets
 
-        log_sum = sight.over_blocks(normalise, jnp.full(real.shape, NEVER), size)
+        start = jnp.full(real.shape, NEVER), jnp.zeros((len(keys), *real.shape, size))
+        log_sum, targets = sight.over_blocks(survey, start, size)
+        targets = heads.mean(targets)  # not in the loop, whose length differs between devices
 
         def add_block(block: jax.Array, totals: Any) -> Any:
             loss, d_keys, d_asked = totals
             allowed = sight.of_block(block, size) & real[..., None]
-            p = jnp.exp(tile_logits(q, keys[block], allowed) - log_total[..., None])
-            scores, pull_back = jax.vjp(Index.scores, Index(*asked, index_keys[block]))
-            part, d_scores = _terms(heads.mean(p.mean((1, 2))), scores, log_sum, allowed)
+            scores, pull_back = jax.vjp(Index.scores, _with_keys(asked, index_keys[block]))
+            part, d_scores = _terms(targets[block], scores, log_sum, allowed)
             [(*d_part, d_block)] = pull_back(d_scores)
             d_asked = jax.tree.map(jnp.add, d_asked, d_part)
             return loss + part, add_to_block(d_keys, block, d_block), d_asked
@@ -81,7 +84,7 @@ def _gathered(size: int, index: Index, constants: Any) -> tuple[jax.Array, Index
     def add_chunk(totals: Any, chunk: Any) -> Any:
         (loss, d_keys), (asked, target, chosen, real) = totals, chunk
         allowed = (chosen >= 0) & real[..., None]
-        scores, pull_back = jax.vjp(Index.scores, Index(*asked, gather(index.keys, chosen)))
+        scores, pull_back = jax.vjp(Index.scores, _with_keys(asked, gather(index.keys, chosen)))
         log_sum = jax.nn.logsumexp(jnp.where(allowed, scores, NEVER), -1)
         part, d_scores = _terms(jnp.where(allowed, target, 0), scores, log_sum, allowed)
         [(*d_asked, d_own)] = pull_back(d_scores)
@@ -91,6 +94,10 @@ def _gathered(size: int, index: Index, constants: Any) -> tuple[jax.Array, Index
     per_query = index[:2], *constants
     (loss, d_keys), (d_queries, d_weights) = scan_queries(add_chunk, start, per_query, size)
     return loss, Index(d_queries, d_weights, d_keys)
+
+
+def _with_keys(asked: tuple[jax.Array, jax.Array], keys: jax.Array) -> Index:
+    return Index(*asked, keys)
 
 
 def _terms(

@@ -38,7 +38,7 @@ def _forward(q: jax.Array, latents: jax.Array, chosen: jax.Array, size: int) -> 
 
 def _backward(size: int, saved: Any, cotangents: Any) -> Any:
     (q, latents, chosen, mixed, log_total), d_mixed = saved, cotangents[0]
-    expected = jnp.sum(mixed.astype(jnp.float32) * d_mixed, -1)
+    expected = dot("bthd,bthd->bth", mixed, d_mixed)
 
     def add_chunk(d_latents: jax.Array, chunk: Any) -> Any:
         q, d_mixed, chosen, log_total, expected = chunk

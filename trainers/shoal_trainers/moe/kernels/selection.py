@@ -3,6 +3,7 @@
 Dimensions: b row, t query, s key, j indexer head, d head size.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,27 +28,49 @@ class Index(NamedTuple):
 
 
 def choose_places(index: Index, span: Span, topk: int, size: int) -> jax.Array:
-    """[b, t, topk], with -1 where a query sees too few keys."""
+    """[b, t, topk] in rising order, then -1 where a query sees too few keys."""
 
     def places(scores: jax.Array) -> jax.Array:
-        best, places = jax.lax.top_k(scores, topk)
-        return jnp.where(best == -jnp.inf, -1, places)
+        counts = _running_count(_best(scores, topk)).astype(jnp.int32)
+        found = jax.vmap(jax.vmap(lambda row: jnp.searchsorted(row, jnp.arange(topk) + 1)))(counts)
+        return jnp.where(found < scores.shape[-1], found, -1)
 
     return _from_scores(places, index, span, size)
 
 
 def choose_bits(index: Index, span: Span, topk: int, size: int) -> jax.Array:
     """The same choice as a `Sight`'s bits."""
+    return _from_scores(lambda scores: _packed(_best(scores, topk), size), index, span, size)
 
-    def bits(scores: jax.Array) -> jax.Array:
-        # Reductions: given slices of top_k's outputs, XLA's CPU backend sorts whole rows.
-        best, places = jax.lax.top_k(scores, topk)
-        bar = best.min(-1, keepdims=True)
-        last = jnp.where(best == bar, places, 0).max(-1, keepdims=True)
-        chosen = (scores > bar) | (scores == bar) & (jnp.arange(scores.shape[-1]) <= last)
-        return _packed(chosen & (scores > -jnp.inf), size)
 
-    return _from_scores(bits, index, span, size)
+def _best(scores: jax.Array, topk: int) -> jax.Array:
+    """A mask. Finding the k-th highest score bit by bit is several times faster than `top_k`."""
+    bits = jax.lax.bitcast_convert_type(scores.reshape(-1, scores.shape[-1]), jnp.uint32)
+    sign = jnp.uint32(1 << 31)
+    ranks = jnp.where(bits >= sign, ~bits, bits | sign)  # in the order of the floats
+
+    def count(flags: jax.Array) -> jax.Array:
+        return flags.astype(jnp.float32).sum(
+            -1, keepdims=True
+        )  # the CPU's sums of integers are slow
+
+    def try_bit(step: jax.Array, bar: jax.Array) -> jax.Array:
+        higher = bar | sign >> step.astype(jnp.uint32)
+        return jnp.where(count(ranks >= higher) >= topk, higher, bar)
+
+    bar = jax.lax.fori_loop(0, 32, try_bit, jnp.zeros((len(ranks), 1), jnp.uint32))
+    above, tied = ranks > bar, ranks == bar
+    chosen = above | tied & (_running_count(tied) <= topk - count(above))
+    return chosen.reshape(scores.shape) & (scores > -jnp.inf)
+
+
+def _running_count(flags: jax.Array) -> jax.Array:
+    """`cumsum`, with most of the work in a product, which is faster."""
+    size = math.gcd(flags.shape[-1], 32)
+    within = flags.reshape(-1, size).astype(jnp.float32) @ jnp.tri(size).T
+    within = within.reshape(*flags.shape[:-1], -1, size)
+    totals = within[..., -1]
+    return (within + (jnp.cumsum(totals, -1) - totals)[..., None]).reshape(flags.shape)
 
 
 def _from_scores(

@@ -1,5 +1,7 @@
 """JAX's own Pallas kernels for TPU: megablox and splash attention."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import megablox
@@ -22,9 +24,8 @@ def grouped_matmul(
     # The kernel leaves rows past the last group unwritten, in its output and in x's gradient.
     padded = jnp.pad(x, [(0, -len(x) % height), (0, 0)])
     inside = jnp.arange(len(padded))[:, None] < sizes.sum()
-    y = megablox.gmm(
-        jnp.where(inside, padded, 0), weights, sizes, x.dtype, tiling, None, None, True, interpret
-    )
+    options: Any = {"tiling": tiling, "transpose_rhs": True, "interpret": interpret}
+    y = megablox.gmm(jnp.where(inside, padded, 0), weights, sizes, x.dtype, **options)
     return jnp.where(inside, y, 0)[: len(x)]
 
 
@@ -34,7 +35,9 @@ def causal_attention(
     """As `blocked_attention`, for whole rows of a multiple of 128 tokens, and no window."""
     _, length, heads, _ = q.shape
     size = next(size for size in (512, 256, LANES) if length % size == 0)
-    blocks = splash.BlockSizes(*[size] * 8)
+    blocks = splash.BlockSizes(
+        size, size, block_q_dkv=size, block_kv_dkv=size, block_q_dq=size, block_kv_dq=size
+    )
     mask = splash.MultiHeadMask([splash.CausalMask((length, length))] * heads)
     documents = splash.SegmentIds(span.first, span.first)
     arrays = [array.swapaxes(1, 2) for array in (q, k, v)]

@@ -1,5 +1,6 @@
 """Cross-entropy over the vocabulary, a chunk of tokens at a time, with no array of all logits."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,18 +9,16 @@ import jax.numpy as jnp
 from shoal_trainers.moe.kernels.eager import eagerly
 from shoal_trainers.moe.kernels.tiles import dot, scan_queries
 
-_CHUNK = 512  # tokens; fewer would leave the products waiting for the head's gradient in memory
-
 
 def cross_entropy(
-    x: jax.Array, head: jax.Array, targets: jax.Array, scored: jax.Array
+    x: jax.Array, head: jax.Array, targets: jax.Array, scored: jax.Array, size: int
 ) -> jax.Array:
     """The sum over the scored tokens, for x [row, token, width] and head [vocabulary, width]."""
     x, targets, scored = (a.reshape(1, -1, *a.shape[2:]) for a in (x, targets, scored))
-    return eagerly(_with_gradient, (x, head), (targets, scored))
+    return eagerly(partial(_with_gradient, size), (x, head), (targets, scored))
 
 
-def _with_gradient(operands: Any, constants: Any) -> tuple[jax.Array, Any]:
+def _with_gradient(size: int, operands: Any, constants: Any) -> tuple[jax.Array, Any]:
     x, head = operands
 
     def add_chunk(totals: Any, chunk: Any) -> Any:
@@ -38,5 +37,5 @@ def _with_gradient(operands: Any, constants: Any) -> tuple[jax.Array, Any]:
         return totals, dot("btv,vd->btd", d_logits, head)
 
     start = jnp.zeros(()), jnp.zeros(head.T.shape)  # or every chunk's logits would be transposed
-    (loss, d_head), dx = scan_queries(add_chunk, start, (x, *constants), _CHUNK)
+    (loss, d_head), dx = scan_queries(add_chunk, start, (x, *constants), size)
     return loss, (dx, d_head.T)

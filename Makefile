@@ -8,7 +8,7 @@ TORCH := .venv-torch/.ready
 LIBTPU := $(VENV)/libtpu/.ready
 FAULT_TESTS := $(wildcard tests/end_to_end/test_*_faults.py) tests/end_to_end/test_elastic.py
 
-.PHONY: install run drill ui test test-long test-faults test-others test-all lint pins
+.PHONY: install run drill ui test test-long test-faults test-runs test-model test-all lint pins
 
 install: $(READY)
 
@@ -43,15 +43,18 @@ ui: $(READY)
 test: $(READY)
 	$(BIN)/pytest -m 'not long' $(ARGS)
 
-# In two halves at once: a fault test spends much of its time waiting.
+# Two parts at once: a fault test spends much of its time waiting.
 test-long: $(READY)
-	$(MAKE) --jobs=2 --no-print-directory test-faults test-others
+	$(MAKE) --jobs=2 --no-print-directory test-runs test-faults test-model
 
 test-faults: $(READY)
 	$(BIN)/pytest -m long $(FAULT_TESTS) $(ARGS)
 
-test-others: $(READY) $(TORCH) $(LIBTPU)
-	$(BIN)/pytest -m long $(addprefix --ignore=,$(FAULT_TESTS)) $(ARGS)
+test-runs: $(READY)
+	$(BIN)/pytest -m long $(addprefix --ignore=,$(FAULT_TESTS) tests/moe) $(ARGS)
+
+test-model: $(READY) $(TORCH) $(LIBTPU)
+	$(BIN)/pytest -m long tests/moe $(ARGS)
 
 test-all: test test-long
 

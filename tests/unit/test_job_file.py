@@ -83,6 +83,8 @@ def test_text_that_is_not_utf8_names_its_line(load):
         ("cluster.slices={min: 3, max: 2}", "cluster.slices.max = 2: should be at least min"),
         ("data.eval=1.5", "data.eval = 1.5: a held-out fraction lies between 0 and 1"),
         ("mesh.expert_axes=[pipeline]", "mesh.expert_axes.0 = 'pipeline': should be 'data'"),
+        ("mesh.expert_axes=[]", "mesh.expert_axes = []: should name one axis or more"),
+        ("tracking.trace_steps=[3, 2]", "tracking.trace_steps = [3, 2]: the first step should"),
         ("mesh=3", "mesh = 3: should be a block of key: value pairs"),
         ("name.first=x", "name is 'demo', which has no keys"),
         ("mesh.expert", "'mesh.expert' is not an override"),

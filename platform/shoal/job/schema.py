@@ -131,7 +131,7 @@ class Mesh(Section):
     tensor: int = 1
     tensor_transpose: int = 1
     across_slices: Literal["data", "fsdp"] = "data"
-    expert_axes: Annotated[tuple[ExpertAxis, ...], Field(min_length=1)] = ("expert",)
+    expert_axes: tuple[ExpertAxis, ...] = ("expert",)
     use_ring_of_experts: bool = False
 
     def sizes(self, devices: int) -> dict[str, int]:
@@ -151,8 +151,8 @@ class Mesh(Section):
     @field_validator("expert_axes", mode="before")
     @classmethod
     def _as_axes(cls, given: Any) -> Any:
-        if isinstance(given, list | tuple) and any(given.count(axis) > 1 for axis in given):
-            raise ValueError("names an axis twice")
+        if isinstance(given, list | tuple) and {*map(given.count, given)} != {1}:
+            raise ValueError("should name one axis or more, each once")
         return [given] if isinstance(given, str) else given
 
     @model_validator(mode="after")

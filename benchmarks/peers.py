@@ -28,9 +28,10 @@ def train(job_file: str, with_checkpoints: bool) -> None:
     from shoal.worker import distributed
     from shoal.worker.channel import Channel
     from shoal.worker.executables import Executables
+    from shoal.worker.gloo import use_gloo
     from shoal.worker.programs import Programs
 
-    distributed.bind_cpu_collectives("127.0.0.1")
+    use_gloo("127.0.0.1")
     job, folder = shoal.load_job(job_file), Path(job_file).parent
     spec = StageSpec.model_validate_json((folder / "stage.json").read_text())
     trainer, hosts = build_trainer(find_trainer(job.trainer), job), jax.process_count()

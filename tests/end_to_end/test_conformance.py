@@ -26,6 +26,7 @@ def conform(case, run_dir, overrides="", env=None):
         assert row.keys() & TOLERANCE.keys() == wanted.keys() & TOLERANCE.keys()
         for key in wanted.keys() & TOLERANCE.keys():
             assert row[key] == pytest.approx(wanted[key], rel=TOLERANCE[key])
+    assert shoal.Run(job.run_dir).status()["incidents"] == []
     return job
 
 

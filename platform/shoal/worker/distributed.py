@@ -13,14 +13,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import distributed, xla_bridge
-from jax._src.lib import _jax
+from jax._src import distributed
 from jax.experimental import mesh_utils, multihost_utils
 
 from shoal.job.schema import AXES
 from shoal.layout import Layout
 from shoal.messages import Assignment
 from shoal.worker.channel import Channel
+from shoal.worker.gloo import use_gloo
 
 _PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 _PLACEMENT = re.compile(r"MEGASCALE_.*|TPU_(NAME|WORKER_ID|VISIBLE_CHIPS)|CUDA_VISIBLE_DEVICES")
@@ -53,7 +53,7 @@ def connect(assignment: Assignment) -> None:
         initialization_timeout=FOREVER_S,
         heartbeat_timeout_seconds=FOREVER_S,
     )
-    bind_cpu_collectives(assignment.node)
+    use_gloo(assignment.node)
     # JAX falls back to the CPU without a word where it sees no GPU.
     found = jax.local_device_count(), jax.default_backend()
     if found != (cluster.devices_per_host, cluster.accelerator):
@@ -118,13 +118,3 @@ def _await_listener(address: str, port: int) -> None:
 
 def _slice_of(device: jax.Device) -> int:
     return getattr(device, "slice_index", 0) if device.platform == "tpu" else 0
-
-
-def bind_cpu_collectives(address: str) -> None:
-    """Left alone, Gloo listens on whatever the host's name resolves to."""
-
-    def make_client() -> Any:
-        collectives = _jax.make_gloo_tcp_collectives(_client(), hostname=address)
-        return xla_bridge.make_cpu_client(collectives)
-
-    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

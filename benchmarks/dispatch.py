@@ -23,9 +23,9 @@ GROUP = Group(("expert",))
 
 
 def program(method: str, experts: int, mesh: jax.sharding.Mesh) -> Callable[..., Any]:
-    def gated(_: None, rows: jax.Array, gates: jax.Array, sizes: jax.Array) -> jax.Array:
-        real = jnp.arange(len(rows)) < sizes.sum()
-        return (rows * jnp.where(real, gates, 0)[:, None]).astype(rows.dtype)
+    def gated(_: None, x: jax.Array, choices: jax.Array, gates: jax.Array) -> jax.Array:
+        local = jnp.where(choices < experts // mesh.size, gates, 0)
+        return (x * local.sum(1, keepdims=True)).astype(x.dtype)
 
     def on_each_device(tokens: jax.Array, choices: jax.Array, gates: jax.Array) -> Any:
         held = Experts(gated, experts // mesh.size, GROUP, GROUP)

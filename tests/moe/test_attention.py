@@ -77,6 +77,23 @@ def test_splash_attention_on_packed_documents():
     )
 
 
+@pytest.mark.parametrize(("window", "queries"), [(None, slice(None)), (70, slice(128, None))])
+def test_the_gpus_attention_on_packed_documents_and_on_a_part_of_the_row(window, queries):
+    batch = packed([100, 3, 140], [257], seq_len=256)
+    span = jax.tree.map(lambda ends: ends[:, queries], span_of(batch["positions"], window))
+    allowed = visible(batch["segments"]) & ~np.tri(256, k=-(window or 256), dtype=bool)
+    q, k, v = normal((2, 256, 4, 24), (2, 256, 2, 24), (2, 256, 2, 16))
+    arrays = 0.3 * q[:, queries], k, v
+
+    def fused(*qkv):
+        return Kernels("gpu", interpret=True).attention(*qkv, Sight(span))
+
+    assert "pallas_call" in str(jax.make_jaxpr(fused)(*arrays))
+    assert_same_with_gradients(
+        fused, lambda *qkv: plain_attention(*qkv, allowed[:, queries])[:2], *arrays
+    )
+
+
 @pytest.mark.parametrize("size", [2, 16])  # with 2, a query's bits take two words
 def test_both_forms_choose_the_best_keys_and_the_earliest_of_ties(size):
     # Few distinct values, and negative weights, which make -0.0 where others make 0.0.

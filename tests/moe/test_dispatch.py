@@ -1,5 +1,7 @@
 """Each dispatch against every expert on every token, under even and skewed routing."""
 
+from functools import partial
+
 import jax
 import jax.extend
 import jax.numpy as jnp
@@ -7,19 +9,19 @@ import numpy as np
 import pytest
 
 from shoal_trainers.moe.groups import Group
+from shoal_trainers.moe.kernels.choice import Kernels
 from shoal_trainers.moe.kernels.dispatch import through_experts
-from shoal_trainers.moe.kernels.grouped_matmul import grouped_matmul
 from shoal_trainers.moe.kernels.rounds import Experts
 
 AXES = ("outer", "inner")
 
 
 def dispatch(method, mesh):
-    def compute(matrix, rows, gates, sizes):
-        return jnp.tanh(grouped_matmul(rows, matrix, sizes)) * gates[:, None]
+    def expert(product, matrix, rows, gates):
+        return jnp.tanh(product(rows, matrix)) * gates[:, None]
 
     def on_each_device(matrix, *routed):
-        experts = Experts(compute, len(matrix), Group(AXES), Group(AXES))
+        experts = Experts(partial(Kernels().experts, expert), len(matrix), Group(AXES), Group(AXES))
         return through_experts(method, experts, matrix, *routed)
 
     specs = {"in_specs": jax.P(AXES), "out_specs": jax.P(AXES)}

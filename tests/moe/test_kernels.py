@@ -8,7 +8,6 @@ import optax
 import pytest
 
 from shoal_trainers.moe.kernels.choice import Kernels
-from shoal_trainers.moe.kernels.grouped_matmul import grouped_matmul
 from shoal_trainers.moe.kernels.vocabulary import cross_entropy
 from shoal_trainers.moe.router import rebalanced
 
@@ -18,48 +17,49 @@ def normal(*shapes):
     return [random.normal(size=shape).astype(np.float32) for shape in shapes]
 
 
-def with_gradients(product):
-    def run(x, weights, sizes, cotangent):
-        y, pull_back = jax.vjp(lambda x, weights: product(x, weights, sizes), x, weights)
-        return y, *pull_back(cotangent)
+def expert(product, matrix, rows, gates):
+    return jnp.tanh(product(rows, matrix)) * gates[:, None]
+
+
+def with_gradients(experts):
+    def run(matrix, x, choices, gates):
+        y, pull_back = jax.vjp(lambda m, x, g: experts(expert, m, x, choices, g), matrix, x, gates)
+        return y, *pull_back(jnp.cos(x))
 
     return jax.jit(run)
 
 
-def every_row_by_every_matrix(x, weights, sizes):
-    group = jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(len(x)), side="right")
-    return jnp.einsum("rg,ri,goi->ro", jax.nn.one_hot(group, len(sizes)), x, weights)
+def every_expert_on_every_token(_, matrix, x, choices, gates):
+    weights = jnp.einsum("tk,tke->te", gates, jax.nn.one_hot(choices, len(matrix)))
+    return jnp.einsum("te,teo->to", weights, jnp.tanh(jnp.einsum("ti,eoi->teo", x, matrix)))
 
 
-@pytest.mark.parametrize("rows", [3, 100, 700])
-def test_grouped_matmul_and_its_gradients_equal_the_dense_form(rows):
-    x, weights, cotangent = normal((rows, 5), (4, 7, 5), (rows, 7))
-    fast, dense = with_gradients(grouped_matmul), with_gradients(every_row_by_every_matrix)
-    random = np.random.default_rng(rows)
-    # The fifth share is rows that belong to no group.
-    uneven = [random.multinomial(rows, random.dirichlet([0.4] * 5))[:4] for _ in range(30)]
-    for sizes in [[0, 0, 0, 0], [rows, 0, 0, 0], [0, 0, 0, rows], *uneven]:
-        arguments = x, weights, np.array(sizes, np.int32), cotangent
-        for got, wanted in zip(fast(*arguments), dense(*arguments), strict=True):
-            np.testing.assert_allclose(got, wanted, atol=2e-4)
-
-
-def test_grouped_matmul_never_multiplies_more_than_a_tile_by_one_matrix():
-    x, weights, cotangent = normal((4096, 24), (64, 40, 24), (4096, 40))
-    program = with_gradients(grouped_matmul).lower(x, weights, np.full(64, 64), cotangent).as_text()
-    products = re.findall(r"dot_general.*: \(tensor<(\w+)xf32>, tensor<(\w+)xf32>\)", program)
-    assert sorted(products) == [("32x24", "40x24"), ("32x40", "32x24"), ("32x40", "40x24")]
-
-
-@pytest.mark.parametrize("rows", [100, 700])
-def test_megablox_equals_the_dense_form(rows):
-    x, weights, cotangent = normal((rows, 24), (4, 136, 24), (rows, 136))
-    fast = with_gradients(Kernels("tpu", interpret=True).grouped_matmul)
-    dense = with_gradients(every_row_by_every_matrix)
-    for sizes in [[0, 0, 0, 0], [0, rows, 0, 0], [3, 0, rows // 2, 20]]:
-        arguments = x, weights, np.array(sizes, np.int32), cotangent
+@pytest.mark.parametrize(
+    ("accelerator", "tokens", "width"),
+    [("cpu", 3, 5), ("cpu", 350, 5), ("tpu", 50, 24), ("tpu", 350, 136), ("gpu", 150, 192)],
+)
+def test_experts_and_their_gradients_equal_the_dense_form(accelerator, tokens, width):
+    matrix, x, gates = normal((4, width, width), (tokens, width), (tokens, 2))
+    fast = with_gradients(Kernels(accelerator, interpret=True).experts)
+    dense, random = with_gradients(every_expert_on_every_token), np.random.default_rng(tokens)
+    # The fifth expert does not exist.
+    routings = [np.tile(pair, (tokens, 1)) for pair in ([4, 4], [0, 4], [3, 2])]
+    for _ in range(20 if accelerator == "cpu" else 2):
+        odds = random.dirichlet([0.6] * 5)
+        routings.append(np.array([random.choice(5, 2, False, odds) for _ in range(tokens)]))
+    for choices in routings:
+        arguments = matrix / width**0.5, x, choices.astype(np.int32), gates
         for got, wanted in zip(fast(*arguments), dense(*arguments), strict=True):
             np.testing.assert_allclose(got, wanted, atol=3e-4)
+
+
+def test_no_product_is_of_more_than_a_tile_by_one_matrix():
+    matrix, x, gates = normal((64, 24, 24), (2048, 24), (2048, 2))
+    lowered = with_gradients(Kernels().experts).lower(matrix, x, gates.astype(int), gates)
+    products = re.findall(
+        r"dot_general.*: \(tensor<(\w+)xf32>, tensor<(\w+)xf32>\)", lowered.as_text()
+    )
+    assert set(products) == {("32x24", "24x24"), ("32x24", "32x24")}
 
 
 def test_the_chunked_vocabulary_loss_and_its_gradients_equal_the_plain_ones():

@@ -45,11 +45,18 @@ def test_the_program_does_not_grow_with_the_layers(tmp_path):
     assert lines(32) == pytest.approx(lines(4), rel=0.01)
 
 
-def test_the_step_lowers_for_cuda_with_a_ragged_all_to_all(tmp_path):
-    cluster = {"accelerator": "gpu", "devices_per_host": 4}
-    job = moe_job(tmp_path, model={"dtype": "bfloat16"}, cluster=cluster, mesh={"expert": 4})
+def test_the_step_lowers_for_cuda_with_its_kernels_and_a_ragged_all_to_all(tmp_path):
+    job = moe_job(
+        tmp_path,
+        model={"dtype": "bfloat16", "hidden_size": 128, "moe_intermediate_size": 64},
+        objective=DENSE,
+        data={"seq_len": 128},
+        cluster={"accelerator": "gpu", "devices_per_host": 4},
+        mesh={"expert": 4},
+    )
     program = traced_step(programs_of(job)[0]).lower(lowering_platforms=("cuda",)).as_text()
-    assert "ragged_all_to_all" in program
+    for kernel in ("ragged_all_to_all", "attention_for_keys", "grouped_outer_product"):
+        assert kernel in program
     assert "ragged_dot" not in program  # which compiles to every row by every matrix
 
 

@@ -20,9 +20,8 @@ from shoal.worker.executables import Executables
 
 # Optimising a program that runs once takes far longer than it saves.
 _CPU_ONCE = {"xla_backend_optimization_level": 0}
-# Each takes about a tenth off a step.
 _CPU_OFTEN = {
-    "xla_cpu_enable_concurrency_optimized_scheduler": True,
+    "xla_cpu_copy_insertion_use_region_analysis": True,
     "xla_cpu_prefer_vector_width": 512,
 }
 

@@ -70,7 +70,14 @@ class Decoder(nnx.Module):
         """
 
         def layer(name: str, context: Context, x: jax.Array, block: Block) -> tuple:
-            return _changed(block, name, placement.gathered)(x, context)
+            policy = jax.checkpoint_policies.save_only_these_names(
+                "routing", "attention", "product"
+            )
+            return jax.checkpoint(
+                lambda block, x, context: _changed(block, name, placement.gathered)(x, context),
+                policy=policy,
+                prevent_cse=False,
+            )(block, x, context)
 
         x, readings = _changed(self.embed_tokens, "embed_tokens", placement.gathered)(tokens), []
         for number, (layers, routed) in enumerate(self.config.stacks):

@@ -1,12 +1,17 @@
 """Routed and shared experts."""
 
+from functools import partial
+from typing import Any
+
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from shoal_trainers.moe.config import DeepseekConfig, ModelConfig
 from shoal_trainers.moe.context import Context, Readings
 from shoal_trainers.moe.kernels.dispatch import through_experts
 from shoal_trainers.moe.kernels.rounds import Experts
+from shoal_trainers.moe.kernels.sorting import Product
 from shoal_trainers.moe.layers import FeedForward, FeedForwardTeam, Matrix
 from shoal_trainers.moe.router import Router, SigmoidRouter
 
@@ -39,16 +44,16 @@ class RoutedExperts(nnx.Module):
         devices, holders = context.devices, context.devices.experts
         team = FeedForwardTeam(devices.tensor.without(holders), devices.transpose.without(holders))
 
-        def compute(
-            matrices: list[jax.Array], rows: jax.Array, gates: jax.Array, sizes: jax.Array
-        ) -> jax.Array:
-            (gate, up, down), grouped_matmul = matrices, context.kernels.grouped_matmul
-            products = grouped_matmul(rows, gate, sizes), grouped_matmul(rows, up, sizes)
+        def expert(product: Product, matrices: Any, rows: jax.Array, gates: jax.Array) -> jax.Array:
+            gate_and_up, down = matrices
             # Weighted here, so that the backward pass needs no expert's output.
-            return grouped_matmul(team.hidden(*products, gates[:, None]), down, sizes)
+            hidden = team.hidden(*jnp.split(product(rows, gate_and_up), 2, 1), gates[:, None])
+            return product(hidden, down)
 
-        matrices = [m.weight[...] for m in (self.gate_proj, self.up_proj, self.down_proj)]
-        experts = Experts(compute, len(matrices[0]), holders, devices.slice)
+        gate, up, down = (m.weight[...] for m in (self.gate_proj, self.up_proj, self.down_proj))
+        matrices = jnp.concatenate([gate, up], 1), down
+        compute = partial(context.kernels.experts, expert)
+        experts = Experts(compute, len(down), holders, devices.slice)
         x, choices, gates = team.inputs(x), team.beside_inputs(choices), team.beside_inputs(gates)
         flat = (array.reshape(-1, array.shape[-1]) for array in (x, choices, gates))
         y = through_experts(context.kernels.dispatch, experts, matrices, *flat)

@@ -1,7 +1,6 @@
 """Small layers whose attributes and shapes are those of Hugging Face's files."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ from flax import nnx
 
 from shoal_trainers.moe.config import ModelConfig
 from shoal_trainers.moe.groups import Devices, Group
+from shoal_trainers.moe.kernels.keeping import kept
 
 
 class Matrix(nnx.Module):
@@ -26,8 +26,10 @@ class Linear(Matrix):
 
     def __call__(self, x: jax.Array, split_over: Group | None = None) -> jax.Array:
         """If the inputs are `split_over` a group, each device gets the sum for its own tokens."""
-        y = jnp.einsum("bti,oi->bto", x, self.weight[...].astype(x.dtype))
-        y = split_over.sum_scatter(y, 1) if split_over else y
+        # Flat, or XLA's CPU backend copies the output's gradient to transpose it.
+        y = jnp.einsum("ti,oi->to", x.reshape(-1, x.shape[-1]), self.weight[...].astype(x.dtype))
+        y = y.reshape(*x.shape[:-1], -1)
+        y = kept("product", split_over.sum_scatter(y, 1) if split_over else y)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
@@ -53,7 +55,8 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         # Flat, since XLA's CPU backend is slow to reduce over an axis of length 1.
-        return _rms_norm(x.reshape(-1, x.shape[-1]), self.weight[...], self.eps).reshape(x.shape)
+        unit = _unit_rms(x.reshape(-1, x.shape[-1]).astype(jnp.float32), self.eps)
+        return (self.weight[...] * unit).astype(x.dtype).reshape(x.shape)
 
 
 class LayerNorm(nnx.Module):
@@ -81,7 +84,8 @@ class FeedForwardTeam:
         return self.tensor.gather(self.transpose.gather(per_token, 1), 1)
 
     def hidden(self, gate: jax.Array, up: jax.Array, scale: jax.Array | float = 1) -> jax.Array:
-        return _swiglu(*self.transpose.sum((gate, up)), scale)
+        gate, up = self.transpose.sum((gate, up))
+        return (jax.nn.silu(gate) * up * scale).astype(up.dtype)
 
     def outputs(self, y: jax.Array) -> jax.Array:
         return self.transpose.exchange(self.tensor.sum_scatter(y, 1), split=1, join=2)
@@ -99,16 +103,5 @@ class FeedForward(nnx.Module):
         return team.outputs(self.down_proj(team.hidden(self.gate_proj(x), self.up_proj(x))))
 
 
-# These two are cheaper to compute again for the backward pass than their steps are to store.
-@partial(jax.checkpoint, prevent_cse=False)
-def _swiglu(gate: jax.Array, up: jax.Array, scale: jax.Array | float) -> jax.Array:
-    return (jax.nn.silu(gate) * up * scale).astype(up.dtype)
-
-
-@partial(jax.checkpoint, prevent_cse=False, static_argnums=2)
-def _rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
-    return (weight * _unit_rms(x.astype(jnp.float32), eps)).astype(x.dtype)
-
-
 def _unit_rms(x: jax.Array, eps: float) -> jax.Array:
-    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps)
+    return x * jax.lax.rsqrt(kept("product", jnp.mean(x * x, -1)) + eps)[..., None]

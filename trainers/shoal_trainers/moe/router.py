@@ -6,6 +6,7 @@ from flax import nnx
 
 from shoal_trainers.moe.config import DeepseekConfig, ModelConfig
 from shoal_trainers.moe.context import Context, Readings
+from shoal_trainers.moe.kernels.keeping import kept
 from shoal_trainers.moe.layers import Matrix
 
 BIAS = "e_score_correction_bias"
@@ -25,10 +26,11 @@ class Router(Matrix):
         c, sequence = self.config, context.devices.sequence
         real = context.shared_by(sequence).real
         operands = (array.astype(jnp.float32) for array in (x, self.weight[...]))
-        affinity = self.affinity(jnp.einsum("btd,ed->bte", *operands, precision="highest"))
+        logits = jnp.einsum("btd,ed->bte", *operands, precision="highest")
+        affinity = self.affinity(kept("product", logits))
         preference = self.preference(jax.lax.stop_gradient(affinity))
         choices = jax.lax.top_k(preference, c.num_experts_per_tok)[1]
-        choices = jnp.where(real[..., None], choices, c.experts)
+        choices = kept("routing", jnp.where(real[..., None], choices, c.experts))
 
         picked = choices[..., None] == jnp.arange(c.experts)
         gates = jnp.sum(jnp.where(picked, affinity[:, :, None], 0), -1)

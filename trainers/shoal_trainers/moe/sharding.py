@@ -65,7 +65,11 @@ class Placement:
             path: layout.fit(tuple(partition(path, array.ndim, config)), array.shape)
             for path, array in abstract.items()
         }
-        self.at_rest = {path: jax.P(*axes) for path, axes in self._held.items()}
+        # Axes of one device are named too, or `shard_map` would copy each gradient to sum over them.
+        single = tuple(axis for axis, size in layout.sizes.items() if size == 1)
+        self.at_rest = {
+            path: jax.P(*axes[:-1], (axes[-1] or ()) + single) for path, axes in self._held.items()
+        }
 
     def gathered(self, path: str, shard: jax.Array) -> jax.Array:
         """For a stack, `shard` is of one layer."""

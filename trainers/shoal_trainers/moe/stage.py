@@ -74,10 +74,11 @@ class MoeStage(GradientStage):
         sharing = math.prod(self.layout.sizes[axis] for axis in devices.sequence.axes)
         filler = -batch["inputs"].shape[1] % sharing
         rows, parts = self.layout.batch_axes, devices.sequence.axes or None
+        at_rest = self._placement.at_rest
 
         @partial(
             jax.shard_map,
-            in_specs=(self._placement.at_rest, jax.P(rows)),
+            in_specs=(at_rest, jax.P(rows)),
             out_specs=(jax.P(None, rows, parts), jax.P(None, rows)),
             check_vma=False,
         )
@@ -88,7 +89,7 @@ class MoeStage(GradientStage):
             return readings, devices.sequence.sum(by_row)
 
         with self._precision():
-            by_token, by_row = on_each_device(model, batch)
+            by_token, by_row = on_each_device(jax.reshard(model, at_rest), batch)
         return by_token | by_row
 
     def gradients(self, model: Model, batch: Batch) -> tuple[Arrays, Metrics, Any]:

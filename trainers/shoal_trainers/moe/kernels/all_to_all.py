@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 
 from shoal_trainers.moe.kernels.rounds import Experts, sum_of_rounds
-from shoal_trainers.moe.kernels.sorting import in_expert_order
 
 
 class Transfer(NamedTuple):
@@ -67,13 +66,6 @@ class Padded:
         return into.at[targets].add(self.group.exchange(lanes, 0, 0), mode="drop")
 
 
-def locally(
-    experts: Experts, matrices: Any, rows: jax.Array, gates: jax.Array, expert: jax.Array
-) -> jax.Array:
-    """For rows that are sorted by expert, and whose experts are here."""
-    return experts.compute(matrices, rows, gates, jnp.bincount(expert, length=experts.local))
-
-
 def by_all_to_all(
     transport: Ragged | Padded, matrices: Any, rows: jax.Array, gates: jax.Array, expert: jax.Array
 ) -> jax.Array:
@@ -96,8 +88,8 @@ def _round(transport: Ragged | Padded, number: jax.Array, plan: Any, operands: A
         empty = jnp.zeros((transport.buffer, *array.shape[1:]), array.dtype)
         return transport.move(array, empty, transfer)
 
-    arrivals = received(rows), received(gates), experts.local - received(from_end)
-    outputs = in_expert_order(partial(locally, experts, matrices), *arrivals)
+    choices = experts.local - received(from_end)
+    outputs = experts.compute(matrices, received(rows), choices[:, None], received(gates)[:, None])
     return transport.move(outputs, jnp.zeros_like(rows), transfer.back)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from shoal_trainers.moe.kernels.keeping import kept
 from shoal_trainers.moe.kernels.tiles import (
     NEVER,
     Sight,
@@ -52,7 +53,7 @@ def blocked_attention(
 
 
 def _forward(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight, size: int) -> Any:
-    outputs = blocked_attention(q, k, v, sight, size)
+    outputs = kept("attention", blocked_attention(q, k, v, sight, size))
     return outputs, (q, k, v, sight, *outputs)
 
 

@@ -1,11 +1,16 @@
-"""Which kernel runs where."""
+"""Which kernel runs where. Pallas is slow to import, so its kernels are imported where used."""
 
 from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from shoal_trainers.moe.kernels.blocked_attention import blocked_attention
-from shoal_trainers.moe.kernels.grouped_matmul import grouped_matmul
+from shoal_trainers.moe.kernels.sorting import Expert, sorted_experts
+from shoal_trainers.moe.kernels.tiled_experts import tiled_experts
 from shoal_trainers.moe.kernels.tiles import Sight
 
 # Gathering pays once a row is so many times longer than top-k.
@@ -45,18 +50,34 @@ class Kernels:
     def attention(
         self, q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight
     ) -> tuple[jax.Array, jax.Array]:
-        length = k.shape[1]
-        plainly_causal = sight.bits is None and not self.windowed and q.shape[1] == length
+        length, dense = k.shape[1], sight.bits is None
+        plainly_causal = dense and not self.windowed and q.shape[1] == length
         if self.accelerator == "tpu" and plainly_causal and length % 128 == 0:
-            from shoal_trainers.moe.kernels import tpu  # Pallas is slow to import
-
-            return tpu.causal_attention(q, k, v, sight.span, self.interpret)
-        return blocked_attention(q, k, v, sight, self.tile(length))
-
-    def grouped_matmul(self, x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
-        """x [row, in] by weights [group, out, in]. Rows past the last group give zeros."""
-        if self.accelerator == "tpu":
             from shoal_trainers.moe.kernels import tpu
 
-            return tpu.grouped_matmul(x, weights, sizes, self.interpret)
-        return grouped_matmul(x, weights, sizes, 128 if self.accelerator == "cpu" else 2048)
+            return tpu.causal_attention(q, k, v, sight.span, self.interpret)
+        if dense and q.shape[-1] <= 256 and self._suits_triton(q, q.shape[1], length):
+            from shoal_trainers.moe.kernels import gpu_attention
+
+            return gpu_attention.attention(q, k, v, sight.span, self.interpret)
+        return blocked_attention(q, k, v, sight, self.tile(length))
+
+    def experts(self, expert: Expert, matrices: Any, *routed: jax.Array) -> jax.Array:
+        """For tokens, their choices and the gates. The choice of a non-existent expert gives 0."""
+        widths = [width for matrix in jax.tree.leaves(matrices) for width in matrix.shape[1:]]
+        if self.accelerator == "tpu":
+            from shoal_trainers.moe.kernels.tpu import grouped_matmul
+        elif self._suits_triton(routed[0], *widths):
+            from shoal_trainers.moe.kernels.gpu_matmul import grouped_matmul  # type: ignore
+        else:
+            tile = 128 if self.accelerator == "cpu" else 2048
+            return tiled_experts(expert, tile, matrices, *routed)
+        product = partial(grouped_matmul, interpret=self.interpret)
+        return sorted_experts(expert, product, matrices, *routed)
+
+    def _suits_triton(self, operand: jax.Array, *lengths: int) -> bool:
+        """In float32 the kernels' tiles would not fit a GPU's shared memory."""
+        if self.accelerator != "gpu" or not (operand.dtype == jnp.bfloat16 or self.interpret):
+            return False
+        there = find_spec("jax.experimental.pallas.triton")  # JAX means to remove it
+        return bool(there) and all(length % 64 == 0 for length in lengths)

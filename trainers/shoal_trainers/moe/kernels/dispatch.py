@@ -4,9 +4,8 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from shoal_trainers.moe.kernels.all_to_all import Padded, Ragged, by_all_to_all, locally
+from shoal_trainers.moe.kernels.all_to_all import Padded, Ragged, by_all_to_all
 from shoal_trainers.moe.kernels.ring import by_ring
 from shoal_trainers.moe.kernels.rounds import Experts
 from shoal_trainers.moe.kernels.sorting import in_expert_order
@@ -23,13 +22,9 @@ def through_experts(
     """Each token's gated sum over its experts. The choice of a non-existent expert gives 0."""
     (count, per_token), devices = choices.shape, experts.holders.size
     if devices == 1:
-        apply = partial(locally, experts, matrices)
-    elif method == "ring":
+        return experts.compute(matrices, tokens, choices, gates)
+    if method == "ring":
         return by_ring(experts, matrices, tokens, choices, gates)
-    else:
-        worst_case = count * min(per_token, experts.local)  # from one device to one other
-        transport = (Padded if method == "padded" else Ragged)(experts, choices.size, worst_case)
-        apply = partial(by_all_to_all, transport, matrices)
-    rows = jnp.repeat(tokens, per_token, axis=0)
-    outputs = in_expert_order(apply, rows, gates.ravel(), choices.ravel())
-    return outputs.reshape(count, per_token, -1).sum(1, jnp.float32).astype(tokens.dtype)
+    worst_case = count * min(per_token, experts.local)  # from one device to one other
+    transport = (Padded if method == "padded" else Ragged)(experts, choices.size, worst_case)
+    return in_expert_order(partial(by_all_to_all, transport, matrices), tokens, choices, gates)

@@ -64,9 +64,9 @@ def _blocked(heads: Group, size: int, index: Index, constants: Any) -> tuple[jax
         def add_block(block: jax.Array, totals: Any) -> Any:
             loss, d_keys, d_asked = totals
             allowed = sight.of_block(block, size) & real[..., None]
-            scores, pull_back = jax.vjp(Index.scores, _with_keys(asked, index_keys[block]))
-            part, d_scores = _terms(targets[block], scores, log_sum, allowed)
-            [(*d_part, d_block)] = pull_back(d_scores)
+            tile = _with_keys(asked, index_keys[block])
+            part, d_scores = _terms(targets[block], tile.scores(), log_sum, allowed)
+            *d_part, d_block = tile.gradient(d_scores)
             d_asked = jax.tree.map(jnp.add, d_asked, d_part)
             return loss + part, add_to_block(d_keys, block, d_block), d_asked
 
@@ -84,11 +84,11 @@ def _gathered(size: int, index: Index, constants: Any) -> tuple[jax.Array, Index
     def add_chunk(totals: Any, chunk: Any) -> Any:
         (loss, d_keys), (asked, target, chosen, real) = totals, chunk
         allowed = (chosen >= 0) & real[..., None]
-        scores, pull_back = jax.vjp(Index.scores, _with_keys(asked, gather(index.keys, chosen)))
+        scores = (tile := _with_keys(asked, gather(index.keys, chosen))).scores()
         log_sum = jax.nn.logsumexp(jnp.where(allowed, scores, NEVER), -1)
         part, d_scores = _terms(jnp.where(allowed, target, 0), scores, log_sum, allowed)
-        [(*d_asked, d_own)] = pull_back(d_scores)
-        return (loss + part, scatter_add(d_keys, chosen, d_own.astype(jnp.float32))), d_asked
+        *d_asked, d_own = tile.gradient(d_scores)
+        return (loss + part, scatter_add(d_keys, chosen, d_own)), d_asked
 
     start = jnp.zeros(len(index.keys)), jnp.zeros(index.keys.shape)
     per_query = index[:2], *constants

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from shoal_trainers.moe.kernels.keeping import kept
+
 # (operands, constants) to (loss, its gradient for the operands)
 WithGradient = Callable[[Any, Any], tuple[jax.Array, Any]]
 
@@ -23,7 +25,8 @@ def _eagerly(with_gradient: WithGradient, operands: Any, constants: Any) -> jax.
 
 def _forward(with_gradient: WithGradient, operands: Any, constants: Any) -> Any:
     loss, gradients = with_gradient(operands, constants)
-    return loss, jax.tree.map(lambda g, operand: g.astype(operand.dtype), gradients, operands)
+    gradients = jax.tree.map(lambda g, operand: g.astype(operand.dtype), gradients, operands)
+    return loss, kept("attention", gradients)
 
 
 def _backward(_: WithGradient, gradients: Any, cotangent: jax.Array) -> Any:

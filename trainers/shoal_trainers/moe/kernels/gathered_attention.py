@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from shoal_trainers.moe.kernels.keeping import kept
 from shoal_trainers.moe.kernels.tiles import NEVER, dot, scan_queries
 
 
@@ -32,7 +33,7 @@ def gathered_attention(
 
 
 def _forward(q: jax.Array, latents: jax.Array, chosen: jax.Array, size: int) -> Any:
-    outputs = gathered_attention(q, latents, chosen, size)
+    outputs = kept("attention", gathered_attention(q, latents, chosen, size))
     return outputs, (q, latents, chosen, *outputs[:2])
 
 

@@ -44,6 +44,6 @@ def _round(experts: Experts, room: int, number: jax.Array, plan: Any, operands: 
 
     all_tokens, all_gates = group.gather((tokens[chunk], gates[chunk]), 0)
     rows, row_gates = all_tokens[token], all_gates.ravel()[picks]
-    outputs = experts.compute(matrices, rows, row_gates, jnp.bincount(wanted, length=experts.local))
+    outputs = experts.compute(matrices, rows, wanted[:, None], row_gates[:, None])
     sums = jnp.zeros(all_tokens.shape, jnp.float32).at[token].add(outputs.astype(jnp.float32))
     return jnp.zeros_like(tokens).at[chunk].set(group.sum_scatter(sums.astype(tokens.dtype), 0))

@@ -22,7 +22,7 @@ Round = Callable[[jax.Array, Any, Any], jax.Array]  # (its number, the plan, the
 
 @dataclass(frozen=True)
 class Experts:
-    # (matrices, rows sorted by expert, their gates, the number of rows for each expert)
+    # (matrices, tokens, their choices of the local experts, the gates) to each token's sum
     compute: Callable[[Any, jax.Array, jax.Array, jax.Array], jax.Array]
     local: int  # each of the holders has so many consecutive experts
     holders: Group

@@ -5,11 +5,13 @@ Dimensions: b row, t query, s key, j indexer head, d head size.
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from shoal_trainers.moe.kernels.keeping import kept
 from shoal_trainers.moe.kernels.tiles import WORD, Sight, Span, dot, in_blocks, scan_queries
 
 
@@ -21,10 +23,25 @@ class Index(NamedTuple):
     keys: jax.Array  # [b, s, d]; or [b, t, s, d], with each query's own
 
     def scores(self) -> jax.Array:
-        keys = "bsd" if self.keys.ndim == 3 else "btsd"
-        products = dot(f"btjd,{keys}->btjs", self.queries, self.keys)
         # A product, since XLA's CPU backend fuses a plain sum into a far slower kernel for one row.
-        return jnp.einsum("btj,btjs->bts", self.weights, jax.nn.relu(products), precision="highest")
+        return jnp.einsum("btj,btjs->bts", self.weights, self._matches(), precision="highest")
+
+    def gradient(self, d_scores: jax.Array) -> "Index":
+        """By hand, since autodiff's would transpose the largest array."""
+        matches, shared = self._matches(), self.keys.ndim == 3
+        d_matches = jnp.where(matches > 0, self.weights[..., None] * d_scores[:, :, None], 0)
+        d_matches = d_matches.astype(self.keys.dtype)
+        return Index(
+            dot("btjs,bsd->btjd" if shared else "btjs,btsd->btjd", d_matches, self.keys),
+            jnp.einsum("btjs,bts->btj", matches, d_scores, precision="highest"),
+            dot("btjd,btjs->bds", self.queries, d_matches).mT
+            if shared
+            else dot("btjs,btjd->btsd", d_matches, self.queries),
+        )
+
+    def _matches(self) -> jax.Array:
+        keys = "bsd" if self.keys.ndim == 3 else "btsd"
+        return jax.nn.relu(dot(f"btjd,{keys}->btjs", self.queries, self.keys))
 
 
 def choose_places(index: Index, span: Span, topk: int, size: int) -> jax.Array:
@@ -49,18 +66,20 @@ def _best(scores: jax.Array, topk: int) -> jax.Array:
     sign = jnp.uint32(1 << 31)
     ranks = jnp.where(bits >= sign, ~bits, bits | sign)  # in the order of the floats
 
-    def count(flags: jax.Array) -> jax.Array:
-        return flags.astype(jnp.float32).sum(
-            -1, keepdims=True
-        )  # the CPU's sums of integers are slow
+    # The CPU stores what it sums, so parts are added first. It sums integers slowly.
+    parts = jnp.split(ranks, math.gcd(ranks.shape[-1], 16), -1)
+
+    def reaching(bar: jax.Array) -> jax.Array:
+        counts = reduce(jnp.add, [(part >= bar).astype(jnp.int32) for part in parts])
+        return counts.astype(jnp.float32).sum(-1, keepdims=True)
 
     def try_bit(step: jax.Array, bar: jax.Array) -> jax.Array:
         higher = bar | sign >> step.astype(jnp.uint32)
-        return jnp.where(count(ranks >= higher) >= topk, higher, bar)
+        return jnp.where(reaching(higher) >= topk, higher, bar)
 
     bar = jax.lax.fori_loop(0, 32, try_bit, jnp.zeros((len(ranks), 1), jnp.uint32))
-    above, tied = ranks > bar, ranks == bar
-    chosen = above | tied & (_running_count(tied) <= topk - count(above))
+    tied = ranks == bar
+    chosen = (ranks > bar) | tied & (_running_count(tied) <= topk - reaching(bar + 1))
     return chosen.reshape(scores.shape) & (scores > -jnp.inf)
 
 
@@ -92,7 +111,8 @@ def _from_scores(
         unseen = jnp.full((*weights.shape[:2], len(keys) * size), -jnp.inf)
         return None, choose(sight.over_blocks(fill, unseen, size))
 
-    return scan_queries(of_chunk, None, (index.queries, index.weights, Sight(span)), size)[1]
+    _, chosen = scan_queries(of_chunk, None, (index.queries, index.weights, Sight(span)), size)
+    return kept("attention", chosen)
 
 
 def _packed(flags: jax.Array, size: int) -> jax.Array:

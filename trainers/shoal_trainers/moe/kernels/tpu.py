@@ -15,6 +15,7 @@ LANES = 128
 def grouped_matmul(
     x: jax.Array, weights: jax.Array, sizes: jax.Array, interpret: bool
 ) -> jax.Array:
+    """x [row, in] by weights [group, out, in]. Rows past the last group give zeros."""
     side = 2048 // x.dtype.itemsize  # so that the tiles fit the vector memory
     height = 512 if len(x) >= 512 * len(sizes) else LANES
 
@@ -44,6 +45,7 @@ def causal_attention(
 
     def kernel(with_sums: bool) -> jax.stages.Wrapped:
         options = {"block_sizes": blocks, "save_residuals": with_sums, "interpret": interpret}
+        options |= {"residual_checkpoint_name": "attention"}
         return jax.vmap(splash.make_splash_mha_single_device(mask, **options))
 
     # The form that gives the sums has no gradient. The compiler drops it if they are not used.

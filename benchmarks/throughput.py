@@ -26,6 +26,7 @@ from shoal.layout import Layout
 from shoal.preflight import check_job
 from shoal.trainer import build_trainer, find_trainer
 from shoal.worker.programs import Programs
+from shoal.worker.stage_shapes import model_shapes
 
 SHAPES: dict[str, dict[str, Any]] = {
     "S": {},
@@ -89,7 +90,7 @@ def compiled(settings: dict[str, Any]) -> tuple[float, int]:
         checked = check_job(job := job_in(Path(folder), settings))
         checked.prepare_data()
         trainer, spec = build_trainer(find_trainer(job.trainer), job), checked.specs[0]
-        shapes = jax.eval_shape(lambda: trainer.init(jax.random.key(0)))
+        shapes = model_shapes(trainer)
         programs = Programs(trainer, shapes, spec, Layout.of(spec, job.cluster, 1), jax.devices())
         jax.clear_caches()
         began = time.perf_counter()

@@ -8,15 +8,17 @@ from shoal.errors import JobError, RunFailed, ShoalError
 if TYPE_CHECKING:
     from shoal.job.loading import load_job
     from shoal.job.schema import Job
+    from shoal.planning.plan import plan
     from shoal.sdk import Run, run
     from shoal.submission import submit
 
-__all__ = ["Job", "JobError", "Run", "RunFailed", "ShoalError", "load_job", "run", "submit"]
+__all__ = ["Job", "JobError", "Run", "RunFailed", "ShoalError", "load_job", "plan", "run", "submit"]
 
 # Loaded on first use, so that each kind of process imports only what it needs.
 _MODULES = {
     "Job": "job.schema",
     "load_job": "job.loading",
+    "plan": "planning.plan",
     "Run": "sdk",
     "run": "sdk",
     "submit": "submission",

@@ -1,8 +1,13 @@
 """Warnings about settings that are valid but probably not meant."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
+from shoal.job.memory import Memory
 from shoal.job.spec import StageSpec
+from shoal.layout import Layout
+
+_FOR_THE_COMPILER = ("gradient_bucket_mb", "prefetch_weights")
+_ABOUT_GATHERS = ("reshard_after_forward", "prefetch_weights")
 
 
 def advise(specs: Sequence[StageSpec], steps_done: int) -> Iterator[str]:
@@ -10,6 +15,29 @@ def advise(specs: Sequence[StageSpec], steps_done: int) -> Iterator[str]:
         if spec.last_step > steps_done:
             yield from _about_schedule(spec)
             yield from _about_held_out_data(spec, specs)
+
+
+def idle_memory_settings(
+    memory: Memory, layout: Layout, honoured: Collection[str]
+) -> Iterator[str]:
+    """`honoured` are the settings that the trainer acts on."""
+    asked = [key for key, value in memory.savings._asdict().items() if value not in ("none", False)]
+    asked += ["reshard_after_forward"] * (memory.reshard_after_forward is not True)
+    asked += [k for k in _FOR_THE_COMPILER if getattr(memory, k) is not None]
+    sharing = layout.devices // layout.size("data")
+    for key in asked:
+        if key not in (*honoured, *_FOR_THE_COMPILER):
+            yield f"memory.{key} has no effect with this trainer"
+        elif layout.accelerator == "cpu" and key.startswith("offload"):
+            yield f"memory.{key} saves nothing on CPU, where a device's memory is the host's"
+        elif layout.accelerator == "cpu" and key in _FOR_THE_COMPILER:
+            yield f"memory.{key} has no effect on CPU, only on GPU and TPU"
+        elif key == "gradient_bucket_mb" and layout.devices == 1:
+            yield f"memory.{key} has no effect on one device"
+        elif key in _ABOUT_GATHERS and sharing == 1:
+            yield f"memory.{key} has no effect on a mesh that shards no weight"
+        elif key == "reshard_after_forward" and memory.reshard_after_forward == sharing:
+            yield f"memory.{key} = {sharing} is the same as true on this mesh"
 
 
 def _about_schedule(spec: StageSpec) -> Iterator[str]:

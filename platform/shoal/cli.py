@@ -30,6 +30,7 @@ Overrides = Annotated[
     typer.Argument(metavar="[KEY=VALUE]...", help="Such as mesh.expert=8 stages.0.steps=20."),
 ]
 RunDir = Annotated[Path, typer.Argument(help="The job's run_dir.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Move the old run aside and start anew.")]
 
 
@@ -90,9 +91,28 @@ def submit(
 
 
 @app.command()
-def status(
-    run_dir: RunDir, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+def plan(
+    job: JobFile,
+    overrides: Overrides = None,
+    target: Annotated[
+        str | None, typer.Option(help="Replaces the job's cluster, such as v5p-256 or h100-96.")
+    ] = None,
+    compile: Annotated[
+        bool | None,
+        typer.Option("--compile/--estimate", help="Default: compile if the target is a TPU."),
+    ] = None,
+    as_json: AsJson = False,
 ) -> None:
+    """Check a job, and show its mesh and memory. Exits 1 if it does not fit."""
+    from shoal_dashboards.plan import show_plan
+
+    found = shoal.plan(shoal.load_job(job, overrides), target, compile=compile)
+    print(json.dumps(found)) if as_json else show_plan(found)
+    raise typer.Exit(0 if found["fits"] else 1)
+
+
+@app.command()
+def status(run_dir: RunDir, as_json: AsJson = False) -> None:
     """Show a run's state, hosts and incidents."""
     from shoal_dashboards.status import show_status
 

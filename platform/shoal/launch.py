@@ -15,6 +15,7 @@ from shoal.control.signals import TookOver
 from shoal.control.state import State
 from shoal.errors import JobError
 from shoal.going_back import check_is_another_run
+from shoal.hardware import capacity
 from shoal.job.schema import Job
 from shoal.preflight import CheckedJob, check_job
 from shoal.rundir import commits, lease
@@ -55,6 +56,7 @@ class Launch:
         self._check_storage()
         anew = self._fresh or not commits.committed_steps(directory.checkpoints)
         checked = check_job(self._job, anew=anew)
+        rules, skipped_sizes = self._admit(checked)
         if self._fresh and self._job.start_from:
             resume.going_back(checked)  # a refusal must come before the old run is moved
         number, history = self._await_turn()
@@ -68,15 +70,30 @@ class Launch:
             earlier = _death_of_last_launch(history)
             journal = JournalWriter(directory.journal, tenure.check)
             recorder = Recorder(journal, history, self._console)
-            recorder.record(start.launched(number, self._uri), *map(events.Notice, start.notices))
+            notices = map(events.Notice, [*start.notices, *skipped_sizes])
+            recorder.record(start.launched(number, self._uri), *notices)
             recorder.flush()
-            state = State(Rules.of(self._job), start.checkpoints, len(history.incidents))
+            state = State(rules, start.checkpoints, len(history.incidents))
             with tracking(directory, number, self._uri, self._console), recorder:
                 if state.committed_step < state.rules.total_steps:
                     self._coordinate(start.checked, state, earlier, tenure, recorder)
                 else:
                     recorder.record(events.StateChanged("finished"))
         return history
+
+    def _admit(self, checked: CheckedJob) -> tuple[Rules, list[str]]:
+        """The rules without the sizes that cannot hold the job, and a note for each stage."""
+        if not capacity(self._job.cluster).device:
+            return Rules.of(self._job), []
+        from shoal.planning.admission import sizes_too_small  # imports JAX
+
+        too_small = sizes_too_small(checked)
+        return Rules.of(self._job, too_small), [
+            f"stage {spec.name} does not fit on {' or '.join(map(str, sorted(sizes)))} slices, so "
+            "it takes the largest other size that the cluster offers"
+            for spec, sizes in zip(checked.specs, too_small, strict=True)
+            if sizes
+        ]
 
     def _check_storage(self) -> None:
         self._directory.check_usable()

@@ -53,6 +53,11 @@ class Layout:
         return tuple(f for f in self.sizes if any(f in self.factors[a] for a in _SPLITTING_BATCH))
 
     @property
+    def microbatch_size(self) -> int:
+        """The rows that a device works on at once."""
+        return self.rows // self.microbatches // self._product(self.batch_axes)
+
+    @property
     def slice_axes(self) -> Axes:
         """Those within a slice."""
         return tuple(axis for axis in self.sizes if not axis.startswith("slice"))

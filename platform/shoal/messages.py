@@ -9,9 +9,10 @@ from pydantic import BaseModel
 from shoal.job.schema import Job
 from shoal.job.spec import StageSpec
 from shoal.rundir.lease import Tenure
-from shoal.tracking.events import Measured, StageStarted, Stepped
+from shoal.tracking.events import Measured, Profiled, StageStarted, Stepped
 
 Phase = Literal["start", "connect", "restore", "compile", "step", "evaluate", "save"]
+Memory = Literal["device", "host"]
 FORK_ANSWER = struct.Struct("i")  # from a fork server to its host
 
 
@@ -26,6 +27,7 @@ class Assignment(BaseModel):
     restore_step: int  # 0: from the beginning
     last_step: int
     slices: int
+    climbs: tuple[int, ...] = ()  # a stage's index, for each time that it ran out of memory
     rank: int
     node: str  # this host's address
     rendezvous: str  # rank 0's, with a port
@@ -38,6 +40,14 @@ class Progress:
 
     phase: Phase
     step: int
+
+
+@dataclass(frozen=True)
+class Attempting:
+    """A rank takes a stage up."""
+
+    stage: int
+    may_climb: bool  # `memory.mode: auto` has a smaller setting to try next
 
 
 @dataclass(frozen=True)
@@ -63,6 +73,7 @@ class Noticed:
 class Raised:
     error: str
     permanent: bool  # another try cannot help
+    exhausted: Memory | None = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +94,7 @@ class Vitals:
 
 Report = (
     Progress
+    | Attempting
     | Saved
     | Damaged
     | Noticed
@@ -92,4 +104,5 @@ Report = (
     | StageStarted
     | Stepped
     | Measured
+    | Profiled
 )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shoal.advice import idle_memory_settings
 from shoal.errors import JobError, ShoalError
 from shoal.job.schema import Data, Job, Stage
 from shoal.job.spec import Split, StageSpec
@@ -58,7 +59,9 @@ class CheckedJob:
                 records.write(folder / "ready.json", True)
 
 
-def check_job(job: Job, with_weights: bool = True, anew: bool = True) -> CheckedJob:
+def check_job(
+    job: Job, with_weights: bool = True, anew: bool = True, with_data: bool = True
+) -> CheckedJob:
     """`anew` is false for a run that has a checkpoint to resume from."""
     # What needs no trainer goes first: importing one takes seconds.
     for index, stage in enumerate(job.stages):
@@ -67,24 +70,27 @@ def check_job(job: Job, with_weights: bool = True, anew: bool = True) -> Checked
         from shoal.control.placement import check_topology  # imports Ray
 
         check_topology(job.cluster)
-    with _blamed_on_trainer(job):
+    with blamed_on_trainer(job):
         kind = find_trainer(job.trainer)
         configs = [parse_config(kind, job, index) for index in range(len(job.stages))]
         trainer = kind(configs[0].model)
         layouts = [_layout(job, index, trainer) for index in range(len(job.stages))]
         sources = _Sources(trainer)
         specs: list[StageSpec] = []
+        idle: dict[str, None] = {}
         for stage, config, layout in zip(job.stages, configs, layouts, strict=True):
             resolved = stage.model_copy(update={"objective": _dumped(config)["objective"]})
-            specs.append(_spec(job, resolved, sources.fingerprints(stage.data), specs))
-            trainer.stage(specs[-1], layout)
+            fingerprints = sources.fingerprints(stage.data) if with_data else {}
+            specs.append(_spec(job, resolved, fingerprints, specs))
+            honoured = getattr(trainer.stage(specs[-1], layout), "honours", ())
+            idle |= dict.fromkeys(idle_memory_settings(stage.memory, layout, honoured))
         _check_skips(specs)
         weights, notices, companions = None, [], {}
         if with_weights:  # last: it may be a long download
             weights = trainer.weights_fingerprint() if isinstance(trainer, LoadsWeights) else None
             notices = trainer.check_weights() if anew and isinstance(trainer, ChecksWeights) else []
             companions = trainer.companions(specs[-1].data) if isinstance(trainer, Exports) else {}
-    model = _dumped(configs[0])["model"]
+    model, notices = _dumped(configs[0])["model"], [*notices, *idle]
     found = sources.by_fingerprint()
     return CheckedJob(job, model, weights, specs, found, _import_root(job), notices, companions)
 
@@ -178,7 +184,7 @@ def _dumped(config: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def _blamed_on_trainer(job: Job) -> Iterator[None]:
+def blamed_on_trainer(job: Job) -> Iterator[None]:
     try:
         yield
     except ShoalError:

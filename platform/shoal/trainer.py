@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from shoal.errors import JobError, MissingInput, ShoalError
 from shoal.job.section import explained
@@ -67,6 +67,24 @@ class CountsFlops(Protocol):
     flops_per_step: float
 
 
+class StepBytes(NamedTuple):
+    """What a step needs for one device, beside the model and the carry."""
+
+    gradients: int
+    temporaries: int = 0
+    on_host: int = 0
+
+
+@runtime_checkable
+class EstimatesMemory(Protocol):
+    """Optional: for `shoal plan` and `memory.mode: auto`, which otherwise count only the state."""
+
+    honours: frozenset[str]  # the keys under `memory` that change what the stage does
+
+    def step_bytes(self, model: Model) -> StepBytes:
+        """`model` is abstract, with shardings."""
+
+
 class Trainer(Protocol):
     Config: ClassVar[type[BaseModel]]  # with the fields `model` and `objective`
 
@@ -95,6 +113,22 @@ class ReadsData(Protocol):
     """Optional: a trainer whose `data.train` and `data.eval` are checked and prepared up front."""
 
     def source(self, data: Data, split: Split) -> Source: ...
+
+
+@runtime_checkable
+class HasBlankExamples(Protocol):
+    """Optional: a trainer that knows a batch's shapes, so that planning needs no data."""
+
+    def blank_example(self, data: Data) -> Batch:
+        """NumPy arrays of one row."""
+
+
+@runtime_checkable
+class HasIdleParameters(Protocol):
+    """Optional: a model of which one token uses only a part."""
+
+    @property
+    def active_parameters(self) -> int: ...
 
 
 @runtime_checkable

@@ -48,6 +48,9 @@ def test_deepseek_v32_with_its_trace_utilisation_and_memory_by_stage(tmp_path, c
         assert stages[name].data.params["trainable_parameters"] == str(trained)
         assert memory["memory/optimizer_state_bytes"] == 2 * 4 * trained + counters
         assert memory["memory/parameters_bytes"] == 4 * everything
+        state = memory["memory/parameters_bytes"] + memory["memory/optimizer_state_bytes"]
+        assert memory["memory/planned_state_bytes"] == state
+        assert state <= memory["memory/active_bytes"] < 1.05 * state
         assert 0 < memory["memory/compiled_temporaries_bytes"] < memory["memory/host_rss_bytes"]
         assert memory["memory/host_rss_bytes"] <= 1.01 * memory["memory/peak_bytes"]
 
@@ -56,9 +59,9 @@ def test_deepseek_v32_with_its_trace_utilisation_and_memory_by_stage(tmp_path, c
 @pytest.mark.parametrize(
     ("case", "overrides"),
     [
-        ("deepseek-v32", TWO_HOSTS),
-        ("deepseek-v32-mixed", "cluster.devices_per_host=2 mesh.pipeline=2 data.microbatch_size=2"),
-        ("deepseek-v3-options", ""),
+        ("deepseek-v32", f"{TWO_HOSTS} memory.mode=maximum"),
+        ("deepseek-v32-mixed", "cluster.devices_per_host=2 mesh.pipeline=2 memory.mode=balanced"),
+        ("deepseek-v3-options", "memory.mode=aggressive data.microbatch_size=2"),
         ("qwen3-moe-options", "cluster.hosts_per_slice=2 mesh.tensor=2"),
     ],
 )

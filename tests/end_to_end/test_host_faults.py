@@ -1,6 +1,7 @@
 """Workers that hang, fail or get notice, and coordinators that die or pause."""
 
 import os
+import re
 import signal
 import subprocess
 import time
@@ -157,6 +158,25 @@ def test_h8_an_error_that_would_keep_coming_back_ends_the_run(
     assert (status["state"], len(status["incidents"])) == ("failed", tries)
     assert error in running.output.rpartition("error: ")[2]
     assert Tracked(job, mlflow).parent.info.status == "FAILED"
+    assert ("model/weight" in status["detail"]) == (action == "exhaust")  # the memory's breakdown
+
+
+def test_under_auto_a_run_that_is_out_of_memory_climbs_and_carries_on(
+    tmp_path, cluster, mlflow, toy_reference
+):
+    memory = {"mode": "auto", "profile": True}
+    job = toy_job(tmp_path, cluster={"slices": 2, "max_failures": 0}, memory=memory)
+    gate(job, "exhaust", "8-minimal").touch()
+    with Running(job, env=cluster.env) as running:
+        status = running.ends_with(0)
+    [incident] = status["incidents"]
+    assert "RESOURCE_EXHAUSTED" in incident["cause"]
+    assert re.findall(r"Memory, (\w+)", running.output) == ["minimal", "maximum"]
+    assert "Largest results inside the compiled step" in running.output
+    rows = metrics_of(job)
+    assert [row["loss"] for row in rows] == pytest.approx([row["loss"] for row in toy_reference])
+    memory = Tracked(job, mlflow).stages["only"].data.metrics
+    assert memory["memory/host_1/active_bytes"] >= memory["memory/planned_state_bytes"] > 0
 
 
 def test_a_step_that_comes_out_differently_the_second_time_is_reported(tmp_path, cluster, mlflow):

@@ -11,7 +11,7 @@ from shoal_trainers.moe.kernels.blocked_attention import blocked_attention
 from shoal_trainers.moe.kernels.choice import Kernels
 from shoal_trainers.moe.kernels.divergence import blocked_divergence, gathered_divergence
 from shoal_trainers.moe.kernels.gathered_attention import gathered_attention
-from shoal_trainers.moe.kernels.selection import Index, choose_bits, choose_places
+from shoal_trainers.moe.kernels.selection import Index, choose_bits, choose_places, places_by_blocks
 from shoal_trainers.moe.kernels.tiles import Sight
 from support.batches import packed
 
@@ -105,6 +105,13 @@ def test_both_forms_choose_the_best_keys_and_the_earliest_of_ties(size):
     np.testing.assert_array_equal((places[..., None] == np.arange(70)).sum(2), wanted)
     bits = choose_bits(index, SPAN, 9, size)
     np.testing.assert_array_equal(as_mask(Sight(SPAN, bits), 70, size), wanted)
+
+
+@pytest.mark.parametrize("length", [7, 96, 512])
+def test_the_accelerators_search_equals_searchsorted(length):
+    counts, wanted = np.cumsum(normal((5, length))[0] > 1, 1), np.arange(90) + 1
+    places = [np.searchsorted(row, wanted) for row in counts]
+    np.testing.assert_array_equal(places_by_blocks(counts, wanted), places)
 
 
 @pytest.mark.parametrize("form", ["masked", "gathered"])

@@ -1,6 +1,6 @@
 import numpy as np
 
-from shoal.data.examples import pack
+from shoal.data.packing import pack
 
 
 def packed(*rows, seq_len=20, seed=0):

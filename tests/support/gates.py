@@ -1,8 +1,8 @@
 """Faults at a chosen point of a worker's life, asked for by files beside the run directory.
 
-A gate is called `<action>-<point>`. A point is a step's number, `evaluate`, `stage-<index>`,
-`compile`, or `restore-`, `save-` or `checksums-` and a step. Unless only rank 0 gets there, it is
-the last rank that obeys.
+A gate is called `<action>-<point>`. A point is a step's number (with `-<memory mode>`, only in
+that mode), `evaluate`, `stage-<index>`, `compile`, or `restore-`, `save-` or `checksums-` and a
+step. Unless only rank 0 gets there, it is the last rank that obeys.
 """
 
 import os
@@ -76,6 +76,7 @@ def gated(stage, spec):
     def obeying(split, indices):
         step = spec.first_step + (indices[0] - spec.first_example) // spec.data.batch_size
         obey(folder, step if split == "train" else "evaluate")
+        obey(folder, f"{step}-{spec.memory.mode}")
         if IN_WORKER and spec.steps >= ENDLESS[0]["steps"]:
             time.sleep(0.03)  # or the journal would grow by hundreds of steps a second
         rows = examples(split, indices)

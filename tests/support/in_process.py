@@ -6,14 +6,15 @@ import numpy as np
 from shoal.layout import Layout
 from shoal.preflight import check_job
 from shoal.trainer import build_trainer, find_trainer
-from shoal.worker.programs import Programs, shardings
+from shoal.worker.programs import Programs
+from shoal.worker.stage_shapes import model_shapes, shardings
 
 
 def programs_of(job, devices=None):
     checked = check_job(job)
     checked.prepare_data()
     trainer = build_trainer(find_trainer(job.trainer), job)
-    shapes = jax.eval_shape(lambda: trainer.init(jax.random.key(0)))
+    shapes = model_shapes(trainer)
     layouts = [Layout.of(spec, job.cluster, spec.cluster.slices.min) for spec in checked.specs]
     return [
         Programs(trainer, shapes, spec, layout, devices or jax.devices()[: layout.devices])

@@ -157,7 +157,7 @@ class Simulation:
                 healthy = (self.warming | self.ready | self.lost) - self.draining
                 assert number in self.draining or len(healthy) > self.reserved or self.draining
                 self.give_up(number)
-            case signals.Launch(_, slices, restore_step, _):
+            case signals.Launch(_, slices, restore_step):
                 assert workers is None, "two live generations"
                 size = self.job.stages[restore_step >= self.ends[0]].cluster.slices
                 assert size.min <= len(set(slices)) == len(slices) <= size.max

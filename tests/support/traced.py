@@ -1,6 +1,7 @@
 """A stage's step as a program, with nothing run."""
 
 import jax
+import jax.extend
 
 
 def traced_step(programs):
@@ -9,3 +10,11 @@ def traced_step(programs):
 
     with jax.set_mesh(programs.mesh):
         return jax.jit(step).trace(programs.model, programs.carry, programs.batches.abstract)
+
+
+def equations(jaxpr):
+    """Its own, and those of every program inside it."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from equations(inner)

@@ -25,7 +25,7 @@ from shoal.control.signals import (
     TookOver,
 )
 from shoal.control.state import State
-from shoal.messages import Damaged, Exited, Noticed, Progress, Raised, Saved, Vitals
+from shoal.messages import Attempting, Damaged, Exited, Noticed, Progress, Raised, Saved, Vitals
 from shoal.tracking.events import Incident, Notice, Stepped
 from support.jobs import toy_job
 
@@ -33,9 +33,9 @@ from support.jobs import toy_job
 class Script:
     """Plays observations into the decision function, and keeps what it commands."""
 
-    def __init__(self, slices=2, ready=2, checkpoints=(), cluster=None, **changes):
+    def __init__(self, slices=2, ready=2, checkpoints=(), cluster=None, unfit=(), **changes):
         job = toy_job(Path("/"), cluster={"slices": slices} | (cluster or {}), **changes)
-        self.state = State(Rules.of(job), checkpoints)
+        self.state = State(Rules.of(job, [frozenset(unfit)]), checkpoints)
         self.now, self.log = 0.0, []
         self.tell(Tick()), self.arrive(*range(ready))
 
@@ -326,3 +326,33 @@ def test_a_new_coordinator_finishes_the_incident_in_which_the_last_one_died():
     run.arrive(0, 1), run.step(11)
     [incident] = [command for command in run.log if isinstance(command, Incident)]
     assert (incident.cause, incident.steps_lost, incident.downtime_s) == ("lost", 4, 8.0)
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "report", "may_climb", "outcome"),
+    [
+        ("gpu", Raised("full", permanent=True, exhausted="device"), True, (0,)),
+        ("gpu", Raised("full", permanent=True, exhausted="device"), False, "failed"),
+        ("gpu", Raised("full", permanent=True, exhausted="host"), True, "failed"),
+        ("gpu", Raised("wrong", permanent=True), True, "failed"),
+        ("cpu", Exited(-9, out_of_memory=True), True, (0,)),
+        ("gpu", Exited(-9, out_of_memory=True), True, "failed"),  # offloads would make it worse
+    ],
+)
+def test_only_a_full_device_makes_a_run_climb(accelerator, report, may_climb, outcome):
+    run = Script(cluster={"accelerator": accelerator, "max_failures": 0})
+    run.report(Attempting(0, may_climb), run.ranks)
+    run.report(report, ranks=(1,))
+    run.tell(Tick(), after=machine.BLAME_S)
+    assert ("failed" if run.state.ended else run.last(Launch).climbs) == outcome
+
+
+def test_a_size_that_cannot_hold_the_job_is_passed_over():
+    run = Script(slices={"min": 1, "max": 4}, ready=1, unfit={1, 3})
+    run.tell(Tick(), after=fleet.SETTLE_S)
+    assert not run.state.generation
+    run.arrive(1, 2)
+    run.tell(Tick(), after=fleet.SETTLE_S)
+    assert run.last(Launch).slices == (0, 1)
+    run.arrive(3)
+    assert run.last(Launch).slices == (0, 1, 2, 3)

@@ -76,11 +76,11 @@ class Coordinator:
                 self._pool.reserve(slices)
             case signals.Release(number):
                 self._pool.release(number)
-            case signals.Launch(generation, slices, restore_step, last_step):
+            case signals.Launch(generation, slices, restore_step, last_step, climbs):
                 self._tenure.hand_to(generation)
                 if restore_step < self._pruning_below:  # after damage, those steps are saved anew
                     self._pruner.submit(lambda: None).result()
-                steps = {"restore_step": restore_step, "last_step": last_step}
+                steps = {"restore_step": restore_step, "last_step": last_step, "climbs": climbs}
                 assign = partial(
                     self._assignment, generation=generation, slices=len(slices), **steps
                 )

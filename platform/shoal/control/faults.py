@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shoal.job.cluster import Cluster
-from shoal.messages import Exited, Raised
+from shoal.messages import Exited, Memory, Raised
 
 Category = Literal["preemption", "failure"]
 # Tries at once, and the longest wait. Preemptions come in bursts, and waiting cures none.
@@ -19,14 +19,17 @@ class Fault:
     at: float
     permanent: bool = False  # another try cannot help
     may_be_echo: bool = False  # ranks raise or abort when a peer dies
+    exhausted: Memory | None = None
 
     @classmethod
     def of(cls, rank: int, report: Exited | Raised, now: float) -> "Fault":
         worker = f"the worker of rank {rank}"
         if isinstance(report, Raised):
-            return cls("failure", f"rank {rank}: {report.error}", now, report.permanent, True)
+            cause = f"rank {rank}: {report.error}"
+            return cls("failure", cause, now, report.permanent, True, report.exhausted)
         if report.out_of_memory:
-            return cls("failure", f"{worker} was killed because its host ran out of memory", now)
+            cause = f"{worker} was killed because its host ran out of memory"
+            return cls("failure", cause, now, exhausted="host")
         if -report.code not in set(signal.Signals):
             return cls("failure", f"{worker} exited with code {report.code}", now, may_be_echo=True)
         cause = f"{worker} was killed by {signal.Signals(-report.code).name}"

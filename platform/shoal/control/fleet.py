@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from shoal.job.cluster import Slices
+from shoal.control.rules import Sizes
 
 SETTLE_S = 3.0  # slices that arrive together should cause one start, not one each
 WARM_UP_S = 30.0  # the longest wait for a slice that is granted and still doing its imports
@@ -29,10 +29,10 @@ class Fleet:
     grown_at: float | None = None  # until the next loss
     hold_s: float = 0.0  # how long new slices must stay before a running job takes them
 
-    def wanted(self, allowed: Slices) -> int:
-        return max(allowed.min, min(allowed.max, self.limit or allowed.max))
+    def wanted(self, allowed: Sizes) -> int:
+        return allowed.nearest(self.limit or allowed.max)
 
-    def choose(self, allowed: Slices, now: float) -> tuple[int, ...] | None:
+    def choose(self, allowed: Sizes, now: float) -> tuple[int, ...] | None:
         """The slices to run on, unless there are too few or it is too early to say."""
         ready = [held for held in self.held if held.ready]
         chosen = [held.number for held in ready if held.shunned_until <= now]
@@ -42,12 +42,13 @@ class Fleet:
         if len(chosen) >= (wanted := self.wanted(allowed)):
             return tuple(sorted(chosen[:wanted]))
         settled = now - self.changed_at >= (SETTLE_S if len(ready) == len(self.held) else WARM_UP_S)
-        return tuple(sorted(chosen)) if settled and len(chosen) >= allowed.min else None
+        size = allowed.nearest(len(chosen))
+        return tuple(sorted(chosen[:size])) if settled and len(chosen) >= size else None
 
     def may_grow(self, now: float) -> bool:
         return now - self.changed_at >= self.hold_s
 
-    def is_short(self, allowed: Slices, now: float) -> bool:
+    def is_short(self, allowed: Sizes, now: float) -> bool:
         return len(self.held) < allowed.min and now - self.changed_at >= PATIENCE_S
 
     def surplus(self, in_use: Collection[int]) -> list[int]:

@@ -130,6 +130,7 @@ class _Turn:
         state, generation, outage = self.state, self.state.generation, self.state.outage
         in_use = generation is not None and lost.slice in generation.slices
         fault = Fault(lost.category, lost.cause, self.now - lost.ago_s)
+        fault = replace(fault, exhausted="host") if lost.out_of_memory else fault
         state.fleet = state.fleet.without([lost.slice])
         if outage and outage.includes(lost.slice, self.now):
             if in_use:
@@ -154,7 +155,9 @@ class _Turn:
         state.generations += 1
         state.generation = Generation(state.generations, slices, last_step, watchdog, step)
         state.setbacks = state.setbacks.reaching(step)
-        self.commands.append(signals.Launch(state.generations, slices, step, last_step))
+        self.commands.append(
+            signals.Launch(state.generations, slices, step, last_step, state.climbs)
+        )
         self._enter("start")
         self._show("starting")
 
@@ -165,8 +168,10 @@ class _Turn:
         match report:
             case messages.Progress(phase) if rank == 0:
                 self._enter(phase)
-            case events.StageStarted() | events.Measured():
+            case events.StageStarted() | events.Measured() | events.Profiled():
                 self.commands.append(report)
+            case messages.Attempting(stage, may_climb):
+                state.generation = replace(generation, climber=stage if may_climb else None)
             case events.Stepped():
                 self._count_step(generation, report)
             case messages.Saved(step, last):
@@ -237,6 +242,13 @@ class _Turn:
         self._open_outage(fault.category, fault.cause, generation.step, began, generation.slices)
         assert state.outage
         state.outage = replace(state.outage, blames_worker=blames_worker)
+        # Climbing moves more to the host, so it cures a full host only where that is the device.
+        curable = ("device", "host") if state.rules.cluster.accelerator == "cpu" else ("device",)
+        if fault.exhausted in curable and generation.climber is not None:
+            state.climbs += (generation.climber,)
+            state.outage = replace(state.outage, blames_worker=False)
+            self.commands.append(events.Notice("memory.mode is auto, so the run climbs a rung"))
+            return
         state.setbacks = state.setbacks.adding(fault)
         state.not_before = self.now + state.setbacks.back_off_s
         if fault.permanent:

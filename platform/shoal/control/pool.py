@@ -212,9 +212,8 @@ class SlicePool:
         if host.doing != "poll" and self._wanted:
             self._count_false_start(host, error)
         if placement.ran_out_of_memory(host.actor):
-            lost = signals.SliceLost(
-                host.slice, f"{self._describe(host)} ran out of memory", "failure"
-            )
+            cause = f"{self._describe(host)} ran out of memory"
+            lost = signals.SliceLost(host.slice, cause, "failure", out_of_memory=True)
         else:
             lost = signals.SliceLost(host.slice, f"{self._describe(host)} was lost", ago_s=ago_s)
         self._news.append(lost)

@@ -2,30 +2,50 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from shoal.job.cluster import Cluster, Slices
 from shoal.job.schema import Checkpoint, Job
 
 
 @dataclass(frozen=True)
+class Sizes:
+    """The numbers of slices that a stage can run on."""
+
+    min: int
+    max: int
+    too_small: frozenset[int] = frozenset()  # between the two, sizes that shard its state badly
+
+    @classmethod
+    def of(cls, slices: Slices, too_small: frozenset[int]) -> "Sizes":
+        usable = [size for size in range(slices.min, slices.max + 1) if size not in too_small]
+        return cls(usable[0], usable[-1], too_small)
+
+    def nearest(self, slices: int) -> int:
+        """The largest that is at most so many, or else the smallest."""
+        downwards = range(min(slices, self.max), self.min, -1)
+        return next((size for size in downwards if size not in self.too_small), self.min)
+
+
+@dataclass(frozen=True)
 class Rules:
-    stages: tuple[tuple[int, Slices], ...]  # each stage's last step and size
+    stages: tuple[tuple[int, Sizes], ...]  # each stage's last step and size
     cluster: Cluster
     checkpoint: Checkpoint
 
     @classmethod
-    def of(cls, job: Job) -> "Rules":
+    def of(cls, job: Job, too_small: Sequence[frozenset[int]] = ()) -> "Rules":
         stages, last_step = [], 0
-        for stage in job.stages:
+        for stage, sizes in zip_longest(job.stages, too_small):
             last_step += stage.steps
-            stages.append((last_step, stage.cluster.slices))
+            stages.append((last_step, Sizes.of(stage.cluster.slices, sizes or frozenset())))
         return cls(tuple(stages), job.cluster, job.checkpoint)
 
     @property
     def total_steps(self) -> int:
         return self.stages[-1][0]
 
-    def span_after(self, step: int) -> tuple[int, Slices]:
+    def span_after(self, step: int) -> tuple[int, Sizes]:
         """The size that the next step asks for, and the last step before that changes."""
         (last_step, size), *later = [stage for stage in self.stages if stage[0] > step]
         for later_step, later_size in later:

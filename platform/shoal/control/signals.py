@@ -31,6 +31,7 @@ class SliceLost:
     cause: str
     category: Category = "preemption"
     ago_s: float = 0.0
+    out_of_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ class Launch:
     slices: tuple[int, ...]
     restore_step: int
     last_step: int
+    climbs: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

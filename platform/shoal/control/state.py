@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from shoal.control.faults import Fault, Setbacks
 from shoal.control.fleet import Fleet
 from shoal.control.outage import Outage
-from shoal.control.rules import Rules
+from shoal.control.rules import Rules, Sizes
 from shoal.control.watchdog import Watchdog
-from shoal.job.cluster import Slices
 from shoal.tracking import events
 
 
@@ -28,6 +27,7 @@ class Generation:
     interrupted: bool = False
     notice: str | None = None  # why one of its slices is about to go
     suspected: Fault | None = None
+    climber: int | None = None  # its stage, if that has a smaller memory setting left to try
 
 
 @dataclass
@@ -47,13 +47,14 @@ class State:
     outage: Outage | None = None
     setbacks: Setbacks = field(default_factory=Setbacks)
     not_before: float = 0.0
+    climbs: tuple[int, ...] = ()  # a stage's index, for each time that it ran out of memory
 
     @property
     def committed_step(self) -> int:
         return max(self.checkpoints, default=0)
 
     @property
-    def allowed(self) -> Slices:
+    def allowed(self) -> Sizes:
         # A generation ends where the allowed size changes, so any of its steps would do.
         return self.rules.span_after(self.committed_step)[1]
 

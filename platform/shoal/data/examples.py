@@ -4,6 +4,7 @@ import grain
 import numpy as np
 
 from shoal.data.corpus import open_corpora
+from shoal.data.packing import pack
 from shoal.job.spec import Split, StageSpec
 from shoal.trainer import Batch
 
@@ -39,17 +40,3 @@ class TokenExamples:
             tokens[row, : len(ids)] = ids
             segments[row, : len(ids)] = documents - documents[0] + 1
         return pack(tokens, segments)
-
-
-def pack(tokens: np.ndarray, segments: np.ndarray) -> Batch:
-    """A batch from windows of `seq_len + 1` tokens. Segments number documents; 0 is padding."""
-    here, following = segments[:, :-1], segments[:, 1:]
-    places = np.arange(here.shape[1], dtype=np.int32)
-    starts = np.where(np.diff(here, prepend=-1) != 0, places, 0)
-    return {
-        "inputs": tokens[:, :-1],
-        "targets": tokens[:, 1:],
-        "segments": here,
-        "positions": places - np.maximum.accumulate(starts, axis=1),
-        "scored": (here > 0) & (here == following),
-    }

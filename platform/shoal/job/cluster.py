@@ -47,6 +47,10 @@ class Cluster(StageCluster):
     hosts_per_slice: Count = 1
     devices_per_host: Count = 1
     device_tflops: PositiveFloat | None = None
+    device_memory_gib: PositiveFloat | None = None
+    host_memory_gib: PositiveFloat | None = None
+    gpu_allocator: Literal["bfc", "cuda_async"] | None = None
+    gpu_memory_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     hang_timeout_s: PositiveFloat | None = None
     notice_s: NonNegativeFloat = 30.0
     max_failures: NonNegativeInt = 2
@@ -74,6 +78,9 @@ class Cluster(StageCluster):
         hosts, devices = self.hosts_per_slice, self.devices_per_host
         if self.type and self.accelerator == "cpu":
             raise problem("type", self.type, "needs cluster.accelerator: gpu or tpu")
+        for key in ("gpu_allocator", "gpu_memory_fraction"):
+            if (value := getattr(self, key)) and self.accelerator != "gpu":
+                raise problem(key, value, "needs cluster.accelerator: gpu")
         if self.accelerator == "tpu" and devices not in (1, 2, 4, 8):
             raise problem("devices_per_host", devices, "Ray gives out 1, 2, 4 or 8 TPU chips")
         if self.topology and hosts * devices != _chips(self.topology):
@@ -83,6 +90,11 @@ class Cluster(StageCluster):
             remedy = "the hosts of a TPU slice are found by cluster.type and topology; give those"
             raise problem("hosts_per_slice", hosts, remedy)
         return self
+
+    @property
+    def gpu_share(self) -> float:
+        """Of a GPU's memory, for JAX. NCCL's buffers and CUDA's own come out of the rest."""
+        return self.gpu_memory_fraction or 0.9
 
     def describe(self) -> str:
         """One slice, in words."""

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from shoal.job.cluster import Cluster, StageCluster, as_range
+from shoal.job.memory import Memory
 from shoal.job.paths import anchored, is_url
 from shoal.job.section import Section, explained, problem
 from shoal.job.tree import beyond, merged
@@ -161,10 +162,6 @@ class Mesh(Section):
             remedy = f"only one axis can be -1, and {' and '.join(free)} are; give the others sizes"
             raise problem(free[0], -1, remedy)
         return self
-
-
-class Memory(Section):
-    mode: Literal["minimal"] = "minimal"
 
 
 class Checkpoint(Section):

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,10 +10,11 @@ import jax.numpy as jnp
 import optax
 
 from shoal.job.spec import StageSpec
+from shoal.kit.offload import shard_bytes
 from shoal.kit.optimizer import AdamW, Arrays, learning_rate, norm
 from shoal.kit.parameters import Trained
 from shoal.layout import Layout
-from shoal.trainer import Batch, Carry, Metrics, Model
+from shoal.trainer import Batch, Carry, Metrics, Model, StepBytes
 
 
 class GradientStage(ABC):
@@ -23,6 +25,7 @@ class GradientStage(ABC):
     """
 
     lookahead = 0
+    honours = frozenset({"offload_optimizer"})
 
     def __init__(
         self,
@@ -34,7 +37,8 @@ class GradientStage(ABC):
         self.spec, self.layout, self.trained = spec, layout, trained
         self.loss_weights = loss_weights
         self.trainable_parameters = sum(part.size for part in trained)
-        self._optimizer = AdamW(spec.optimizer, trained)
+        offloads = spec.memory.savings.offload_optimizer
+        self._optimizer = AdamW(spec.optimizer, trained, offloads, layout.accelerator)
 
     @abstractmethod
     def counts(self, batch: Batch) -> Arrays:
@@ -57,17 +61,25 @@ class GradientStage(ABC):
     ) -> tuple[Model, Carry, Metrics]:
         gradients, metrics, statistics = self.gradients(model, batches[0])
         lr = learning_rate(self.spec.optimizer, self.spec.steps, carry["steps_done"])
-        parameters, adam = self._optimizer.update(self._take(model), carry["adam"], gradients, lr)
-        updated, extra = self.after_update(self._put(model, parameters), statistics)
-
-        metrics |= extra | {"lr": lr, "grad_norm": norm(gradients)}
+        metrics |= {"lr": lr, "grad_norm": norm(gradients)}
         finite = jnp.isfinite(metrics["grad_norm"]) & jnp.isfinite(metrics["loss"])
-        model, adam = jax.tree.map(
-            lambda new, old: old if new is old else jnp.where(finite, new, old),
-            (updated, adam),
-            (model, carry["adam"]),
+        parameters, adam = self._optimizer.update(
+            self._take(model), carry["adam"], gradients, lr, finite
         )
-        return model, {"steps_done": carry["steps_done"] + 1, "adam": adam}, metrics
+        model = self._put(model, parameters)
+        changed, extra = self.after_update(model, statistics)
+        model = jax.tree.map(
+            lambda new, old: old if new is old else jnp.where(finite, new, old), changed, model
+        )
+        return model, {"steps_done": carry["steps_done"] + 1, "adam": adam}, metrics | extra
+
+    def step_bytes(self, model: Model) -> StepBytes:
+        parameters = jax.eval_shape(self._take, model)
+        if self.layout.microbatches == 1:
+            return StepBytes(shard_bytes(parameters))
+        # A micro-batch's own gradients are whole before they are added to the float32 sum.
+        sums = jax.eval_shape(partial(optax.tree.cast, dtype=jnp.float32), parameters)
+        return StepBytes(shard_bytes(sums), shard_bytes(parameters))
 
     def finish(self, model: Model, carry: Carry) -> Model:
         return model

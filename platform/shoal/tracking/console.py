@@ -9,10 +9,21 @@ import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
+from shoal.hardware import readable
 from shoal.tracking import events
 from shoal.tracking.journal import Entry
 
 _LINE_EVERY_S = 10.0
+_HOSTS_SHOWN = 8
+_MEMORY = {
+    "active": "active",
+    "peak": "peak",
+    "planned": "planned",
+    "reserved": "reserved",
+    "largest_free_block": "in the largest free block",
+    "driver": "by the driver",
+    "host_rss": "host RSS",
+}
 
 
 class Console:
@@ -32,6 +43,7 @@ class Console:
         self._total = self._hosts = 0
         self._stage_ends: set[int] = set()
         self._step_time = self._last_line = 0.0
+        self._memory_to_show = ""
 
     def __enter__(self) -> Self:
         if self._live:
@@ -66,7 +78,8 @@ class Console:
                 if self._hosts:
                     self.say(f"Hosts: from {self._hosts} to {len(hosts)}", "bold")
                 self._hosts = len(hosts)
-            case events.StageStarted(stage, mesh, parameters, trained):
+            case events.StageStarted(stage, mesh, parameters, trained, memory):
+                self._memory_to_show = memory
                 self.say(
                     f"Stage {stage}: training {trained:,} of {parameters:,} parameters, {mesh}"
                 )
@@ -74,6 +87,10 @@ class Console:
                 self._step_time = self._last_line = 0.0
             case events.Stepped() as stepped:
                 self._show_step(stepped, entry.time)
+            case events.Measured(_, _, values) if "memory/active_bytes" in values:
+                self._show_memory(values)
+            case events.Profiled(stage, text):
+                self.say(f"Memory profile of {stage}\n{text}")
             case events.Measured(step, _, values):
                 shown = "  ".join(f"{name} {value:.4f}" for name, value in values.items())
                 self.say(f"step {step}/{self._total}  {shown}", "cyan")
@@ -83,6 +100,18 @@ class Console:
                 self.say(f"Downtime {downtime:.1f} s; steps to train again: {lost}")
             case events.Notice(text):
                 self.warn(text)
+
+    def _show_memory(self, values: dict[str, float]) -> None:
+        """Once for each start of a stage."""
+        if not self._memory_to_show:
+            return
+        sizes = {name: values.get(f"memory/{key}_bytes") for key, name in _MEMORY.items()}
+        figures = ", ".join(f"{readable(size)} {name}" for name, size in sizes.items() if size)
+        each = (values.get(f"memory/host_{rank}/active_bytes") for rank in range(_HOSTS_SHOWN))
+        if by_host := ", ".join(map(readable, filter(None, each))):
+            figures += f"; active by host: {by_host}{', ...' * (self._hosts > _HOSTS_SHOWN)}"
+        self.say(f"Memory, {self._memory_to_show}: {figures}", "dim")
+        self._memory_to_show = ""
 
     def _show_step(self, stepped: events.Stepped, now: float) -> None:
         step, values = stepped.step, stepped.values

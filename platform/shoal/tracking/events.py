@@ -40,6 +40,7 @@ class StageStarted:
     mesh: str
     parameters: int
     trainable_parameters: int
+    memory: str = ""  # the rung and the micro-batch
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,14 @@ class Measured:
     step: int
     stage: str
     values: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Profiled:
+    """Where a stage's memory went, on the first host."""
+
+    stage: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -92,6 +101,7 @@ Event = (
     | StageStarted
     | Stepped
     | Measured
+    | Profiled
     | Committed
     | Incident
     | Notice

@@ -48,6 +48,7 @@ class MlflowRuns:
         self._runs: dict[str | None, _Remote] = {}  # by stage; None is the parent
         self._launches: list[events.Launched] = []  # not yet described to MLflow
         self._started: dict[str, events.StageStarted] = {}
+        self._profiles: dict[str, str] = {}  # not yet sent
         self._points: list[tuple[int, str | None, Metric]] = []
         self._highest: dict[str, int] = defaultdict(lambda: -1)
 
@@ -59,6 +60,8 @@ class MlflowRuns:
                 self._launches.append(launch)
             case events.StageStarted(stage) as started:
                 self._started.setdefault(stage, started)
+            case events.Profiled(stage, text):
+                self._profiles[stage] = text
             case events.Stepped(step, stage, values) | events.Measured(step, stage, values):
                 self._queue(entry, step, stage, values)
             case events.Incident(over=True) as incident:
@@ -117,6 +120,9 @@ class MlflowRuns:
             if started := self._started.get(spec["name"]):
                 sizes = {k: getattr(started, k) for k in ("parameters", "trainable_parameters")}
                 self._describe(self._runs[spec["name"]], spec | sizes)
+        for stage in list(self._profiles):
+            self._mlflow.log_text(self._runs[stage].id, self._profiles[stage], "memory-profile.txt")
+            del self._profiles[stage]
 
     def _send_points(self) -> None:
         parent = self._runs[None]

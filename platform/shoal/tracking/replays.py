@@ -15,6 +15,7 @@ class Replays:
         self.differences: list[dict[str, Any]] = []
         self._passes: dict[int, tuple[float, float]] = {}  # devices and loss, by step
         self._setting: object = None
+        self._memory: dict[tuple[str, str], str] = {}
         self._exact = True
         self._step = self._in_a_row = 0
 
@@ -25,6 +26,10 @@ class Replays:
                 if (setting := (event.run_id, stages, job["cluster"])) != self._setting:
                     self._passes = {}
                 self._setting, self._exact = setting, job["cluster"]["accelerator"] == "cpu"
+            case events.StageStarted(stage, mesh, memory=memory):
+                if self._memory.get((stage, mesh), memory) != memory:  # and so does another rung
+                    self._passes = {}
+                self._memory[stage, mesh] = memory
             case events.Stepped(step, _, {"devices": devices, "loss": loss}):
                 self._compare(step, devices, loss)
             case events.Committed(_, kept):  # damage may send the run back one further

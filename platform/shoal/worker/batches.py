@@ -2,27 +2,18 @@
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
 
 from shoal.job.spec import Split, StageSpec
-from shoal.layout import Layout
 from shoal.trainer import Batch, Stage
 
 
 class Batches:
-    def __init__(self, stage: Stage, spec: StageSpec, layout: Layout, mesh: Mesh) -> None:
-        self._stage, self._spec = stage, spec
-        self._sharding = NamedSharding(mesh, jax.P(layout.batch_axes))
-        held = self._sharding.addressable_devices_indices_map((layout.rows,)).values()
-        self._held = {range(layout.rows)[index[0]] for index in held if index}
-        self.abstract = {
-            name: jax.ShapeDtypeStruct(
-                (layout.rows, *rows.shape[1:]),
-                jax.dtypes.canonicalize_dtype(rows.dtype),
-                sharding=self._sharding,
-            )
-            for name, rows in stage.examples("train", np.arange(1)).items()
-        }
+    def __init__(self, stage: Stage, spec: StageSpec, abstract: Batch) -> None:
+        self._stage, self._spec, self.abstract = stage, spec, abstract
+        first = next(iter(abstract.values()))
+        self._sharding, rows = first.sharding, first.shape[0]
+        held = self._sharding.addressable_devices_indices_map((rows,)).values()
+        self._held = {range(rows)[index[0]] for index in held if index}
 
     def train(self, step: int) -> Batch:
         past_the_end = step > self._spec.last_step

@@ -1,6 +1,7 @@
 """The worker's reports to its host: one JSON object a line."""
 
 import json
+import re
 import threading
 import traceback
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import TextIO
 
 from shoal import tagged
 from shoal.errors import ShoalError
-from shoal.messages import Phase, Progress, Raised, Report
+from shoal.messages import Memory, Phase, Progress, Raised, Report
 
 
 class Channel:
@@ -42,9 +43,15 @@ class Channel:
                 traceback.print_exc()
             ours = isinstance(error, ShoalError)
             text = str(error) if ours else f"{type(error).__name__}{during}: {error}"
-            self.send(Raised(text[:1000], permanent=ours or _is_out_of_memory(error)))
+            exhausted = exhausted_memory(error)
+            notes = getattr(error, "__notes__", [])[-1:] if exhausted else []
+            self.send(Raised("\n".join([text[:1000], *notes]), ours or bool(exhausted), exhausted))
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
-    exhausted = "RESOURCE_EXHAUSTED" in str(error) and "memory" in str(error).lower()
-    return exhausted or isinstance(error, MemoryError)
+def exhausted_memory(error: BaseException) -> Memory | None:
+    said = str(error).lower()
+    if isinstance(error, MemoryError):
+        return "host"
+    if "resource_exhausted" in said and re.search(r"memory|hbm|allocat", said):
+        return "host" if re.search(r"host memory|pinned", said[:300]) else "device"
+    return None

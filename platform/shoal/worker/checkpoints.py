@@ -10,6 +10,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 from orbax.checkpoint._src.metadata import array_metadata_store
 
+from shoal.kit.offload import shard_bytes
 from shoal.messages import Damaged, Saved
 from shoal.rundir import commits
 from shoal.trainer import Carry, Model
@@ -60,7 +61,9 @@ class Checkpoints:
         self._peers.exchange("restored")
         return restored["model"], restored.get("carry", carry)
 
-    def save(self, step: int, model: Model, carry: Carry, last: bool) -> None:
+    def save(
+        self, step: int, model: Model, carry: Carry, last: bool, once_copied: Callable[[], None]
+    ) -> None:
         self.wait()
         self._check_turn()
         self._channel.mark()
@@ -71,6 +74,7 @@ class Checkpoints:
         }
         # A folder that is already there is unfinished or damaged, or this step would not have run.
         self._orbax.save(folder, args=ocp.args.Composite(**items), force=True)
+        once_copied()  # before `Saved`, after which this process may be ended
 
         def complete() -> None:
             with self._channel.reporting_errors(f" while saving step {step}"):
@@ -81,6 +85,9 @@ class Checkpoints:
 
         self._completion = threading.Thread(target=complete, daemon=True)
         self._completion.start()
+        # Orbax does not copy what is already on the host, and the next step would overwrite it.
+        if shard_bytes(carry, on_host=True):
+            self.wait()
 
     def wait(self) -> None:
         if self._completion:

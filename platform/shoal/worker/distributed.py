@@ -6,18 +6,15 @@ import os
 import re
 import socket
 import time
-from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
+import psutil
 from jax._src import distributed
-from jax.experimental import mesh_utils, multihost_utils
+from jax.experimental import multihost_utils
 
-from shoal.job.schema import AXES
-from shoal.layout import Layout
+from shoal.job.cluster import Cluster
 from shoal.messages import Assignment
 from shoal.worker.channel import Channel
 from shoal.worker.gloo import use_gloo
@@ -30,6 +27,8 @@ FOREVER_S = 24 * 3600  # giving up is the coordinator's decision
 def connect(assignment: Assignment) -> None:
     cluster = assignment.job.cluster
     os.environ |= assignment.environment
+    if cluster.accelerator == "gpu":
+        choose_gpu_allocator(cluster)
     placed = {name: value for name, value in os.environ.items() if _PLACEMENT.fullmatch(name)}
     with suppress(OSError):
         print(f"Rank {assignment.rank} on {assignment.node}, with {json.dumps(placed)}")
@@ -63,18 +62,6 @@ def connect(assignment: Assignment) -> None:
         )
 
 
-def make_mesh(layout: Layout, devices: Sequence[jax.Device]) -> jax.sharding.Mesh:
-    """Slices outermost, so that the inner axes stay on the fastest links."""
-    devices = sorted(devices, key=lambda d: (_slice_of(d), d.process_index, d.id))
-    slices = np.array(devices).reshape(layout.slices, -1)
-    within = [layout.size_in_slice(axis) for axis in AXES]
-    # A mesh may have more axes than a TPU slice's three.
-    arrange = partial(mesh_utils.create_device_mesh, within, allow_split_physical_axes=True)
-    grid = np.stack([arrange(list(one)) for one in slices])
-    explicit = (jax.sharding.AxisType.Explicit,) * len(layout.sizes)
-    return jax.sharding.Mesh(grid.reshape(*layout.sizes.values()), tuple(layout.sizes), explicit)
-
-
 class Peers:
     """Agreement between the ranks, through rank 0's key-value store and no device."""
 
@@ -103,6 +90,21 @@ class Peers:
         return multihost_utils.reached_preemption_sync_point(next(self._steps))
 
 
+def choose_gpu_allocator(cluster: Cluster) -> None:
+    """One arena, taken at once: an allocator that grows cannot join its free pieces."""
+    settings: dict[str, tuple[object, object]] = {
+        "XLA_PYTHON_CLIENT_ALLOCATOR": (cluster.gpu_allocator, "bfc"),
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": (cluster.gpu_memory_fraction, cluster.gpu_share),
+        "XLA_PYTHON_CLIENT_PREALLOCATE": (None, "true"),
+        # Offloads may by default have only 64 GiB of the host.
+        "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB": (None, psutil.virtual_memory().total >> 30),
+    }
+    if "XLA_CLIENT_MEM_FRACTION" in os.environ:  # its other name; JAX refuses both together
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = os.environ.pop("XLA_CLIENT_MEM_FRACTION")
+    for name, (asked, default) in settings.items():
+        os.environ[name] = str(asked or os.environ.get(name) or default)
+
+
 def _client() -> Any:
     return distributed.global_state.client
 
@@ -114,7 +116,3 @@ def _await_listener(address: str, port: int) -> None:
         with suppress(OSError), socket.create_connection((address, port)):
             return
         time.sleep(pause_s := min(0.5, 1.2 * pause_s))
-
-
-def _slice_of(device: jax.Device) -> int:
-    return getattr(device, "slice_index", 0) if device.platform == "tpu" else 0

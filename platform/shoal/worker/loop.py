@@ -1,6 +1,7 @@
 """One generation's work: take up the state, then train stage after stage."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -10,20 +11,23 @@ from shoal.errors import RunFailed
 from shoal.job.schema import Job
 from shoal.job.spec import StageSpec
 from shoal.layout import Layout
-from shoal.messages import Assignment, Noticed
+from shoal.messages import Assignment, Attempting, Noticed
+from shoal.planning.ladder import Fitting
 from shoal.rundir.directory import RunDirectory
 from shoal.tracking.events import Measured, StageStarted
 from shoal.trainer import Carry, Model, Trainer, build_trainer, find_trainer
 from shoal.worker import distributed
-from shoal.worker.channel import Channel
+from shoal.worker.channel import Channel, exhausted_memory
 from shoal.worker.checkpoints import Checkpoints
 from shoal.worker.executables import Executables
-from shoal.worker.memory import release_freed
+from shoal.worker.memory import release_freed, release_programs, room_on_every_host
 from shoal.worker.notice import on_notice
 from shoal.worker.peak import host_flops, peak_flops
-from shoal.worker.programs import Programs, shardings
+from shoal.worker.programs import Programs
 from shoal.worker.reporter import StepReporter
 from shoal.worker.save_clock import SaveClock
+from shoal.worker.stage_memory import StageMemory
+from shoal.worker.stage_shapes import model_shapes, shardings
 from shoal.worker.tracing import Tracer
 
 
@@ -33,7 +37,7 @@ def rehearse(job: Job) -> Model:
 
     jax.config.update("jax_platforms", "none")  # a device would not survive the fork
     host_flops()
-    return _shapes(build_trainer(find_trainer(job.trainer), job))
+    return model_shapes(build_trainer(find_trainer(job.trainer), job))
 
 
 def train(assignment: Assignment, shapes: Model | None, channel: Channel) -> None:
@@ -43,11 +47,7 @@ def train(assignment: Assignment, shapes: Model | None, channel: Channel) -> Non
     channel.enter("restore", assignment.restore_step)
     # Made anew, since it may hold files or connections.
     trainer = build_trainer(find_trainer(assignment.job.trainer), assignment.job)
-    _Generation(assignment, trainer, shapes or _shapes(trainer), channel).run()
-
-
-def _shapes(trainer: Trainer) -> Model:
-    return jax.eval_shape(lambda: trainer.init(jax.random.key(0)))
+    _Generation(assignment, trainer, shapes or model_shapes(trainer), channel).run()
 
 
 class _Generation:
@@ -71,16 +71,31 @@ class _Generation:
             return
         for spec in self._assignment.specs:
             if spec.last_step > self._step:
-                programs = self._programs(spec)
-                self._take_up(programs)
-                if not self._train(programs):
+                if not self._run_stage(spec):
                     break
+                release_programs()
         self._checkpoints.wait()
 
-    def _train(self, programs: Programs) -> bool:
+    def _run_stage(self, spec: StageSpec) -> bool:
+        attempts = self._attempts(spec)
+        self._channel.send(Attempting(spec.index, may_climb=len(attempts) > 1))
+        programs = self._programs(attempts[0])
+        memory = StageMemory(programs, self._channel, self._peers)
+        try:
+            restores = 0 < self._step == self._assignment.restore_step
+            self._take_up(programs)
+            memory.note("restore" if restores else "init", (self._model, self._carry))
+            self._compile(programs)
+            memory.note("compile", None)
+            return self._train(programs, memory)
+        except Exception as error:
+            if exhausted_memory(error):
+                error.add_note(memory.breakdown())
+            raise
+
+    def _train(self, programs: Programs, memory: StageMemory) -> bool:
         """Runs to the stage's end, or to an agreed stop. Returns whether to go on."""
         spec, channel, first = programs.spec, self._channel, self._step + 1
-        self._compile(programs)
         self._clock.restart(self._step)
         job = self._assignment.job
         with StepReporter(programs, channel, peak_flops(job.cluster)) as reporter:
@@ -101,13 +116,14 @@ class _Generation:
 
                 last = self._peers.all_stop_here() or step == self._assignment.last_step
                 evaluate, save = self._evaluation_due(spec), last or self._save_due(spec)
-                reporter.add(step, metrics, started_at, step == first or evaluate or save)
-                if evaluate or save:
+                reporter.add(step, metrics, started_at)
+                if evaluate or save or step == first:
                     reporter.drain()
+                    memory.report(step, self._model, self._carry)
                 if evaluate:  # before the save, so that no restore can skip it
                     self._evaluate(programs)
                 if save:
-                    self._save(programs, last)
+                    self._save(programs, last, partial(memory.note, "save", None))
                 tracer.after(step, last or step == spec.last_step)
                 if last:
                     return False
@@ -123,8 +139,10 @@ class _Generation:
             self._carry = programs.begin(self._model, None)
         else:
             # The stage before ends on this one's mesh: its own may not fit today's slices.
-            before = self._assignment.specs[spec.index - 1].model_copy(update={"mesh": spec.mesh})
-            ending = self._programs(before)
+            before = self._assignment.specs[spec.index - 1]
+            memory = before.memory.model_copy(update={"reshard_after_forward": True})  # suits any
+            before = before.model_copy(update={"mesh": spec.mesh, "memory": memory})
+            ending = self._programs(self._attempts(before)[0])
             self._bring_state(ending)
             self._channel.enter("compile", self._step)
             self._model = ending.finish(self._model, self._carry)
@@ -135,14 +153,20 @@ class _Generation:
         if self._step == self._assignment.restore_step:
             self._model, self._carry = self._checkpoints.restore(self._step, *wanted)
         else:
-            self._model, self._carry = jax.device_put((self._model, self._carry), shardings(wanted))
+            arrays, tree = jax.tree.flatten((self._model, self._carry))
+            self._model, self._carry = {}, {}  # so that each array is freed once it has moved
+            for n, place in enumerate(jax.tree.leaves(shardings(wanted))):
+                arrays[n] = jax.block_until_ready(jax.device_put(arrays[n], place))
+            self._model, self._carry = jax.tree.unflatten(tree, arrays)
 
     def _compile(self, programs: Programs) -> None:
         self._channel.enter("compile", self._step)
         if jax.process_index() == 0:
             parameters = sum(array.size for array in programs.model.values())
             trained, spec = programs.stage.trainable_parameters, programs.spec
-            self._channel.send(StageStarted(spec.name, str(programs.layout), parameters, trained))
+            rung = f"{spec.memory}, micro-batches of {programs.layout.microbatch_size}"
+            mesh = str(programs.layout)
+            self._channel.send(StageStarted(spec.name, mesh, parameters, trained, rung))
         _ = programs.step
         release_freed()
 
@@ -157,7 +181,7 @@ class _Generation:
             values = {name: float(value) for name, value in programs.stage.summarise(sums).items()}
             self._channel.send(Measured(self._step, programs.spec.name, values))
 
-    def _save(self, programs: Programs, last: bool) -> None:
+    def _save(self, programs: Programs, last: bool, once_copied: Callable[[], None]) -> None:
         self._channel.enter("save", self._step)
         if not programs.is_sound(self._model, self._carry):
             self._checkpoints.wait()
@@ -165,7 +189,7 @@ class _Generation:
                 f"the state after step {self._step} is not finite, so it is not saved; "
                 "lower the learning rate and run again"
             )
-        self._checkpoints.save(self._step, self._model, self._carry, last)
+        self._checkpoints.save(self._step, self._model, self._carry, last, once_copied)
         self._clock.restart(self._step)
 
     def _evaluation_due(self, spec: StageSpec) -> bool:
@@ -178,6 +202,16 @@ class _Generation:
 
     def _due(self, spec: StageSpec, *periods: int | None) -> bool:
         return self._step == spec.last_step or any(p and self._step % p == 0 for p in periods)
+
+    def _attempts(self, spec: StageSpec) -> list[StageSpec]:
+        """The stage as it runs now, and as it would after each out-of-memory failure."""
+        if spec.memory.mode != "auto":
+            return [spec]
+        given, cluster = self._assignment, self._assignment.job.cluster
+        self._channel.enter("compile", self._step)
+        room = room_on_every_host(cluster, given.node, self._peers)
+        attempts = Fitting(self._trainer, self._shapes, cluster, given.slices, room).attempts(spec)
+        return attempts[given.climbs.count(spec.index) :] or attempts[-1:]
 
     def _programs(self, spec: StageSpec) -> Programs:
         layout = Layout.of(spec, self._assignment.job.cluster, self._assignment.slices)

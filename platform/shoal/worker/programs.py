@@ -1,4 +1,4 @@
-"""A stage's functions, compiled for one mesh, and the shapes and shardings of their state."""
+"""A stage's functions, compiled for one mesh."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -12,21 +12,17 @@ from jax.stages import Compiled
 
 from shoal.errors import RunFailed
 from shoal.job.spec import StageSpec
+from shoal.kit.offload import placed
 from shoal.layout import Layout
 from shoal.trainer import Batch, Carry, LoadsWeights, Model, Trainer
 from shoal.worker.batches import Batches
-from shoal.worker.distributed import make_mesh
+from shoal.worker.compiler_options import compiler_options
 from shoal.worker.executables import Executables
-
-# Optimising a program that runs once takes far longer than it saves.
-_CPU_ONCE = {"xla_backend_optimization_level": 0}
-_CPU_OFTEN = {
-    "xla_cpu_copy_insertion_use_region_analysis": True,
-    "xla_cpu_prefer_vector_width": 512,
-}
+from shoal.worker.mesh import make_mesh
+from shoal.worker.stage_shapes import StageShapes, shardings
 
 
-class Programs:
+class Programs(StageShapes):
     def __init__(
         self,
         trainer: Trainer,
@@ -36,22 +32,14 @@ class Programs:
         devices: Sequence[jax.Device],
         executables: Executables | None = None,
     ) -> None:
-        self.spec, self.layout, self.mesh = spec, layout, make_mesh(layout, devices)
-        self.stage = trainer.stage(spec, layout)
-        self.batches = Batches(self.stage, spec, layout, self.mesh)
+        self.mesh = make_mesh(layout, devices)
+        super().__init__(trainer, shapes, spec, layout, self.mesh)
         self._trainer, self._executables = trainer, executables
         self._everywhere = NamedSharding(self.mesh, jax.P())
 
-        def placed(path: str, array: Any) -> jax.ShapeDtypeStruct:
-            axes = layout.fit(tuple(trainer.partition(path, array.shape)), array.shape)
-            return self._abstract(array, jax.P(*axes))
-
-        self.model = {path: placed(path, array) for path, array in shapes.items()}
-        with jax.set_mesh(self.mesh):
-            carry = jax.eval_shape(self.stage.begin, self.model, None, self.batches.abstract)
-        self.carry = jax.tree.map(
-            lambda array: self._abstract(array, getattr(array.sharding, "spec", jax.P())), carry
-        )
+    @cached_property
+    def batches(self) -> Batches:
+        return Batches(self.stage, self.spec, self.batch)
 
     def initial_model(self) -> Model:
         trainer = self._trainer
@@ -68,8 +56,12 @@ class Programs:
         return loaded | self._compile("init", init, (), fresh)()
 
     def begin(self, model: Model, previous: Carry | None) -> Carry:
+        """Frees what it does not take over of `previous` first, so two carries never coexist."""
         arguments = (model, previous, self.batches.train(self.spec.first_step))
-        return self._compile("begin", self.stage.begin, arguments, self.carry, (1,))(*arguments)
+        program = self._compile("begin", self.stage.begin, arguments, self.carry, (1,))
+        used = program.input_shardings[0][1]
+        jax.tree.map(lambda array, sharding: sharding or array.delete(), previous, used)
+        return program(*arguments)
 
     def finish(self, model: Model, carry: Carry) -> Model:
         program = self._compile("finish", self.stage.finish, (model, carry), self.model, (0,))
@@ -83,14 +75,14 @@ class Programs:
             key = jax.random.fold_in(jax.random.key(self.spec.seed), n)
             return self.stage.step(model, carry, batches, key)
 
-        batches = (self.batches.abstract,) * (1 + self.stage.lookahead)
-        arguments = (self.model, self.carry, batches, self._abstract(np.int32(0), jax.P()))
+        batches = (self.batch,) * (1 + self.stage.lookahead)
+        arguments = (self.model, self.carry, batches, self.abstract((), np.int32, jax.P()))
         outputs = (self.model, self.carry, self._everywhere)
         return self._compile("step", step, arguments, outputs, (0, 1))
 
     @cached_property
     def evaluate(self) -> Compiled:
-        arguments = (self.model, self.batches.abstract)
+        arguments = (self.model, self.batch)
         return self._compile("evaluate", self.stage.evaluate, arguments, self._everywhere)
 
     @cached_property
@@ -99,7 +91,7 @@ class Programs:
 
         def is_sound(model: Model, carry: Carry) -> jax.Array:
             faults = [~jnp.isfinite(array).all() for array in _floats(model)]
-            faults += [jnp.isnan(array).any() for array in _floats(carry)]
+            faults += [jnp.isnan(placed(array, on_host=False)).any() for array in _floats(carry)]
             return ~jnp.array(faults, bool).any()
 
         return self._compile("is_sound", is_sound, (self.model, self.carry), self._everywhere)
@@ -112,9 +104,8 @@ class Programs:
         outputs: Any,
         donated: tuple[int, ...] = (),
     ) -> Compiled:
-        options: Any = None
-        if self.layout.accelerator == "cpu":
-            options = _CPU_ONCE if name in ("init", "begin", "finish") else _CPU_OFTEN
+        runs_once = name in ("init", "begin", "finish")
+        options = compiler_options(self.layout.accelerator, self.spec.memory, runs_once)
 
         def build() -> Compiled:
             jitted = jax.jit(function, out_shardings=shardings(outputs), donate_argnums=donated)
@@ -129,15 +120,8 @@ class Programs:
 
         if self._executables is None:
             return build()
-        return self._executables.get(f"{self.spec.index}/{name}", self.mesh, build)
-
-    def _abstract(self, array: Any, spec: jax.sharding.PartitionSpec) -> jax.ShapeDtypeStruct:
-        sharding = NamedSharding(self.mesh, spec)
-        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
-
-
-def shardings(abstract: Any) -> Any:
-    return jax.tree.map(lambda leaf: getattr(leaf, "sharding", leaf), abstract)
+        setting = self.spec.index, str(self.spec.memory), self.layout.microbatches, name
+        return self._executables.get(repr(setting), self.mesh, build)
 
 
 def _floats(tree: Any) -> list[jax.Array]:

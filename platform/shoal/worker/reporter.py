@@ -11,7 +11,6 @@ import jax
 from shoal.tracking.events import Stepped
 from shoal.trainer import CountsFlops, Metrics
 from shoal.worker.channel import Channel
-from shoal.worker.memory import StageMemory
 from shoal.worker.programs import Programs
 
 _STEPS_AHEAD = 1  # enough to keep the devices busy; more would only delay a stop
@@ -21,7 +20,6 @@ class StepReporter:
     def __init__(self, programs: Programs, channel: Channel, peak_flops: float | None) -> None:
         self._spec, self._devices, self._channel = programs.spec, programs.layout.devices, channel
         self._stage, self._peak_flops = programs.stage, peak_flops
-        self._memory = StageMemory(programs)
         self._thread = ThreadPoolExecutor(1)
         self._pending: deque[Future[None]] = deque()
         self._finished_at = 0.0
@@ -32,16 +30,15 @@ class StepReporter:
     def __exit__(self, *_: object) -> None:
         self._thread.shutdown(wait=False)  # after an error, a step under way may never end
 
-    def add(self, step: int, metrics: Metrics, started_at: float, with_memory: bool) -> None:
-        report = self._thread.submit(self._report, step, metrics, started_at, with_memory)
-        self._pending.append(report)
+    def add(self, step: int, metrics: Metrics, started_at: float) -> None:
+        self._pending.append(self._thread.submit(self._report, step, metrics, started_at))
         self.drain(_STEPS_AHEAD)
 
     def drain(self, leave: int = 0) -> None:
         while len(self._pending) > leave:
             self._pending.popleft().result()
 
-    def _report(self, step: int, metrics: Metrics, started_at: float, with_memory: bool) -> None:
+    def _report(self, step: int, metrics: Metrics, started_at: float) -> None:
         values = {name: float(value) for name, value in jax.device_get(metrics).items()}
         previous, self._finished_at = self._finished_at, time.perf_counter()
         if jax.process_index() != 0:
@@ -57,6 +54,4 @@ class StepReporter:
             values |= {"mfu": rate / self._peak_flops} if self._peak_flops else {}
         if not math.isfinite(values.get("loss", 0) + values.get("grad_norm", 0)):
             values["skipped"] = 1
-        if with_memory:
-            values |= self._memory.sample()
         self._channel.send(Stepped(step, self._spec.name, values))

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from shoal.job.memory import Savings
 from shoal_trainers.moe.config import DeepseekConfig, ModelConfig, Qwen3Config, Stack, runs
 from shoal_trainers.moe.context import Context, Readings
 from shoal_trainers.moe.experts import MixtureOfExperts
 from shoal_trainers.moe.grouped_attention import GroupedQueryAttention
+from shoal_trainers.moe.kernels.keeping import keeping, kept
 from shoal_trainers.moe.latent_attention import LatentAttention
 from shoal_trainers.moe.layers import Embedding, FeedForward, Matrix, RMSNorm
 from shoal_trainers.moe.pipeline import pipelined
@@ -34,11 +36,13 @@ class Block(nnx.Module):
         )
 
     def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Readings]:
-        attended, readings = self.self_attn(self.input_layernorm(x), context)
+        with jax.named_scope("attention"):
+            attended, readings = self.self_attn(self.input_layernorm(x), context)
         x += attended
         if isinstance(self.mlp, FeedForward):
             return x + self.mlp(self.post_attention_layernorm(x), context.devices), readings
-        mixed, routing = self.mlp(self.post_attention_layernorm(x), context)
+        with jax.named_scope("experts"):
+            mixed, routing = self.mlp(self.post_attention_layernorm(x), context)
         return x + mixed, readings | routing
 
 
@@ -63,6 +67,7 @@ class Decoder(nnx.Module):
         context: Context,
         placement: Placement,
         trains: Mapping[str, np.ndarray],
+        savings: Savings,
     ) -> tuple[jax.Array, Readings]:
         """The last hidden states, and readings stacked over the layers that give them.
 
@@ -70,14 +75,10 @@ class Decoder(nnx.Module):
         """
 
         def layer(name: str, context: Context, x: jax.Array, block: Block) -> tuple:
-            policy = jax.checkpoint_policies.save_only_these_names(
-                "routing", "attention", "product"
-            )
-            return jax.checkpoint(
-                lambda block, x, context: _changed(block, name, placement.gathered)(x, context),
-                policy=policy,
-                prevent_cse=False,
-            )(block, x, context)
+            def gather_and_run(x: jax.Array, block: Block, context: Context) -> tuple:
+                return _changed(block, name, placement.gathered)(kept("input", x), context)
+
+            return keeping(savings, gather_and_run)(x, block, context)
 
         x, readings = _changed(self.embed_tokens, "embed_tokens", placement.gathered)(tokens), []
         for number, (layers, routed) in enumerate(self.config.stacks):

@@ -46,9 +46,9 @@ class RoutedExperts(nnx.Module):
 
         def expert(product: Product, matrices: Any, rows: jax.Array, gates: jax.Array) -> jax.Array:
             gate_and_up, down = matrices
+            gate, up = jnp.split(product(rows, gate_and_up), 2, 1)
             # Weighted here, so that the backward pass needs no expert's output.
-            hidden = team.hidden(*jnp.split(product(rows, gate_and_up), 2, 1), gates[:, None])
-            return product(hidden, down)
+            return product(team.hidden(gate, up, gates[:, None]), down)
 
         gate, up, down = (m.weight[...] for m in (self.gate_proj, self.up_proj, self.down_proj))
         matrices = jnp.concatenate([gate, up], 1), down

@@ -104,4 +104,4 @@ class FeedForward(nnx.Module):
 
 
 def _unit_rms(x: jax.Array, eps: float) -> jax.Array:
-    return x * jax.lax.rsqrt(kept("product", jnp.mean(x * x, -1)) + eps)[..., None]
+    return x * jax.lax.rsqrt(kept("small", jnp.mean(x * x, -1)) + eps)[..., None]

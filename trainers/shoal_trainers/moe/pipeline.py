@@ -28,7 +28,6 @@ def pipelined(
         row = time - stages.index
         fresh, context = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, row, 1), queue)
 
-        @jax.checkpoint  # or every tick would keep its own copy of the gathered weights
         def through_slot(x: jax.Array, slot: Any) -> Any:
             weights, is_filled = slot
             busy = is_filled & (row >= 0) & (row < rows)  # otherwise no token goes to an expert

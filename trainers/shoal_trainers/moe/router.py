@@ -27,10 +27,10 @@ class Router(Matrix):
         real = context.shared_by(sequence).real
         operands = (array.astype(jnp.float32) for array in (x, self.weight[...]))
         logits = jnp.einsum("btd,ed->bte", *operands, precision="highest")
-        affinity = self.affinity(kept("product", logits))
+        affinity = self.affinity(kept("small", logits))
         preference = self.preference(jax.lax.stop_gradient(affinity))
         choices = jax.lax.top_k(preference, c.num_experts_per_tok)[1]
-        choices = kept("routing", jnp.where(real[..., None], choices, c.experts))
+        choices = kept("small", jnp.where(real[..., None], choices, c.experts))
 
         picked = choices[..., None] == jnp.arange(c.experts)
         gates = jnp.sum(jnp.where(picked, affinity[:, :, None], 0), -1)

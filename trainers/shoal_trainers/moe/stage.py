@@ -16,12 +16,13 @@ from shoal.kit.gradient_stage import GradientStage
 from shoal.kit.optimizer import Arrays
 from shoal.kit.parameters import Trained, match_mask
 from shoal.layout import Layout
-from shoal.trainer import Batch, Metrics, Model
+from shoal.trainer import Batch, Metrics, Model, StepBytes
 from shoal_trainers.moe import router
 from shoal_trainers.moe.config import MoeConfig
 from shoal_trainers.moe.context import Context, Readings, span_of
 from shoal_trainers.moe.decoder import Decoder
 from shoal_trainers.moe.flops import flops_per_token
+from shoal_trainers.moe.footprint import Footprint
 from shoal_trainers.moe.groups import Devices
 from shoal_trainers.moe.hub.names import layer_of, tensor_names
 from shoal_trainers.moe.kernels.choice import Kernels
@@ -31,6 +32,8 @@ from shoal_trainers.moe.sharding import Placement
 
 
 class MoeStage(GradientStage):
+    honours = GradientStage.honours | {"remat", "offload_activations", "reshard_after_forward"}
+
     def __init__(
         self,
         spec: StageSpec,
@@ -42,10 +45,8 @@ class MoeStage(GradientStage):
         trained = _trained_parameters(spec, config, abstract)
         super().__init__(spec, layout, trained, config.objective.loss_weights)
         self.config, self._objective, self._assemble = config.model, config.objective, assemble
-        self._devices, self._placement = (
-            Devices.of(layout),
-            Placement(config.model, layout, abstract),
-        )
+        self._devices = Devices.of(layout)
+        self._placement = Placement(config.model, layout, abstract, _resharding(spec, layout))
         self._layers_trained: dict[str, Any] = {
             part.path: part.chosen.reshape(len(part.chosen), -1).any(1)
             for part in trained
@@ -96,6 +97,14 @@ class MoeStage(GradientStage):
         with self._precision():  # the kernels' backward passes are traced after `forward` returns
             return super().gradients(model, batch)
 
+    def step_bytes(self, model: Model) -> StepBytes:
+        gradients, temporaries, _ = super().step_bytes(model)
+        main = any(part.clip_group == "main" for part in self.trained)
+        config = MoeConfig.model_construct(model=self.config, objective=self._objective)
+        footprint = Footprint(config, self.spec, self.layout, self._placement, self.kernels, main)
+        on_device, on_host = footprint.total()
+        return StepBytes(gradients, temporaries + on_device, on_host)
+
     def counts(self, batch: Batch) -> Arrays:
         real = batch["segments"] > 0
         return {
@@ -129,7 +138,8 @@ class MoeStage(GradientStage):
             wanted=wanted,
         )
         decoder, own = self._assemble(model), self._devices.sequence.own(batch, 1)
-        hidden, readings = decoder(own["inputs"], context, self._placement, self._layers_trained)
+        trains, savings = self._layers_trained, self.spec.memory.savings
+        hidden, readings = decoder(own["inputs"], context, self._placement, trains, savings)
         for name in readings.keys() & {"recall", "balance"}:
             readings[name] = jnp.where(own["segments"] > 0, readings[name], 0)
         if wanted & {"lm", "logits"}:
@@ -159,6 +169,16 @@ class MoeStage(GradientStage):
             "moe/load_min": relative.min(),
             "moe/idle_experts": jnp.mean(load == 0),
         }
+
+
+def _resharding(spec: StageSpec, layout: Layout) -> bool | int:
+    given, sharing = spec.memory.reshard_after_forward, layout.devices // layout.slices
+    setting = f"{spec.key('memory.reshard_after_forward')} = {str(given).lower()}"
+    if given is not True and layout.size("pipeline") > 1:
+        raise JobError(f"{setting}: a pipeline would keep a copy for each row; set it to true")
+    if not isinstance(given, bool) and sharing % given:
+        raise JobError(f"{setting}: should divide the {sharing} devices of a slice")
+    return given
 
 
 def _trained_parameters(spec: StageSpec, config: MoeConfig, abstract: Model) -> list[Trained]:

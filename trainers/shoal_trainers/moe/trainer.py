@@ -5,9 +5,11 @@ from functools import cached_property
 from pathlib import Path
 
 import jax
+import numpy as np
 from flax import nnx
 
 from shoal.data import tokenizers
+from shoal.data.packing import pack
 from shoal.data.sources import Vocabulary, has_text, token_source
 from shoal.errors import JobError
 from shoal.job.schema import Data
@@ -15,7 +17,7 @@ from shoal.job.spec import Split, StageSpec
 from shoal.layout import Layout
 from shoal.mesh_check import Division
 from shoal.stored_model import StoredArray
-from shoal.trainer import Model, Source
+from shoal.trainer import Batch, Model, Source
 from shoal_trainers.moe import sharding
 from shoal_trainers.moe.config import ModelConfig, MoeConfig
 from shoal_trainers.moe.decoder import Decoder, dotted
@@ -49,6 +51,18 @@ class MoeTrainer:
             )
         config = MoeConfig.model_validate({"model": self.config, "objective": spec.objective})
         return MoeStage(spec, layout, config, self._abstract, self._assemble)
+
+    @property
+    def active_parameters(self) -> int:
+        """Those that one token goes through."""
+        chosen, experts = self.config.num_experts_per_tok, self.config.experts
+        return sum(
+            array.size * chosen // experts if ".experts." in path else array.size
+            for path, array in self._abstract.items()
+        )
+
+    def blank_example(self, data: Data) -> Batch:
+        return pack(*np.zeros((2, 1, data.seq_len + 1), np.int32))
 
     def source(self, data: Data, split: Split) -> Source:
         vocabulary = Vocabulary(self.config.vocab_size, self._tokenizer, self.config.eos_token_id)

@@ -68,7 +68,7 @@ class Kernels:
         if self.accelerator == "tpu":
             from shoal_trainers.moe.kernels.tpu import grouped_matmul
         elif self._suits_triton(routed[0], *widths):
-            from shoal_trainers.moe.kernels.gpu_matmul import grouped_matmul  # type: ignore
+            from shoal_trainers.moe.kernels.gpu_matmul import grouped_matmul
         else:
             tile = 128 if self.accelerator == "cpu" else 2048
             return tiled_experts(expert, tile, matrices, *routed)

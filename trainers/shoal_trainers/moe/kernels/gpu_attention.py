@@ -116,8 +116,8 @@ def _logits(q: Any, k: Any, first: jax.Array, last: jax.Array, tile: jax.Array) 
 
 
 def _over_keys(first: jax.Array, last: jax.Array, visit: Any, start: Any) -> Any:
-    tiles = (jax.lax.div(place, TILE) for place in (first.min(), last.max() + TILE))
-    return jax.lax.fori_loop(*tiles, visit, start)
+    begin, end = (jax.lax.div(place, TILE) for place in (first.min(), last.max() + TILE))
+    return jax.lax.fori_loop(begin, end, visit, start)
 
 
 def _tiles_that_see(first: jax.Array, last: jax.Array, keys: int) -> list[jax.Array]:

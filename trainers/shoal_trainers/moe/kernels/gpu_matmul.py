@@ -1,4 +1,4 @@
-"""The grouped product as Pallas kernels for GPUs, where `lax.ragged_dot` compiles to a dense one."""
+"""The grouped product as Pallas kernels for GPUs, where `lax.ragged_dot` becomes a dense one."""
 
 from functools import partial
 from typing import Any

@@ -56,7 +56,9 @@ def _backward(one_round: Round, arguments: Any, cotangent: jax.Array) -> Any:
         _, pull_back = jax.vjp(partial(one_round, number, plan), operands)
         return jax.tree.map(jnp.add, total, *pull_back(cotangent))
 
-    zeros = jax.tree.map(lambda array: jnp.zeros(array.shape, jnp.float32), operands)
+    # The rows are the largest, and need no float32: hardly one of them is in two rounds.
+    others = jax.tree.map(lambda array: jnp.zeros(array.shape, jnp.float32), operands[1:])
+    zeros = jnp.zeros_like(operands[0]), *others
     total = jax.lax.fori_loop(0, count, add_round, zeros)
     return None, None, jax.tree.map(lambda t, array: t.astype(array.dtype), total, operands)
 

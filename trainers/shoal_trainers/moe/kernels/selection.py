@@ -48,9 +48,11 @@ def choose_places(index: Index, span: Span, topk: int, size: int) -> jax.Array:
     """[b, t, topk] in rising order, then -1 where a query sees too few keys."""
 
     def places(scores: jax.Array) -> jax.Array:
-        counts = _running_count(_best(scores, topk)).astype(jnp.int32)
-        found = jax.vmap(jax.vmap(lambda row: jnp.searchsorted(row, jnp.arange(topk) + 1)))(counts)
-        return jnp.where(found < scores.shape[-1], found, -1)
+        counts = _running_count(_best(scores, topk)).astype(jnp.int32).reshape(-1, scores.shape[-1])
+        found = jax.lax.platform_dependent(
+            counts, jnp.arange(topk) + 1, cpu=_by_bisection, default=places_by_blocks
+        )
+        return jnp.where(found < scores.shape[-1], found, -1).reshape(*scores.shape[:2], topk)
 
     return _from_scores(places, index, span, size)
 
@@ -58,6 +60,19 @@ def choose_places(index: Index, span: Span, topk: int, size: int) -> jax.Array:
 def choose_bits(index: Index, span: Span, topk: int, size: int) -> jax.Array:
     """The same choice as a `Sight`'s bits."""
     return _from_scores(lambda scores: _packed(_best(scores, topk), size), index, span, size)
+
+
+def places_by_blocks(counts: jax.Array, wanted: jax.Array) -> jax.Array:
+    """`searchsorted` in each row, by gathering whole blocks: a TPU is slow to gather scalars."""
+    rows, size = len(counts), math.gcd(counts.shape[1], 128)
+    blocks = counts.reshape(rows, -1, size)
+    block = jnp.sum(blocks[:, None, :-1, -1] < wanted[:, None], -1)
+    inside = blocks.reshape(-1, size)[block + blocks.shape[1] * jnp.arange(rows)[:, None]]
+    return block * size + jnp.sum(inside < wanted[:, None], -1)
+
+
+def _by_bisection(counts: jax.Array, wanted: jax.Array) -> jax.Array:
+    return jax.vmap(jnp.searchsorted, (0, None))(counts, wanted)
 
 
 def _best(scores: jax.Array, topk: int) -> jax.Array:

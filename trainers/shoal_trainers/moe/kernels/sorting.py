@@ -34,7 +34,7 @@ def in_expert_order(apply: OnRows, x: jax.Array, choices: jax.Array, gates: jax.
     """Each token's sum over its choices, each of which `apply` gets as a row."""
     order = jnp.argsort(choices.ravel())
     place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
-    order, place = kept("routing", (order, place))
+    order, place = kept("small", (order, place))
     rows = _permute(jnp.repeat(x, choices.shape[1], axis=0), order, place)
     outputs = apply(rows, _permute(gates.ravel(), order, place), choices.ravel()[order])
     by_token = _permute(outputs, place, order).reshape(*choices.shape, -1)

@@ -51,7 +51,7 @@ def tiled_experts(
 
         return jax.lax.fori_loop(0, -((begin - end) // height), step, start)
 
-    plan = kept("routing", (order, (jnp.cumsum(sizes) - sizes, jnp.cumsum(sizes))))
+    plan = kept("small", (order, (jnp.cumsum(sizes) - sizes, jnp.cumsum(sizes))))
     return _sums(partial(expert, _product), over_tiles, plan, matrices, x, gates)
 
 

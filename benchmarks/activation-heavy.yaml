@@ -1,0 +1,20 @@
+# A small Qwen3 with many long rows, once on each rung of the ladder. For `shoal plan --target v6e-4`.
+name: activation-heavy
+model:
+  model_type: qwen3_moe
+  dtype: bfloat16
+  vocab_size: 8192
+  hidden_size: 1024
+  num_hidden_layers: 24
+  num_attention_heads: 8
+  num_key_value_heads: 2
+  num_experts: 8
+  num_experts_per_tok: 2
+  moe_intermediate_size: 512
+data: {train: "sample:random-tokens", seq_len: 4096, batch_size: 16}
+optimizer: {lr: 1e-4}
+stages:
+  - {name: minimal, steps: 1, memory: {mode: minimal}}
+  - {name: balanced, steps: 1, memory: {mode: balanced}}
+  - {name: aggressive, steps: 1, memory: {mode: aggressive}}
+  - {name: maximum, steps: 1, memory: {mode: maximum}}

@@ -1,0 +1,89 @@
+"""A job's plan in the terminal."""
+
+import sys
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from shoal.hardware import readable
+from shoal_dashboards.mesh_picture import mesh_picture
+
+_METHODS = {
+    "estimate": "an estimate from shapes",
+    "compiled": "the compiler's figures; nothing was run",
+}
+_PARTS = {
+    "weights": "Weights",
+    "gradients": "Gradients",
+    "optimizer_state": "Optimizer state",
+    "temporaries": "Temporaries",
+}
+
+
+def show_plan(plan: dict[str, Any]) -> None:
+    console = Console(width=None if sys.stdout.isatty() else 160, highlight=False)
+
+    def say(text: str, style: str = "") -> None:
+        console.print(Text(text, style), soft_wrap=True)
+
+    stages = plan["stages"]
+    say(f"{plan['name']} on {_cluster(plan['cluster'])}", "bold")
+    for number, stage in enumerate(stages):
+        if all(stage["mesh"] != earlier["mesh"] for earlier in stages[:number]):
+            names = ", ".join(other["name"] for other in stages if other["mesh"] == stage["mesh"])
+            say(f"\nThe mesh of {names}", "bold")
+            console.print(mesh_picture(stage["mesh"], console.width))
+    say(f"\nMemory: {_METHODS[plan['method']]}", "bold")
+    console.print(_memory_table(plan))
+    for notice in plan["notices"]:
+        say(f"warning: {notice}", "yellow")
+    for place in ("device", "host") if plan["cluster"]["accelerator"] != "cpu" else ():
+        if not plan[f"{place}_limit_bytes"]:
+            say(
+                f"warning: a {place}'s memory is not checked; set cluster.{place}_memory_gib",
+                "yellow",
+            )
+    for stage in (stage for stage in stages if not stage["fits"]):
+        say(f"\nStage {stage['name']} does not fit. By estimate:", "bold red")
+        for remedy in stage["remedies"]:
+            device, host = (readable(remedy[f"{place}_bytes"]) for place in ("device", "host"))
+            verdict = "fits" if remedy["fits"] else "is not enough"
+            say(f"  {' '.join(remedy['overrides'])} {verdict}: {device} a device, {host} a host")
+        if not any(remedy["fits"] for remedy in stage["remedies"]):
+            say("  Combine these, take more or larger machines, or set model.param_dtype=bfloat16")
+
+
+def _memory_table(plan: dict[str, Any]) -> Table:
+    columns = [(stage, size) for stage in plan["stages"] for size in stage["sizes"]]
+    table = Table("", box=None)
+    for stage, size in columns:
+        slices = f"\n{size['slices']} slices" * (len(stage["sizes"]) > 1)
+        table.add_column(Text(stage["name"] + slices), justify="right")
+
+    def row(title: str, cells: Any, style: str = "") -> None:
+        table.add_row(title, *map(Text, cells), style=style)
+
+    def of(limit: int | None) -> str:
+        return f", of {readable(limit)}" if limit else ""
+
+    for title, key in (("Parameters", ""), ("  active", "active_"), ("  trainable", "trainable_")):
+        row(title, (f"{stage[f'{key}parameters']:,}" for stage, _ in columns))
+    row("Mode", (size["memory"].replace(" (", "\n(").replace(", ", ",\n") for _, size in columns))
+    row("Rows at a time", (str(size["microbatch_size"]) for _, size in columns))
+    for key, title in _PARTS.items():
+        row(title, (readable(size["bytes"][key]) for _, size in columns))
+    device, host = of(plan["device_limit_bytes"]), of(plan["host_limit_bytes"])
+    row(f"A device{device}", (readable(size["device_bytes"]) for _, size in columns), "bold")
+    row(f"A host{host}", (readable(size["host_bytes"]) for _, size in columns))
+    row("Fits", ("yes" if size["fits"] else "NO" for _, size in columns), "bold")
+    return table
+
+
+def _cluster(cluster: dict[str, Any]) -> str:
+    kind = cluster.get("type") or cluster["accelerator"].upper()
+    topology = f" ({cluster['topology']})" if "topology" in cluster else ""
+    return (
+        f"slices of {cluster['hosts_per_slice']} x {cluster['devices_per_host']} {kind}{topology}"
+    )

@@ -1,0 +1,19 @@
+"""Windows of tokens as a language model's batch."""
+
+import numpy as np
+
+from shoal.trainer import Batch
+
+
+def pack(tokens: np.ndarray, segments: np.ndarray) -> Batch:
+    """A batch from windows of `seq_len + 1` tokens. Segments number documents; 0 is padding."""
+    here, following = segments[:, :-1], segments[:, 1:]
+    places = np.arange(here.shape[1], dtype=np.int32)
+    starts = np.where(np.diff(here, prepend=-1) != 0, places, 0)
+    return {
+        "inputs": tokens[:, :-1],
+        "targets": tokens[:, 1:],
+        "segments": here,
+        "positions": places - np.maximum.accumulate(starts, axis=1),
+        "scored": (here > 0) & (here == following),
+    }

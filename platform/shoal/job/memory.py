@@ -1,0 +1,64 @@
+"""The `memory` block of a job. docs/memory.md says what each setting trades."""
+
+from typing import Any, Literal, NamedTuple
+
+from pydantic import PositiveFloat, field_validator
+
+from shoal.job.section import Section
+
+Remat = Literal["none", "selective", "full"]
+
+
+class Savings(NamedTuple):
+    remat: Remat
+    offload_activations: bool
+    offload_optimizer: bool
+
+
+# From the fastest to the smallest.
+LADDER = {
+    "minimal": Savings("none", False, False),
+    "balanced": Savings("selective", False, False),
+    "aggressive": Savings("full", True, False),
+    "maximum": Savings("full", True, True),
+}
+
+
+class Memory(Section):
+    renamed = {"remat_policy": "remat", "optimizer_memory_host_offload": "offload_optimizer"}  # noqa: RUF012
+
+    mode: Literal["minimal", "balanced", "aggressive", "maximum", "auto"] = "minimal"
+    remat: Remat | None = None
+    offload_activations: bool | None = None
+    offload_optimizer: bool | None = None
+    reshard_after_forward: bool | int = True
+    gradient_bucket_mb: PositiveFloat | None = None
+    prefetch_weights: bool | None = None
+    profile: bool = False
+
+    @property
+    def savings(self) -> Savings:
+        """The mode's, but for those given singly. `auto` starts at the foot of the ladder."""
+        given = {key: getattr(self, key) for key in Savings._fields}
+        rung = LADDER.get(self.mode, LADDER["minimal"])
+        return rung._replace(**{key: value for key, value in given.items() if value is not None})
+
+    def __str__(self) -> str:
+        remat, activations, optimizer = self.savings
+        parts = [f"{remat} remat"] * (remat != "none")
+        parts += ["activations on the host"] * activations + ["optimizer on the host"] * optimizer
+        return f"{self.mode} ({', '.join(parts)})" if parts else self.mode
+
+    @field_validator("reshard_after_forward", mode="before")
+    @classmethod
+    def _check_resharding(cls, given: Any) -> Any:
+        if not isinstance(given, int) or not (given is False or 0 < given <= 10**8):
+            raise ValueError("should be true, false or a number of devices")
+        return given
+
+    @field_validator("gradient_bucket_mb")
+    @classmethod
+    def _check_bucket(cls, size: float | None) -> float | None:
+        if size and size > 2**20:
+            raise ValueError("is in MiB; 64 to 512 are usual")
+        return size

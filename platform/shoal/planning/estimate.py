@@ -1,0 +1,68 @@
+"""A stage's memory from shapes alone. The state is exact; temporaries are the trainer's guess."""
+
+from dataclasses import dataclass, replace
+
+from shoal.hardware import Capacity, readable
+from shoal.job.cluster import Cluster
+from shoal.kit.offload import shard_bytes
+from shoal.trainer import EstimatesMemory
+from shoal.worker.stage_shapes import StageShapes
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes on one device, and last those that its host holds for it."""
+
+    weights: int
+    gradients: int
+    optimizer_state: int
+    temporaries: int
+    host_optimizer_state: int
+    host_activations: int
+
+    @property
+    def state(self) -> int:
+        return self.weights + self.gradients + self.optimizer_state
+
+    @property
+    def device(self) -> int:
+        return self.state + self.temporaries
+
+    def __str__(self) -> str:
+        parts = ("weights", "gradients", "optimizer_state", "temporaries")
+        return ", ".join(f"{readable(getattr(self, p))} {p.replace('_', ' ')}" for p in parts)
+
+    def as_compiled(self, device: int, host_temporaries: int | None) -> "Footprint":
+        """The compiler has one figure for gradients and temporaries together."""
+        working = max(0, device - self.weights - self.optimizer_state)
+        gradients = min(self.gradients, working)
+        on_host = self.host_activations if host_temporaries is None else host_temporaries
+        return replace(
+            self, gradients=gradients, temporaries=working - gradients, host_activations=on_host
+        )
+
+    def host(self, cluster: Cluster) -> int:
+        """A save copies the state off the devices, and the host holds it until it is written."""
+        copy = self.weights + self.optimizer_state
+        offloaded = self.host_optimizer_state + self.host_activations
+        own = self.device if cluster.accelerator == "cpu" else 0
+        return cluster.devices_per_host * (copy + offloaded + own)
+
+    def fits(self, cluster: Cluster, room: Capacity) -> bool:
+        needs = self.device, self.host(cluster)
+        return all(have is None or need <= have for need, have in zip(needs, room, strict=True))
+
+
+def estimate(shapes: StageShapes) -> Footprint:
+    stage, gradients, temporaries, offloaded = shapes.stage, 0, 0, 0
+    if isinstance(stage, EstimatesMemory):
+        with shapes.on_mesh():
+            gradients, temporaries, offloaded = stage.step_bytes(shapes.model)
+    return Footprint(
+        weights=shard_bytes(shapes.model),
+        gradients=gradients,
+        optimizer_state=shard_bytes(shapes.carry, on_host=False),
+        temporaries=temporaries + (1 + stage.lookahead) * shard_bytes(shapes.batch),
+        host_optimizer_state=shard_bytes(shapes.carry, on_host=True),
+        host_activations=offloaded,
+    )

@@ -1,4 +1,4 @@
-# A small Qwen3 with many long rows, once on each rung of the ladder. For `shoal plan --target v6e-4`.
+# A small dense Qwen3 with many long rows, once on each rung of the ladder. For `shoal plan --target v6e-4`.
 name: activation-heavy
 model:
   model_type: qwen3_moe
@@ -8,9 +8,8 @@ model:
   num_hidden_layers: 24
   num_attention_heads: 8
   num_key_value_heads: 2
-  num_experts: 8
-  num_experts_per_tok: 2
-  moe_intermediate_size: 512
+  num_experts: 0
+  intermediate_size: 2048
 data: {train: "sample:random-tokens", seq_len: 4096, batch_size: 16}
 optimizer: {lr: 1e-4}
 stages:

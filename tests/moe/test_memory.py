@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -91,7 +92,9 @@ def test_offloads_reach_the_program_for_a_gpu(tmp_path):
 @pytest.mark.long
 def test_each_rung_needs_less_of_a_tpu():
     job = ROOT / "benchmarks/activation-heavy.yaml"
-    done = shoal_command("plan", job, "--target", "v6e-4", "--json", env=WITH_LIBTPU)
+    narrower = ["model.hidden_size=256", "model.intermediate_size=512", "data.seq_len=1024"]
+    narrower += ["model.num_attention_heads=2", "model.vocab_size=1024"]
+    done = shoal_command("plan", job, *narrower, "--target", "v6e-4", "--json", env=WITH_LIBTPU)
     plan = json.loads(done.stdout)
     sizes = [stage["device_bytes"] for stage in plan["stages"]]
     assert plan["method"] == "compiled"
@@ -99,3 +102,11 @@ def test_each_rung_needs_less_of_a_tpu():
     assert sizes[-1] <= 0.4 * sizes[0]
     offloaded = [stage["bytes"]["host_activations"] > 0 for stage in plan["stages"]]
     assert offloaded == [False, False, True, True]
+
+
+@pytest.mark.long
+def test_buckets_and_prefetching_change_a_tpus_program(tmp_path):
+    command = [sys.executable, "-m", "support.fsdp_controls", tmp_path]
+    (small, waiting), (large, early) = json.loads(subprocess.check_output(command, env=WITH_LIBTPU))
+    assert small > large  # reductions
+    assert waiting == 0 < early  # gathers that overlap other work

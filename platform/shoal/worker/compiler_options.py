@@ -25,7 +25,11 @@ _BUCKETS = {
 }
 _PREFETCHING = {
     "gpu": ("xla_gpu_enable_latency_hiding_scheduler", "xla_gpu_enable_pipelined_all_gather"),
-    "tpu": ("xla_enable_async_all_gather", "xla_tpu_enable_ag_backward_pipelining"),
+    "tpu": (
+        "xla_enable_async_all_gather",
+        "xla_tpu_enable_async_collective_fusion_fuse_all_gather",
+        "xla_tpu_enable_ag_backward_pipelining",
+    ),
 }
 
 

@@ -51,7 +51,9 @@ class Footprint:
         for number, (layers, routed) in enumerate(self._model.stacks):
             kept, prefix = self._kept(routed), f"stacks.{number}."
             count = self._passes_through(len(layers), routed)
-            activations = count * sum(kept[kind] for kind in ACTIVATIONS[self._savings.remat])
+            kinds = ACTIVATIONS[self._savings.remat]
+            frozen = () if self._trains_main else ("product",)
+            activations = count * sum(kept[kind] for kind in kinds if kind not in frozen)
             offloads = self._savings.offload_activations
             on_host += activations * offloads
             on_device += activations * (not offloads) + count * kept["small"]
@@ -99,7 +101,7 @@ class Footprint:
         per_token: dict[Kind, float] = {
             "input": c.hidden_size * item,
             "attention": attention * self._trains_main + loss_gradient,
-            "product": products * item if self._trains_main else 0,
+            "product": products * item,
             "small": small * self._trains_main,
         }
         return {kind: size * self._tokens for kind, size in per_token.items()}
@@ -122,8 +124,10 @@ class Footprint:
             assert isinstance(c, Qwen3Config)
             queries = heads * c.rope_dim * self._tokens
             keys = 2 * c.num_key_value_heads * c.rope_dim * self._rows * self._length
+        teaches = self._objective.indexer_loss_weight and not self._gathers
+        for_indexer = queries * (1 + self._keys_per_query) if teaches else 0  # a third copy
         gradients = (queries * self._item + keys * FLOAT) * self._trains_main
-        return 2 * (queries + keys) * self._item + gradients
+        return (2 * (queries + keys) + for_indexer) * self._item + gradients
 
     def _dispatch(self, prefix: str) -> float:
         """Rows in their experts' order, sent and received, with the experts' outputs."""

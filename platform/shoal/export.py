@@ -34,7 +34,7 @@ def export(place: Path, out: Path, dtype: str | None) -> StoredModel:
     try:
         for file in records.entries(run.directory.companions):
             shutil.copyfile(file, out / file.name)
-        trainer.export(stored.arrays(), Data(**run.launch.stages[-1]["data"]), out, dtype)
+        trainer.export(stored, Data(**run.launch.stages[-1]["data"]), out, dtype)
     except BaseException as error:
         shutil.rmtree(out.resolve(), ignore_errors=True)
         if existed:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -80,15 +80,17 @@ class StoredModel:
     step: int
     skipped: list[str]  # a notice for each newer checkpoint that is damaged
 
-    def arrays(self) -> dict[str, StoredArray]:
-        """Orbax restores whole arrays only, so this opens its TensorStore directly."""
+    def arrays(self, part: Literal["model", "carry"] = "model") -> dict[str, StoredArray]:
+        """By dotted path. Orbax restores whole arrays only, so this opens its TensorStore."""
         import tensorstore
 
-        metadata = json.loads((self.folder / "model/_METADATA").read_bytes())
+        metadata = json.loads((self.folder / part / "_METADATA").read_bytes())
         context = tensorstore.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
-        base = {"driver": "file", "path": f"{os.path.realpath(self.folder)}/model/"}
+        base = {"driver": "file", "path": f"{os.path.realpath(self.folder)}/{part}/"}
         arrays = {}
         for entry in metadata["tree_metadata"].values():
+            if entry["value_metadata"]["skip_deserialize"]:  # an empty dictionary
+                continue
             path = ".".join(part["key"] for part in entry["key_metadata"])
             spec = {
                 "driver": "zarr3" if metadata["use_zarr3"] else "zarr",

@@ -22,8 +22,7 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
     """The file's text, with no byte-order mark and every line ending as a newline."""
     try:
         with path.open("rb") as raw:
-            start = raw.peek(4)
-            encoding = next((e for m, e in _MARKS.items() if start.startswith(m)), "utf-8-sig")
+            encoding = encoding_of(raw.peek(4))
             with io.TextIOWrapper(raw, encoding) as file:
                 try:
                     yield file
@@ -31,6 +30,10 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
                     raise JobError(_locate_bad_bytes(path, encoding)) from None
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise JobError(f"{path}: {error.strerror}; name a file that can be read") from None
+
+
+def encoding_of(start: bytes) -> str:
+    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
 
 
 def _locate_bad_bytes(path: Path, encoding: str) -> str:

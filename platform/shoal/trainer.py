@@ -15,7 +15,7 @@ from shoal.errors import JobError, MissingInput, ShoalError
 from shoal.job.section import explained
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Sequence
 
     import jax
     import numpy as np
@@ -25,14 +25,17 @@ if TYPE_CHECKING:
     from shoal.job.spec import Split, StageSpec
     from shoal.layout import Layout
     from shoal.mesh_check import Division
-    from shoal.stored_model import StoredArray
+    from shoal.stored_model import StoredModel
 
 Model: TypeAlias = dict[str, Any]  # arrays by dotted path
 Carry: TypeAlias = dict[str, Any]  # any tree of arrays
 Batch: TypeAlias = dict[str, Any]  # arrays with one row an example; a row of zeros is no example
 Metrics: TypeAlias = dict[str, Any]  # scalars by name
 
-BUILT_IN = {"moe": "shoal_trainers.moe.trainer:MoeTrainer"}
+BUILT_IN = {
+    "moe": "shoal_trainers.moe.trainer:MoeTrainer",
+    "embedding": "shoal_trainers.embedding.trainer:EmbeddingTrainer",
+}
 
 
 class Stage(Protocol):
@@ -58,6 +61,21 @@ class Stage(Protocol):
 
     def summarise(self, sums: Any) -> dict[str, float]:
         """An evaluation's metrics from its sums."""
+
+
+@runtime_checkable
+class Refills(Protocol):
+    """Optional: a stage whose carry holds something of the batches that it saw ahead."""
+
+    def refill(self, model: Model, carry: Carry, upcoming: Batch) -> Carry:
+        """After a restore. The stage may have been extended since, or its batches skipped."""
+
+
+@runtime_checkable
+class CountsTokens(Protocol):
+    """Optional: a stage whose examples are not `data.seq_len` tokens each."""
+
+    tokens_per_step: int
 
 
 @runtime_checkable
@@ -124,6 +142,14 @@ class HasBlankExamples(Protocol):
 
 
 @runtime_checkable
+class CountsParameters(Protocol):
+    """Optional: a model that holds more than its parameters, such as accumulators."""
+
+    @property
+    def parameters(self) -> int: ...
+
+
+@runtime_checkable
 class HasIdleParameters(Protocol):
     """Optional: a model of which one token uses only a part."""
 
@@ -164,9 +190,8 @@ class Exports(Protocol):
     def companions(self, data: Data) -> dict[str, bytes]:
         """Files such as the tokenizer's, by name. The run keeps them for its exports."""
 
-    def export(
-        self, model: Mapping[str, StoredArray], data: Data, folder: Path, dtype: str | None
-    ) -> None: ...
+    def export(self, stored: StoredModel, data: Data, folder: Path, dtype: str | None) -> None:
+        """The checkpoint is as a step left it: `finish` has not drained its carry."""
 
 
 def find_trainer(name: str) -> type[Trainer]:
@@ -186,6 +211,12 @@ def find_trainer(name: str) -> type[Trainer]:
         raise MissingInput(f"trainer = {name!r}: {error}; install it or set PYTHONPATH") from None
     except Exception as error:
         raise JobError(f"trainer = {name!r}: importing it failed with {error!r}") from error
+
+
+def count_parameters(trainer: Trainer, shapes: Model) -> int:
+    if isinstance(trainer, CountsParameters):
+        return trainer.parameters
+    return sum(array.size for array in shapes.values())
 
 
 def parse_config(trainer: type[Trainer], job: Job, stage: int) -> Any:

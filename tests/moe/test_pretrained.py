@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import shoal
+from shoal.kit import tensor_files
 from shoal.preflight import check_job
 from shoal_trainers.moe.config import MoeConfig
-from shoal_trainers.moe.hub import files
 from support import dense_reference
 from support.hub_folders import (
     CASES,
@@ -66,8 +66,8 @@ def test_bfloat16_shards_load_exactly_onto_a_sharded_mesh(tmp_path, folder):
 
 
 def test_each_slice_of_a_weight_is_read_once_and_alone(tmp_path, monkeypatch):
-    reads, read = [], files.Tensor.read
-    monkeypatch.setattr(files.Tensor, "read", lambda *a: reads.append(read(*a)) or reads[-1])
+    reads, read = [], tensor_files.Tensor.read
+    monkeypatch.setattr(tensor_files.Tensor, "read", lambda *a: reads.append(read(*a)) or reads[-1])
     mesh = {"data": 2, "fsdp": 2, "expert": 2, "tensor": 2}
     tensors = loaded(case_job(tmp_path, cluster__devices_per_host=16, mesh=mesh))
     assert sum(part.size for part in reads) == sum(tensor.size for tensor in tensors.values())

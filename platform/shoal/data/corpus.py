@@ -5,7 +5,7 @@ import math
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -16,8 +16,8 @@ _MANIFEST, _TOKENS, _ENDS = "corpus.json", "tokens.bin", "document-ends.npy"
 class Corpus(Protocol):
     def __len__(self) -> int: ...
 
-    def window(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """Up to `seq_len + 1` tokens, and a number for each one's document."""
+    def example(self, index: int) -> Any:
+        """Of tokens: up to `seq_len + 1`, and a number for each one's document."""
 
     def split(self, fraction: float) -> tuple[Self, Self]:
         """The start of the corpus, and the `fraction` at its end. They share no target."""
@@ -25,23 +25,24 @@ class Corpus(Protocol):
 
 @dataclass(frozen=True)
 class Documents:
-    """Joined documents, cut into windows that overlap by one token. The last may be short."""
+    """Joined documents, cut into windows `stride` tokens apart. The last may be short."""
 
     tokens: np.ndarray
     ends: np.ndarray
     span: range
     seq_len: int
+    stride: int
 
     def __len__(self) -> int:
-        return max(1, math.ceil((len(self.span) - 1) / self.seq_len))
+        return 1 + max(0, math.ceil((len(self.span) - 1 - self.seq_len) / self.stride))
 
-    def window(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        places = self.span[index * self.seq_len :][: self.seq_len + 1]
+    def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        places = self.span[index * self.stride :][: self.seq_len + 1]
         documents = np.searchsorted(self.ends, np.arange(places.start, places.stop), side="right")
         return self.tokens[places.start : places.stop], documents
 
     def split(self, fraction: float) -> tuple[Self, Self]:
-        cut = _cut(len(self.span), fraction)
+        cut = held_out_start(len(self.span), fraction)
         return replace(self, span=self.span[:cut]), replace(self, span=self.span[cut - 1 :])
 
 
@@ -54,11 +55,11 @@ class Rows:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def window(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         return self.rows[index], np.zeros(self.rows.shape[1], int)
 
     def split(self, fraction: float) -> tuple[Self, Self]:
-        cut = _cut(len(self), fraction)
+        cut = held_out_start(len(self), fraction)
         return replace(self, rows=self.rows[:cut]), replace(self, rows=self.rows[cut:])
 
 
@@ -71,35 +72,36 @@ class RandomTokens:
     def __len__(self) -> int:
         return len(self.seeds)
 
-    def window(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         random = np.random.default_rng(self.seeds[index])
         tokens = random.integers(self.vocab_size, size=self.seq_len + 1)
         return tokens, np.zeros_like(tokens)
 
     def split(self, fraction: float) -> tuple[Self, Self]:
-        cut = _cut(len(self), fraction)
+        cut = held_out_start(len(self), fraction)
         return replace(self, seeds=self.seeds[:cut]), replace(self, seeds=self.seeds[cut:])
 
 
-def _cut(length: int, fraction: float) -> int:
+def held_out_start(length: int, fraction: float) -> int:
     return max(1, length - max(1, round(length * fraction)))
 
 
-def open_corpora(folder: Path, seq_len: int) -> list[tuple[Corpus, float]]:
-    """A mixture's corpora and their shares; or the one corpus of any other source."""
-    if shares := json.loads((folder / _MANIFEST).read_text()).get("shares"):
-        return [(_open(folder / str(n), seq_len), share) for n, share in enumerate(shares)]
-    return [(_open(folder, seq_len), 1.0)]
+def parts_of(folder: Path) -> dict[Path, float]:
+    """The folders of a mixture's corpora, and their shares; or any other source's own."""
+    manifest = folder / _MANIFEST
+    shares = manifest.exists() and json.loads(manifest.read_text()).get("shares")
+    return {folder / str(n): share for n, share in enumerate(shares)} if shares else {folder: 1.0}
 
 
-def _open(folder: Path, seq_len: int) -> Corpus:
+def open_tokens(folder: Path, seq_len: int, stride: int) -> Corpus:
     manifest = json.loads((folder / _MANIFEST).read_text())
     if "random_below" in manifest:
         return RandomTokens(manifest["random_below"], seq_len)
     tokens = np.memmap(folder / _TOKENS, manifest["dtype"], mode="r")
     if manifest["row_length"]:
         return Rows(tokens.reshape(-1, manifest["row_length"]))
-    return Documents(tokens, np.load(folder / _ENDS, mmap_mode="r"), range(len(tokens)), seq_len)
+    ends = np.load(folder / _ENDS, mmap_mode="r")
+    return Documents(tokens, ends, range(len(tokens)), seq_len, stride)
 
 
 def write_mixture(folder: Path, shares: list[float]) -> list[Path]:

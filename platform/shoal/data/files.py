@@ -11,8 +11,6 @@ from shoal.job.schema import Paths
 PYTHON_STDLIB = f"{SAMPLE}python-stdlib"
 RANDOM_TOKENS = f"{SAMPLE}random-tokens"
 
-# Read as plain text, these would train on their markup or their compressed bytes.
-_NOT_TEXT = {".jsonl", ".ndjson", ".parquet", ".arrow", ".bin", ".npz", ".gz", ".zst", ".zip"}
 # Third-party code, and tests, some of which are in broken encodings on purpose.
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 
@@ -20,14 +18,7 @@ _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 def find_files(key: str, sources: Paths) -> list[Path]:
     """In the order given; within a folder or a glob, by name."""
     names = [sources] if isinstance(sources, str) else sources
-    files = [file for name in names for file in _expand(key, name)]
-    for file in files:
-        if file.suffix.lower() in _NOT_TEXT:
-            raise JobError(
-                f"{key} = {str(file)!r}: this version reads plain text and .npy tokens; "
-                f"convert the {file.suffix} file to one of those"
-            )
-    return files
+    return [file for name in names for file in _expand(key, name)]
 
 
 def _expand(key: str, name: str) -> list[Path]:

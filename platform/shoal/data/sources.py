@@ -1,10 +1,11 @@
 """Checks a job's text and token files, and turns them into a token cache."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from shoal.text import open_text
 from shoal.trainer import Source
 
 _BLOCK = 1 << 22
+# Read as plain text, these would train on their markup or their compressed bytes.
+_NOT_TEXT = {".jsonl", ".ndjson", ".parquet", ".arrow", ".bin", ".npz", ".gz", ".zst", ".zip"}
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Vocabulary:
     """What the model knows about its tokens."""
 
     size: int
-    tokenizer: str | None = None  # the pretrained model's
+    tokenizer: str | Tokenizer | None = None  # its own, unless the job names one
     end_token: int | None = None
 
 
@@ -39,19 +42,31 @@ def token_source(data: Data, split: Split, vocabulary: Vocabulary) -> Source:
             return _RandomSource(vocabulary.size)
         return _FileSource(key, paths, data, vocabulary)
 
+    return source_or_mixture(sources, single)
+
+
+def source_or_mixture(sources: Any, single: Callable[[Paths], Source]) -> Source:
     if isinstance(sources[0], str):
         return single(sources)
     return _Mixture([single(part.path) for part in sources], [part.weight for part in sources])
 
 
-def has_text(data: Data, split: Split) -> bool:
+def text_files(data: Data, split: Split) -> list[Path]:
     if (given := getattr(data, split)) is None:
-        return False
+        return []
     sources = [given] if isinstance(given[0], str) else [part.path for part in given]
-    files = (
-        f for paths in sources if paths != RANDOM_TOKENS for f in find_files(f"data.{split}", paths)
-    )
-    return not all(map(_is_npy, files))
+    found = (_find(f"data.{split}", paths) for paths in sources if paths != RANDOM_TOKENS)
+    return [file for files in found for file in files if not _is_npy(file)]
+
+
+def _find(key: str, sources: Paths) -> list[Path]:
+    for file in (files := find_files(key, sources)):
+        if file.suffix.lower() in _NOT_TEXT:
+            raise JobError(
+                f"{key} = {str(file)!r}: this version reads plain text and .npy tokens; "
+                f"convert the {file.suffix} file to one of those"
+            )
+    return files
 
 
 class _Mixture:
@@ -81,7 +96,7 @@ class _FileSource:
 
     def __init__(self, key: str, sources: Paths, data: Data, vocabulary: Vocabulary) -> None:
         self._key, self._data, self._vocabulary = key, data, vocabulary
-        self._files = find_files(key, sources)
+        self._files = _find(key, sources)
         self._rows = self._highest_id = 0
         hashes = [self._check_ids(f) if _is_npy(f) else self._check_text(f) for f in self._files]
         if not any(hashes):
@@ -108,7 +123,7 @@ class _FileSource:
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         name = self._data.tokenizer or self._vocabulary.tokenizer or "bytes"
-        tokenizer = load_tokenizer(name)
+        tokenizer = load_tokenizer(name) if isinstance(name, str) else name
         if tokenizer.vocab_size > self._vocabulary.size:
             raise JobError(
                 f"data.tokenizer = {name!r} has {tokenizer.vocab_size} tokens, but "

@@ -1,1 +1,1 @@
-"""Parts for trainer authors: a gradient stage with exact accumulation, and its optimizer."""
+"""Parts for trainer authors: a gradient stage with exact accumulation, AdamW, safetensors."""

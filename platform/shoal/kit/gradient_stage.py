@@ -1,7 +1,7 @@
 """A stage that descends a weighted sum of losses, accumulated exactly over micro-batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from shoal.job.spec import StageSpec
+from shoal.kit.accumulation import accumulate
 from shoal.kit.offload import shard_bytes
 from shoal.kit.optimizer import AdamW, Arrays, learning_rate, norm
 from shoal.kit.parameters import Trained
@@ -59,10 +60,15 @@ class GradientStage(ABC):
     def step(
         self, model: Model, carry: Carry, batches: tuple[Batch, ...], key: jax.Array
     ) -> tuple[Model, Carry, Metrics]:
-        gradients, metrics, statistics = self.gradients(model, batches[0])
+        return self.descend(model, carry, *self.gradients(model, batches[0]))
+
+    def descend(
+        self, model: Model, carry: Carry, gradients: Arrays, metrics: Metrics, statistics: Any
+    ) -> tuple[Model, Carry, Metrics]:
+        """`metrics` may bring a `grad_norm` that covers more than these gradients."""
         lr = learning_rate(self.spec.optimizer, self.spec.steps, carry["steps_done"])
-        metrics |= {"lr": lr, "grad_norm": norm(gradients)}
-        finite = jnp.isfinite(metrics["grad_norm"]) & jnp.isfinite(metrics["loss"])
+        metrics = {"lr": lr, "grad_norm": norm(gradients)} | metrics
+        finite = is_finite(metrics)
         parameters, adam = self._optimizer.update(
             self._take(model), carry["adam"], gradients, lr, finite
         )
@@ -85,7 +91,9 @@ class GradientStage(ABC):
         return model
 
     def evaluate(self, model: Model, batch: Batch) -> dict[str, tuple[jax.Array, jax.Array]]:
-        totals = self._accumulate(lambda rows: self.totals(model, rows, True)[0], batch)
+        totals, _ = accumulate(
+            lambda rows: (self.totals(model, rows, True)[0], {}), batch, self.layout
+        )
         counts = self.counts(batch)
         return {name: (total, counts[name]) for name, total in totals.items()}
 
@@ -97,42 +105,35 @@ class GradientStage(ABC):
 
     def gradients(self, model: Model, batch: Batch) -> tuple[Arrays, Metrics, Any]:
         """The raw float32 gradients of the global batch, its losses and its statistics."""
+        return self.gradients_with_inputs(model, batch, ())[0]
+
+    def gradients_with_inputs(
+        self, model: Model, batch: Batch, inputs: Sequence[str]
+    ) -> tuple[tuple[Arrays, Metrics, Any], Batch]:
+        """Also the gradients of the batch's arrays that `inputs` names."""
         counts = {term: jnp.maximum(count, 1) for term, count in self.counts(batch).items()}
 
-        def loss(parameters: Arrays, rows: Batch) -> tuple[jax.Array, tuple[Metrics, Any]]:
-            totals, statistics = self.totals(self._put(model, parameters), rows, False)
+        def loss(parameters: Arrays, varied: Batch, rows: Batch) -> tuple[jax.Array, Any]:
+            totals, statistics = self.totals(self._put(model, parameters), rows | varied, False)
             terms = {term: totals[term] / counts[term] for term in self.loss_weights}
             weighted = jnp.asarray(sum(self.loss_weights[term] * terms[term] for term in terms))
             metrics = {"loss": weighted} | {f"loss/{term}": terms[term] for term in terms}
             return weighted, (metrics, statistics)
 
-        def of_microbatch(rows: Batch) -> tuple[Arrays, Metrics, Any]:
-            gradients, (metrics, statistics) = jax.grad(loss, has_aux=True)(self._take(model), rows)
-            return optax.tree.cast(gradients, jnp.float32), metrics, statistics
+        def of_microbatch(rows: Batch) -> tuple[Any, Batch]:
+            arguments = self._take(model), {name: rows[name] for name in inputs}, rows
+            (gradients, by_row), others = jax.grad(loss, (0, 1), has_aux=True)(*arguments)
+            return (optax.tree.cast(gradients, jnp.float32), *others), by_row
 
-        return self._accumulate(of_microbatch, batch)
-
-    def _accumulate(self, function: Callable[[Batch], Any], batch: Batch) -> Any:
-        if (count := self.layout.microbatches) == 1:
-            return function(batch)
-
-        def dealt(rows: jax.Array) -> jax.Array:
-            # Micro-batch i is every count-th row from i, so no row leaves its device.
-            by_row = jax.P(self.layout.batch_axes)
-            return rows.reshape(-1, count, *rows.shape[1:], out_sharding=by_row).swapaxes(0, 1)
-
-        stacked = jax.tree.map(dealt, batch)
-        function = jax.jit(function)  # traced once, for its shapes and for the loop
-        shapes = function.eval_shape(jax.tree.map(lambda x: x[0], stacked))
-        total, _ = jax.lax.scan(
-            lambda total, rows: (optax.tree.add(total, function(rows)), None),
-            jax.tree.map(jnp.zeros_like, shapes),
-            stacked,
-        )
-        return total
+        return accumulate(of_microbatch, batch, self.layout)
 
     def _take(self, model: Model) -> Arrays:
         return {part.name: part.take(model[part.path]) for part in self.trained}
 
     def _put(self, model: Model, parameters: Arrays) -> Model:
         return model | {p.path: p.put(model[p.path], parameters[p.name]) for p in self.trained}
+
+
+def is_finite(metrics: Metrics) -> jax.Array:
+    """A step that is not changes nothing."""
+    return jnp.isfinite(metrics["grad_norm"]) & jnp.isfinite(metrics["loss"])

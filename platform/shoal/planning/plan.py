@@ -15,7 +15,13 @@ from shoal.planning.remedies import remedies
 from shoal.planning.tpu_compiler import TpuCompiler
 from shoal.preflight import blamed_on_trainer, check_job
 from shoal.sdk import JobOrPath
-from shoal.trainer import HasBlankExamples, HasIdleParameters, build_trainer, find_trainer
+from shoal.trainer import (
+    HasBlankExamples,
+    HasIdleParameters,
+    build_trainer,
+    count_parameters,
+    find_trainer,
+)
 from shoal.worker.stage_shapes import model_shapes
 
 
@@ -78,7 +84,7 @@ def _plan_stage(
     outcomes = [_settle(at_size, spec, compiler) for at_size in fittings]
     figures = [_figures(f, *outcome) for f, outcome in zip(fittings, outcomes, strict=True)]
     settled, shapes = outcomes[0][0], fittings[0].stage_shapes(outcomes[0][0])
-    parameters, trainer = sum(array.size for array in shapes.model.values()), fitting.trainer
+    parameters = count_parameters(trainer := fitting.trainer, shapes.model)
     active = trainer.active_parameters if isinstance(trainer, HasIdleParameters) else parameters
     failing = [
         (f, *o) for f, o, size in zip(fittings, outcomes, figures, strict=True) if not size["fits"]

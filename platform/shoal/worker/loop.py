@@ -15,7 +15,15 @@ from shoal.messages import Assignment, Attempting, Noticed
 from shoal.planning.ladder import Fitting
 from shoal.rundir.directory import RunDirectory
 from shoal.tracking.events import Measured, StageStarted
-from shoal.trainer import Carry, Model, Trainer, build_trainer, find_trainer
+from shoal.trainer import (
+    Carry,
+    Model,
+    Refills,
+    Trainer,
+    build_trainer,
+    count_parameters,
+    find_trainer,
+)
 from shoal.worker import distributed
 from shoal.worker.channel import Channel, exhausted_memory
 from shoal.worker.checkpoints import Checkpoints
@@ -134,6 +142,9 @@ class _Generation:
         spec = programs.spec
         if self._step >= spec.first_step:
             self._bring_state(programs)
+            if isinstance(programs.stage, Refills):
+                self._channel.enter("compile", self._step)
+                self._carry = programs.refill(self._model, self._carry, self._step + 1)
         elif spec.index == 0:
             self._model = programs.initial_model()
             self._carry = programs.begin(self._model, None)
@@ -162,7 +173,7 @@ class _Generation:
     def _compile(self, programs: Programs) -> None:
         self._channel.enter("compile", self._step)
         if jax.process_index() == 0:
-            parameters = sum(array.size for array in programs.model.values())
+            parameters = count_parameters(self._trainer, programs.model)
             trained, spec = programs.stage.trainable_parameters, programs.spec
             rung = f"{spec.memory}, micro-batches of {programs.layout.microbatch_size}"
             mesh = str(programs.layout)

@@ -14,7 +14,7 @@ from shoal.errors import RunFailed
 from shoal.job.spec import StageSpec
 from shoal.kit.offload import placed
 from shoal.layout import Layout
-from shoal.trainer import Batch, Carry, LoadsWeights, Model, Trainer
+from shoal.trainer import Batch, Carry, LoadsWeights, Model, Refills, Trainer
 from shoal.worker.batches import Batches
 from shoal.worker.compiler_options import compiler_options
 from shoal.worker.executables import Executables
@@ -63,6 +63,11 @@ class Programs(StageShapes):
         jax.tree.map(lambda array, sharding: sharding or array.delete(), previous, used)
         return program(*arguments)
 
+    def refill(self, model: Model, carry: Carry, next_step: int) -> Carry:
+        assert isinstance(self.stage, Refills)
+        arguments = (model, carry, self.batches.train(next_step))
+        return self._compile("refill", self.stage.refill, arguments, self.carry, (1,))(*arguments)
+
     def finish(self, model: Model, carry: Carry) -> Model:
         program = self._compile("finish", self.stage.finish, (model, carry), self.model, (0,))
         return program(model, carry)
@@ -104,7 +109,7 @@ class Programs(StageShapes):
         outputs: Any,
         donated: tuple[int, ...] = (),
     ) -> Compiled:
-        runs_once = name in ("init", "begin", "finish")
+        runs_once = name in ("init", "begin", "refill", "finish")
         options = compiler_options(self.layout.accelerator, self.spec.memory, runs_once)
 
         def build() -> Compiled:

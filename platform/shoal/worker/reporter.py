@@ -9,7 +9,7 @@ from typing import Self
 import jax
 
 from shoal.tracking.events import Stepped
-from shoal.trainer import CountsFlops, Metrics
+from shoal.trainer import CountsFlops, CountsTokens, Metrics
 from shoal.worker.channel import Channel
 from shoal.worker.programs import Programs
 
@@ -44,9 +44,12 @@ class StepReporter:
         if jax.process_index() != 0:
             return
         seconds, data = self._finished_at - max(started_at, previous), self._spec.data
+        tokens = data.batch_size * data.seq_len
+        if isinstance(self._stage, CountsTokens):
+            tokens = self._stage.tokens_per_step
         values |= {
             "step_time_s": seconds,
-            "tokens_per_s": data.batch_size * data.seq_len / seconds,
+            "tokens_per_s": tokens / seconds,
             "devices": self._devices,
         }
         if isinstance(self._stage, CountsFlops):

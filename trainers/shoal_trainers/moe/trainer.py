@@ -1,6 +1,5 @@
 """The `moe` trainer, as the platform sees it."""
 
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -10,13 +9,13 @@ from flax import nnx
 
 from shoal.data import tokenizers
 from shoal.data.packing import pack
-from shoal.data.sources import Vocabulary, has_text, token_source
+from shoal.data.sources import Vocabulary, text_files, token_source
 from shoal.errors import JobError
 from shoal.job.schema import Data
 from shoal.job.spec import Split, StageSpec
 from shoal.layout import Layout
 from shoal.mesh_check import Division
-from shoal.stored_model import StoredArray
+from shoal.stored_model import StoredModel
 from shoal.trainer import Batch, Model, Source
 from shoal_trainers.moe import sharding
 from shoal_trainers.moe.config import ModelConfig, MoeConfig
@@ -67,7 +66,7 @@ class MoeTrainer:
     def source(self, data: Data, split: Split) -> Source:
         vocabulary = Vocabulary(self.config.vocab_size, self._tokenizer, self.config.eos_token_id)
         other = self._pretrained_files.keys() & tokenizers.OTHER_KINDS
-        if other and not (data.tokenizer or self._tokenizer) and has_text(data, split):
+        if other and not (data.tokenizer or self._tokenizer) and text_files(data, split):
             raise JobError(
                 f"model.pretrained = {self.config.pretrained!r} has a tokenizer in {min(other)}, "
                 "and only tokenizer.json can be read; set data.tokenizer, or give .npy tokens"
@@ -84,13 +83,11 @@ class MoeTrainer:
         return self._pretrained.load(abstract) if self._pretrained else {}
 
     def companions(self, data: Data) -> dict[str, bytes]:
-        name = data.tokenizer or self._tokenizer or ("bytes" if has_text(data, "train") else None)
+        name = data.tokenizer or self._tokenizer or ("bytes" if text_files(data, "train") else None)
         return tokenizers.files_of(name) if name else self._pretrained_files
 
-    def export(
-        self, model: Mapping[str, StoredArray], data: Data, folder: Path, dtype: str | None
-    ) -> None:
-        export(self.config, model, data.end_token, folder, dtype)
+    def export(self, stored: StoredModel, data: Data, folder: Path, dtype: str | None) -> None:
+        export(self.config, stored.arrays(), data.end_token, folder, dtype)
 
     @cached_property
     def _pretrained(self) -> Pretrained | None:

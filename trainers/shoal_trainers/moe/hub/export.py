@@ -11,14 +11,13 @@ import numpy as np
 
 from shoal.data import tokenizers
 from shoal.errors import JobError
+from shoal.kit.tensor_files import SHARD_BYTES, Pending, write_shards
 from shoal.stored_model import StoredArray
 from shoal_trainers.moe import router
 from shoal_trainers.moe.config import DeepseekConfig, ModelConfig
 from shoal_trainers.moe.hub.config import RENAMED
-from shoal_trainers.moe.hub.files import Pending, write_shards
 from shoal_trainers.moe.hub.names import layer_of, tensor_names
 
-SHARD_BYTES = 4 << 30
 _CLASSES = {
     "deepseek_v32": "DeepseekV32ForCausalLM",
     "deepseek_v3": "DeepseekV3ForCausalLM",
@@ -54,17 +53,7 @@ def _tensors(
     for path, array in model.items():
         kept = np.dtype(np.float32) if path.endswith(router.BIAS) else dtype
         for index, name in np.ndenumerate(tensor_names(path, config)):
-            yield Pending(
-                name, array.shape[len(index) :], kept, partial(_read, name, array, index, kept)
-            )
-
-
-def _read(name: str, array: StoredArray, index: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        values = array.read(index).astype(dtype, copy=False)
-    if not np.isfinite(values).all():
-        raise JobError(f"dtype = {dtype}: {name} has values beyond its range; export as float32")
-    return values
+            yield Pending(name, array.shape[len(index) :], kept, partial(map, array.read, [index]))
 
 
 def _empty_tensors(config: ModelConfig, dtype: np.dtype) -> Iterator[Pending]:
@@ -74,7 +63,7 @@ def _empty_tensors(config: ModelConfig, dtype: np.dtype) -> Iterator[Pending]:
         for layer in np.flatnonzero(config.routed_layers):
             for matrix, shape in {"gate": wide, "up": wide, "down": wide[::-1]}.items():
                 name = f"model.layers.{layer}.mlp.shared_experts.{matrix}_proj.weight"
-                yield Pending(name, shape, dtype, partial(np.zeros, shape))
+                yield Pending(name, shape, dtype, read=list)
 
 
 def _settings(config: ModelConfig) -> dict[str, Any]:

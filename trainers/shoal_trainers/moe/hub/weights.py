@@ -12,9 +12,9 @@ from safetensors import SafetensorError
 
 from shoal.data.hub import local_path, read_json
 from shoal.errors import JobError
+from shoal.kit import tensor_files
 from shoal.trainer import Model
 from shoal_trainers.moe.config import ModelConfig
-from shoal_trainers.moe.hub import files
 from shoal_trainers.moe.hub.config import block_size
 from shoal_trainers.moe.hub.names import layer_of, tensor_names
 
@@ -25,7 +25,7 @@ _REMEDY = "remove the job's model keys that change shapes, or fetch the checkpoi
 class HubWeights:
     def __init__(self, pretrained: str, config: ModelConfig) -> None:
         self._about, self._config = f"model.pretrained = {pretrained!r}", config
-        folder = local_path("model.pretrained", pretrained, ["config.json", files.INDEX])
+        folder = local_path("model.pretrained", pretrained, ["config.json", tensor_files.INDEX])
         shards = self._shards(folder)
         folder = local_path("model.pretrained", pretrained, shards)
         self._published = read_json(folder / "config.json")
@@ -83,10 +83,10 @@ class HubWeights:
         if tensor.shape != shape and not is_scalar:
             found = f"{name} has shape {list(tensor.shape)}, but the model needs {list(shape)}"
             raise JobError(f"{self._about}: {found}; {_REMEDY}")
-        if tensor.kind not in files.DTYPES:
+        if tensor.kind not in tensor_files.DTYPES:
             found = f"{name} is stored as {tensor.kind}"
             raise JobError(
-                f"{self._about}: {found}; convert it to one of {', '.join(files.DTYPES)}"
+                f"{self._about}: {found}; convert it to one of {', '.join(tensor_files.DTYPES)}"
             )
         if not tensor.kind.startswith("F8") or name.endswith(_SCALE):
             return {name}
@@ -115,16 +115,16 @@ class HubWeights:
         )
 
     def _shards(self, folder: Path) -> list[str]:
-        if not (folder / files.INDEX).exists():
-            return [files.SINGLE]
-        places = read_json(folder / files.INDEX).get("weight_map")
+        if not (folder / tensor_files.INDEX).exists():
+            return [tensor_files.SINGLE]
+        places = read_json(folder / tensor_files.INDEX).get("weight_map")
         if not (isinstance(places, dict) and all(isinstance(f, str) for f in places.values())):
-            raise JobError(f"{self._about}: {files.INDEX} has no weight_map of file names")
+            raise JobError(f"{self._about}: {tensor_files.INDEX} has no weight_map of file names")
         return sorted(set(places.values()))
 
-    def _open(self, path: Path) -> dict[str, files.Tensor]:
+    def _open(self, path: Path) -> dict[str, tensor_files.Tensor]:
         try:
-            return files.tensors_in(path)
+            return tensor_files.tensors_in(path)
         except (OSError, SafetensorError) as error:
             raise JobError(
                 f"{self._about}: cannot read {path.name} ({error}); fetch the checkpoint again"

@@ -5,7 +5,7 @@ The library checks them, but gives NumPy no FP8, and writes only what is all in 
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,9 @@ import ml_dtypes
 import numpy as np
 from safetensors import safe_open
 
+from shoal.errors import JobError
+
+SHARD_BYTES = 4 << 30
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 DTYPES = {
     "F32": np.dtype(np.float32),
@@ -53,7 +56,7 @@ class Pending(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype
-    read: Callable[[], np.ndarray]
+    read: Callable[[], Iterable[np.ndarray]]  # in blocks of rows
 
     @property
     def bytes(self) -> int:
@@ -97,4 +100,15 @@ def _write(file: Path, tensors: list[Pending]) -> None:
     with file.open("wb") as out:
         out.write(len(header).to_bytes(8, "little") + header)
         for tensor in tensors:
-            out.write(np.ascontiguousarray(tensor.read(), tensor.dtype).ravel().view(np.uint8).data)
+            for block in tensor.read():
+                out.write(_converted(block, tensor).ravel().view(np.uint8).data)
+
+
+def _converted(block: np.ndarray, tensor: Pending) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        block = np.ascontiguousarray(block, tensor.dtype)
+    if not np.isfinite(block).all():
+        raise JobError(
+            f"dtype = {tensor.dtype}: {tensor.name} has values beyond its range; export as float32"
+        )
+    return block

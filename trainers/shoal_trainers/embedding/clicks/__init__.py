@@ -1,0 +1,1 @@
+"""Predicts a click from a row of a Parquet or CSV file."""

@@ -1,0 +1,88 @@
+"""Each row is an example: columns of ids, columns of numbers, and a label of 0 or 1."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from shoal.data.sources import source_or_mixture
+from shoal.errors import JobError
+from shoal.job.schema import Data
+from shoal.job.spec import Split, StageSpec
+from shoal.trainer import Batch, Source
+from shoal_trainers.embedding.clicks.records import Records, feature_name, record_type
+from shoal_trainers.embedding.config import ClicksConfig
+from shoal_trainers.embedding.layers.features import Feature
+
+# The AUC comes from a histogram over asinh(logit), since histograms add up over batches.
+_BINS, _REACH = 1 << 15, 4.0
+
+
+class Clicks:
+    loss_name, outputs = "click", 1
+
+    def __init__(self, config: ClicksConfig) -> None:
+        self._config, self._kind, self.tables = config, record_type(config), config.tables
+        self.features = {
+            feature_name(n): Feature(f.table, f.combiner) for n, f in enumerate(config.features)
+        }
+        widths = {table.name: table.width for table in config.tables}
+        self.inputs = sum(widths[f.table] for f in config.features) + len(config.numeric)
+        self.rows_per_example = {
+            name: sum(f.max_ids for f in config.features if f.table == name) for name in widths
+        }
+
+    def check(self, data: Data) -> None:
+        harmless = {"seq_len": (1, Data().seq_len), "tokenizer": (None,), "end_token": (None,)}
+        for key, values in harmless.items():
+            if (value := getattr(data, key)) not in values:
+                raise JobError(
+                    f"data.{key} = {value!r}: model.task = clicks reads no text; remove it"
+                )
+
+    def source(self, data: Data, split: Split) -> Source:
+        from shoal_trainers.embedding.clicks.source import ClickSource  # workers need no PyArrow
+
+        if (sources := getattr(data, split)) is None:
+            raise JobError(f"data.{split} is missing: give Parquet or CSV files")
+        least_rows = 1 + isinstance(data.eval, float)
+        single = partial(ClickSource, self._config, f"data.{split}", least_rows)
+        return source_or_mixture(sources, single)
+
+    def companions(self) -> dict[str, bytes]:
+        return {}
+
+    def blank_example(self) -> Batch:
+        return self._batch([bytes(self._kind.itemsize)])
+
+    def examples(self, spec: StageSpec, split: Split) -> Callable[[np.ndarray], Batch]:
+        from shoal.data.order import Order  # checking a job need not wait for Grain
+
+        records = Order(spec, split, partial(Records.open, self._kind))
+        return lambda indices: self._batch(records(indices))
+
+    def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        return optax.sigmoid_binary_cross_entropy(logits[:, 0], labels)
+
+    def tally(self, logits: jax.Array, batch: Batch) -> jax.Array:
+        """[label, bin]"""
+        place = (jnp.arcsinh(logits[:, 0]) + _REACH) / (2 * _REACH)
+        bins = jnp.clip(place * _BINS, 0, _BINS - 1).astype(int)
+        slots = jnp.where(batch["real"], batch["label"].astype(int) * _BINS + bins, 2 * _BINS)
+        counts = jnp.zeros(2 * _BINS, int).at[jax.reshard(slots, jax.P())].add(1, mode="drop")
+        return counts.reshape(2, _BINS)
+
+    def scores(self, tally: Any, examples: float) -> dict[str, float]:
+        misses, clicks = tally
+        if not (pairs := misses.sum() * clicks.sum()):
+            return {}
+        return {"eval/auc": clicks @ (misses.cumsum() - misses / 2) / pairs}
+
+    def _batch(self, examples: list[bytes]) -> Batch:
+        records = np.frombuffer(b"".join(examples), self._kind)
+        batch = {name: records[name] for name in self._kind.names or ()}
+        return batch | {"real": np.ones(len(records), bool)}

@@ -1,0 +1,141 @@
+"""The `embedding` trainer's keys. docs/embedding.md describes them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    SerializeAsAny,
+    field_validator,
+    model_validator,
+)
+
+from shoal.job.schema import Decay, FloatType
+from shoal.job.section import Section, problem
+from shoal_trainers.embedding.layers.features import Combiner
+from shoal_trainers.embedding.layers.optimizers import SGD, Adagrad, RowwiseAdam, SparseOptimizer
+from shoal_trainers.embedding.layers.table import MOST_ROWS
+
+Rows = Annotated[int, Field(gt=0, le=MOST_ROWS)]
+_OPTIMIZERS = {"sgd": SGD, "adagrad": Adagrad, "rowwise_adam": RowwiseAdam}
+
+
+class TableOptimizer(Section):
+    renamed = {"lr": "objective.table_lr"}  # noqa: RUF012
+
+    name: Literal["sgd", "adagrad", "rowwise_adam"] = "adagrad"
+    initial_accumulator: NonNegativeFloat | None = None
+    b1: Decay | None = None
+    b2: Decay | None = None
+    eps: PositiveFloat | None = None
+
+    def at_unit_rate(self) -> SparseOptimizer:
+        """The rate belongs to the stage and its step."""
+        return _OPTIMIZERS[self.name](lr=1.0, **self._settings())
+
+    def _settings(self) -> dict[str, float]:
+        return self.model_dump(exclude={"name"}, exclude_none=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, given: Any) -> Any:
+        return {"name": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _check_settings(self) -> Self:
+        for key, value in self._settings().items():
+            if not hasattr(_OPTIMIZERS[self.name], key):
+                raise problem(key, value, f"{self.name} has no such setting; remove it")
+        return self
+
+
+class TableConfig(Section):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")]
+    rows: Rows
+    width: PositiveInt = 16
+    hashed: bool = False
+
+
+class Column(Section):
+    """A column of ids: categorical, or with `max_ids` multi-hot."""
+
+    column: str
+    table: str
+    max_ids: PositiveInt = 1
+    combiner: Combiner = "mean"
+    weights: str | None = None
+    padding_id: int | None = None
+
+
+class ModelConfig(Section):
+    pipelined: bool = True
+    table_optimizer: TableOptimizer = TableOptimizer()
+    initializer_range: PositiveFloat = 0.01
+    hidden_sizes: tuple[PositiveInt, ...] = (64,)
+    activation: Literal["relu", "none"] = "relu"
+    dtype: FloatType = "float32"
+
+
+class NextWordConfig(ModelConfig):
+    renamed = dict.fromkeys(("tables", "features", "label"), "that only with task: clicks")
+
+    task: Literal["next_word"] = "next_word"
+    vocab_size: Annotated[Rows, Field(ge=3)] = 2048
+    embedding_size: PositiveInt = 16
+    context: PositiveInt = 16
+
+
+class ClicksConfig(ModelConfig):
+    task: Literal["clicks"] = "clicks"
+    label: str
+    tables: Annotated[list[TableConfig], Field(min_length=1)]
+    features: Annotated[list[Column], Field(min_length=1)]
+    numeric: tuple[str, ...] = ()
+    separator: Annotated[str, Field(min_length=1)] = "|"
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        names = [table.name for table in self.tables]
+        for number, feature in enumerate(self.features):
+            if feature.table not in names:
+                remedy = f"should be one of model.tables: {', '.join(names)}"
+                raise problem(f"features.{number}.table", feature.table, remedy)
+        for number, name in enumerate(names):
+            if name in names[:number]:
+                raise problem(f"tables.{number}.name", name, "an earlier table has this name")
+            if all(feature.table != name for feature in self.features):
+                raise problem(f"tables.{number}.name", name, "no feature uses it; remove it")
+        if self.label in self.inputs:
+            raise problem("label", self.label, "the model would read it as an input too")
+        return self
+
+    @property
+    def inputs(self) -> list[str]:
+        """The columns that the model reads."""
+        named = (name for f in self.features for name in (f.column, f.weights) if name is not None)
+        return list(dict.fromkeys([*named, *self.numeric]))
+
+
+class Objective(Section):
+    table_lr: NonNegativeFloat | None = None
+
+
+class EmbeddingConfig(BaseModel):
+    model: SerializeAsAny[ModelConfig]
+    objective: Objective
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _by_task(cls, given: Any) -> Any:
+        if type(given) is not dict:
+            return given
+        match given.get("task", "next_word"):
+            case "next_word":
+                return NextWordConfig.model_validate(given)
+            case "clicks":
+                return ClicksConfig.model_validate(given)
+            case other:
+                raise problem("task", other, "should be next_word or clicks")

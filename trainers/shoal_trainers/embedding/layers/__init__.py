@@ -1,0 +1,1 @@
+"""The Flax layers. They need nothing of Shoal's loop."""

@@ -1,0 +1,82 @@
+"""Optimizers that touch only the rows they are given, each of them once."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+
+from shoal_trainers.embedding.layers.sparse_core import add, take
+
+Accumulators = dict[str, jax.Array]  # each has a row for every row of the table
+
+
+class SparseOptimizer(Protocol):
+    @property
+    def lr(self) -> float: ...
+
+    def init(self, rows: int, width: int) -> Accumulators: ...
+
+    def direction(
+        self, state: Accumulators, rows: jax.Array, gradients: jax.Array, step: jax.Array
+    ) -> tuple[Accumulators, jax.Array]:
+        """The new state, and what the rows lose at a rate of 1. `step` counts from 1."""
+
+
+@dataclass(frozen=True)
+class SGD:
+    lr: float = 0.01
+
+    def init(self, rows: int, width: int) -> Accumulators:
+        return {}
+
+    def direction(
+        self, state: Accumulators, rows: jax.Array, gradients: jax.Array, step: jax.Array
+    ) -> tuple[Accumulators, jax.Array]:
+        return state, gradients
+
+
+@dataclass(frozen=True)
+class Adagrad:
+    """As `optax.adagrad`, with its defaults."""
+
+    lr: float = 0.01
+    initial_accumulator: float = 0.1
+    eps: float = 1e-7
+
+    def init(self, rows: int, width: int) -> Accumulators:
+        return {"squares": jnp.full((rows, width), self.initial_accumulator, jnp.float32)}
+
+    def direction(
+        self, state: Accumulators, rows: jax.Array, gradients: jax.Array, step: jax.Array
+    ) -> tuple[Accumulators, jax.Array]:
+        squares = add(state["squares"], rows, gradients**2)
+        return {"squares": squares}, gradients * jax.lax.rsqrt(take(squares, rows) + self.eps)
+
+
+@dataclass(frozen=True)
+class RowwiseAdam:
+    """Adam with one second moment a row, from its mean squared gradient.
+
+    A row's moments rest while it is not seen. The bias correction counts the table's steps.
+    """
+
+    lr: float = 0.001
+    b1: float = 0.9
+    b2: float = 0.999
+    eps: float = 1e-8
+
+    def init(self, rows: int, width: int) -> Accumulators:
+        return {"mu": jnp.zeros((rows, width), jnp.float32), "nu": jnp.zeros(rows, jnp.float32)}
+
+    def direction(
+        self, state: Accumulators, rows: jax.Array, gradients: jax.Array, step: jax.Array
+    ) -> tuple[Accumulators, jax.Array]:
+        def averaged(moment: jax.Array, sample: jax.Array, decay: float) -> tuple[jax.Array, ...]:
+            moment = add(moment, rows, (1 - decay) * (sample - take(moment, rows)))
+            # Read again: XLA would copy the whole moment to keep its old rows for later.
+            return moment, take(moment, rows) / (1 - decay**step)
+
+        mu, mean = averaged(state["mu"], gradients, self.b1)
+        nu, square = averaged(state["nu"], jnp.mean(gradients**2, -1), self.b2)
+        return {"mu": mu, "nu": nu}, mean / (jnp.sqrt(square)[:, None] + self.eps)

@@ -1,0 +1,1 @@
+"""Predicts the next word of a text from the words before it."""

@@ -1,0 +1,80 @@
+"""Every word of a text is an example, with the words before it as one feature."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shoal.data import tokenizers
+from shoal.data.corpus import open_tokens
+from shoal.data.sources import Vocabulary, text_files, token_source
+from shoal.errors import JobError
+from shoal.job.schema import Data
+from shoal.job.spec import Split, StageSpec
+from shoal.trainer import Batch, Source
+from shoal_trainers.embedding.config import NextWordConfig, TableConfig
+from shoal_trainers.embedding.layers.features import Feature
+from shoal_trainers.embedding.next_word.words import WordTokenizer
+
+
+class NextWord:
+    loss_name = "lm"
+
+    def __init__(self, config: NextWordConfig) -> None:
+        self._context, self.outputs = config.context, config.vocab_size
+        self.tables = [TableConfig(name="words", rows=self.outputs, width=config.embedding_size)]
+        self.features = {"context": Feature("words")}
+        self.inputs = config.context * config.embedding_size
+        self.rows_per_example = {"words": config.context}
+        self._words: WordTokenizer | None = None
+        self._tokenizer: str | None = None
+
+    def check(self, data: Data) -> None:
+        if data.seq_len not in (self._context, Data().seq_len):
+            raise JobError(
+                f"data.seq_len = {data.seq_len}: this trainer's examples are model.context = "
+                f"{self._context} words long; set that instead"
+            )
+
+    def source(self, data: Data, split: Split) -> Source:
+        """The first text that is asked for gives the vocabulary of every stage."""
+        self._tokenizer = data.tokenizer
+        if not (data.tokenizer or self._words) and (files := text_files(data, split)):
+            self._words = WordTokenizer(files, self.outputs)
+        windows = data.model_copy(update={"seq_len": self._context})
+        return token_source(windows, split, Vocabulary(self.outputs, self._words))
+
+    def companions(self) -> dict[str, bytes]:
+        if self._tokenizer:
+            return tokenizers.files_of(self._tokenizer)
+        return {"vocab.txt": self._words.listing} if self._words else {}
+
+    def blank_example(self) -> Batch:
+        return self._batch([(np.zeros(1, int), np.zeros(1, int))])
+
+    def examples(self, spec: StageSpec, split: Split) -> Callable[[np.ndarray], Batch]:
+        from shoal.data.order import Order  # checking a job need not wait for Grain
+
+        windows = Order(spec, split, partial(open_tokens, seq_len=self._context, stride=1))
+        return lambda indices: self._batch(windows(indices))
+
+    def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        is_label = labels[:, None] == jnp.arange(self.outputs)
+        return jax.nn.logsumexp(logits, -1) - jnp.where(is_label, logits, 0).sum(-1)
+
+    def tally(self, logits: jax.Array, batch: Batch) -> jax.Array:
+        return jnp.sum(batch["real"] & (logits.argmax(-1) == batch["label"]))
+
+    def scores(self, tally: Any, examples: float) -> dict[str, float]:
+        return {"eval/accuracy": tally / examples}
+
+    def _batch(self, windows: list[tuple[np.ndarray, np.ndarray]]) -> Batch:
+        """Words of an earlier document are padding, and a document's first word is no example."""
+        words = np.full((len(windows), self._context + 1), -1, np.int32)
+        for row, (ids, documents) in enumerate(windows):
+            own = ids[documents == documents[-1]]
+            words[row, -len(own) :] = own
+        return {"ids.context": words[:, :-1], "label": words[:, -1], "real": words[:, -2] >= 0}

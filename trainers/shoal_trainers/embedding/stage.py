@@ -1,0 +1,133 @@
+"""A stage: AdamW for the dense part, and the tables' own optimizer for the rows that are seen."""
+
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from shoal.errors import JobError
+from shoal.job.spec import Split, StageSpec
+from shoal.kit.gradient_stage import GradientStage, is_finite
+from shoal.kit.optimizer import Arrays, learning_rate, norm
+from shoal.kit.parameters import Trained, match_mask
+from shoal.layout import Layout
+from shoal.trainer import Batch, Carry, Metrics, Model, StepBytes
+from shoal_trainers.embedding.config import EmbeddingConfig
+from shoal_trainers.embedding.layers import placement
+from shoal_trainers.embedding.layers.features import Bag
+from shoal_trainers.embedding.layers.state import PipelineState, TableState
+from shoal_trainers.embedding.network import Network, arrays, assembled, table_path
+from shoal_trainers.embedding.task import Task
+
+_COPIES_OF_ROWS = 6  # looked up, sent and received, and likewise their gradients
+
+
+class EmbeddingStage(GradientStage):
+    def __init__(
+        self, spec: StageSpec, layout: Layout, config: EmbeddingConfig, task: Task, dense: Model
+    ) -> None:
+        paths = [*(table_path(table.name) for table in task.tables), *dense]
+        chosen = match_mask(spec, {path: np.array(path, object) for path in paths})
+        trained = [Trained(p, array.shape, chosen[p]) for p, array in dense.items() if chosen[p]]
+        super().__init__(spec, layout, trained, {task.loss_name: 1.0})
+
+        tables = [table for table in task.tables if chosen[table_path(table.name)]]
+        self.trainable_parameters += sum(table.rows * table.width for table in tables)
+        if not self.trainable_parameters:
+            raise JobError(f"{spec.key('trainable_parameters_mask')} is empty; name what to train")
+        frozen = {table.name for table in task.tables if table not in tables}
+        self._abstract = nnx.eval_shape(lambda: Network(config.model, task, frozen, nnx.Rngs(0)))
+        self._task, self._dense, self._trains_tables = task, list(dense), bool(tables)
+        self._hidden_sizes = config.model.hidden_sizes
+        table_lr = config.objective.table_lr
+        lr = spec.optimizer.lr if table_lr is None else table_lr
+        self._table_schedule = spec.optimizer.model_copy(update={"lr": lr})
+        self._examples = cache(partial(task.examples, spec))
+        self.lookahead, self.tokens_per_step = int(config.model.pipelined), spec.data.batch_size
+
+    def examples(self, split: Split, indices: np.ndarray) -> Batch:
+        return self._examples(split)(indices)
+
+    def begin(self, model: Model, previous: Carry | None, first: Batch) -> Carry:
+        return self.refill(model, super().begin(model, previous, first) | {"pipeline": {}}, first)
+
+    def refill(self, model: Model, carry: Carry, upcoming: Batch) -> Carry:
+        network = self._network(model, carry)
+        network.embed.start(self._ids(upcoming))
+        return carry | {"pipeline": arrays(network, PipelineState)}
+
+    def step(
+        self, model: Model, carry: Carry, batches: tuple[Batch, ...], key: jax.Array
+    ) -> tuple[Model, Carry, Metrics]:
+        network, (ids, *upcoming) = self._network(model, carry), map(self._ids, batches)
+        activations = self._as_rows(network.embed(ids, *upcoming))
+        (dense, metrics, _), by_row = self.gradients_with_inputs(
+            model, batches[0] | activations, list(activations)
+        )
+        gradients = {name: self._without_filling(rows) for name, rows in by_row.items()}
+        metrics["grad_norm"] = jnp.hypot(norm(dense), network.embed.gradient_norm(ids, gradients))
+        rate = learning_rate(self._table_schedule, self.spec.steps, carry["steps_done"])
+        network.embed.update(ids, gradients, rate, skip=~is_finite(metrics))
+        model, carry, metrics = self.descend(model, carry, dense, metrics, None)
+        return (
+            model | arrays(network, TableState),
+            carry | {"pipeline": arrays(network, PipelineState)},
+            metrics | ({"lr/tables": rate} if self._trains_tables else {}),
+        )
+
+    def finish(self, model: Model, carry: Carry) -> Model:
+        network = self._network(model, carry)
+        network.embed.drain()
+        return model | arrays(network, TableState)
+
+    def counts(self, batch: Batch) -> Arrays:
+        return dict.fromkeys((self._task.loss_name, "tally"), batch["real"].sum())
+
+    def totals(self, model: Model, batch: Batch, evaluating: bool) -> tuple[Arrays, Any]:
+        gathered = {path: jax.reshard(model[path], jax.P()) for path in self._dense}
+        activations = [batch[name] for name in self._task.features]
+        logits = self._network(model | gathered).logits(activations, batch.get("numeric"))
+        losses = self._task.losses(logits, batch["label"])
+        totals = {self._task.loss_name: jnp.where(batch["real"], losses, 0).sum()}
+        return totals | ({"tally": self._task.tally(logits, batch)} if evaluating else {}), None
+
+    def evaluate(self, model: Model, batch: Batch) -> Any:
+        activations = self._network(model).embed.lookup(self._ids(batch))
+        return super().evaluate(model, batch | self._as_rows(activations))
+
+    def summarise(self, sums: dict[str, Any]) -> dict[str, float]:
+        tally, examples = sums.pop("tally")
+        return super().summarise(sums) | self._task.scores(tally, examples) if examples else {}
+
+    def step_bytes(self, model: Model) -> StepBytes:
+        task, own = self._task, super().step_bytes(model)
+        rows = sum(task.rows_per_example[table.name] * table.width for table in task.tables)
+        sparse = _COPIES_OF_ROWS * rows * self.layout.microbatches
+        dense = 2 * (task.inputs + sum(self._hidden_sizes) + task.outputs)
+        gathered = 2 * sum(model[path].size for path in self._dense)
+        floats = (sparse + dense) * self.layout.microbatch_size + gathered
+        return own._replace(temporaries=own.temporaries + 4 * floats)
+
+    def _network(self, model: Model, carry: Carry | None = None) -> Network:
+        return assembled(self._abstract, model | (carry["pipeline"] if carry else {}))
+
+    def _ids(self, batch: Batch) -> dict[str, Any]:
+        found = {}
+        for name in self._task.features:
+            ids = jnp.where(batch["real"][:, None], batch[f"ids.{name}"], -1)
+            found[name] = Bag(ids, batch[f"weights.{name}"]) if f"weights.{name}" in batch else ids
+        return jax.tree.map(self._without_filling, found)
+
+    def _without_filling(self, rows: jax.Array) -> jax.Array:
+        """The number of empty rows depends on the mesh, and the carry's shapes must not."""
+        size = self.spec.data.batch_size
+        return placement.with_rows(
+            rows, size, placement.dividing_axes(size, self.layout.batch_axes)
+        )
+
+    def _as_rows(self, activations: Arrays) -> Arrays:
+        rows, axes = self.layout.rows, self.layout.batch_axes
+        return {name: placement.with_rows(a, rows, axes) for name, a in activations.items()}

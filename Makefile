@@ -7,6 +7,7 @@ READY := $(VENV)/.ready
 TORCH := .venv-torch/.ready
 LIBTPU := $(VENV)/libtpu/.ready
 FAULT_TESTS := $(wildcard tests/end_to_end/test_*_faults.py) tests/end_to_end/test_elastic.py
+MODEL_TESTS := tests/moe tests/embedding
 
 .PHONY: install run drill ui test test-long test-faults test-runs test-model test-all lint pins
 
@@ -51,10 +52,10 @@ test-faults: $(READY)
 	$(BIN)/pytest -m long $(FAULT_TESTS) $(ARGS)
 
 test-runs: $(READY)
-	$(BIN)/pytest -m long $(addprefix --ignore=,$(FAULT_TESTS) tests/moe) $(ARGS)
+	$(BIN)/pytest -m long $(addprefix --ignore=,$(FAULT_TESTS) $(MODEL_TESTS)) $(ARGS)
 
 test-model: $(READY) $(TORCH) $(LIBTPU)
-	$(BIN)/pytest -m long tests/moe $(ARGS)
+	$(BIN)/pytest -m long $(MODEL_TESTS) $(ARGS)
 
 test-all: test test-long
 

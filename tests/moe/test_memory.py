@@ -1,10 +1,8 @@
 """The memory settings change what is kept, and never a result."""
 
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import pytest
@@ -15,10 +13,9 @@ from shoal.worker.compiler_options import compiler_options
 from support.gradients import assert_equals_reference, programs_for
 from support.in_process import programs_of, random_model
 from support.jobs import ROOT, moe_job
-from support.processes import shoal_command
+from support.processes import WITH_LIBTPU, shoal_command
 from support.traced import equations, traced_step
 
-WITH_LIBTPU = os.environ | {"PYTHONPATH": f"{ROOT / 'tests'}:{Path(sys.prefix, 'libtpu')}"}
 TWELVE = {"cluster": {"devices_per_host": 12}, "mesh": {"context": 2}}
 
 

@@ -2,16 +2,15 @@
 
 import json
 import math
-import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from support.in_process import programs_of
-from support.jobs import DENSE, ROOT, WARMUP, moe_job
+from support.jobs import DENSE, WARMUP, moe_job
+from support.processes import WITH_LIBTPU
 from support.traced import traced_step
 
 LENGTH, VOCABULARY = 8192, 4099
@@ -71,9 +70,8 @@ def test_no_product_of_a_float32_model_is_rounded_on_an_accelerator(tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize(("chip", "stage"), [("v5p", "dense"), ("v6e", "sparse")])
 def test_the_step_compiles_for_tpus_with_their_kernels(tmp_path, chip, stage):
-    variables = {"PYTHONPATH": f"{ROOT / 'tests'}:{Path(sys.prefix, 'libtpu')}", "XLA_FLAGS": ""}
     command = [sys.executable, "-m", "support.for_tpu", chip, stage, tmp_path]
-    found = json.loads(subprocess.check_output(command, env=os.environ | variables))
+    found = json.loads(subprocess.check_output(command, env=WITH_LIBTPU | {"XLA_FLAGS": ""}))
     assert found["ragged-all-to-all"]
     assert found["gmm"]
     assert bool(found["splash"]) == (stage == "dense")

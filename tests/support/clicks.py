@@ -60,9 +60,9 @@ def clicks_job(folder, rows=200, **changes):
     return shoal.Job(**merged(base, changes))
 
 
-def steps_of(programs, model, carry, first=None):
+def steps_of(programs, model, carry):
     """Yields each step's model, carry and metrics, as the worker's loop gets them."""
-    for step in range(first or programs.spec.first_step, programs.spec.last_step + 1):
-        batches = map(programs.batches.train, range(step, step + 1 + programs.stage.lookahead))
-        model, carry, metrics = programs.step(model, carry, tuple(batches), np.int32(step))
+    windows = programs.batches.windows(programs.spec.first_step)
+    for step in range(programs.spec.first_step, programs.spec.last_step + 1):
+        model, carry, metrics = programs.step(model, carry, next(windows), np.int32(step))
         yield model, carry, jax.device_get(metrics)

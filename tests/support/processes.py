@@ -14,10 +14,11 @@ from pathlib import Path
 import psutil
 
 import shoal
-from support.jobs import save
+from support.jobs import ROOT, save
 
 BIN = Path(sys.executable).parent
 PATIENCE_S = int(os.environ.get("SHOAL_TEST_PATIENCE_S", 600))
+WITH_LIBTPU = os.environ | {"PYTHONPATH": f"{ROOT / 'tests'}:{Path(sys.prefix, 'libtpu')}"}
 
 
 def until(condition, what=""):

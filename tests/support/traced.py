@@ -5,11 +5,9 @@ import jax.extend
 
 
 def traced_step(programs):
-    def step(model, carry, batch):
-        return programs.stage.step(model, carry, (batch,), None)
-
+    batches = (programs.batches.abstract,) * (1 + programs.stage.lookahead)
     with jax.set_mesh(programs.mesh):
-        return jax.jit(step).trace(programs.model, programs.carry, programs.batches.abstract)
+        return jax.jit(programs.stage.step).trace(programs.model, programs.carry, batches, None)
 
 
 def equations(jaxpr):

@@ -1,5 +1,9 @@
 """Global batches on the mesh. Each host reads only the rows of its own devices."""
 
+import itertools
+from collections import deque
+from collections.abc import Iterator
+
 import jax
 import numpy as np
 
@@ -20,6 +24,14 @@ class Batches:
         return self._assemble(
             "train", range(0) if past_the_end else self._spec.example_indices(step)
         )
+
+    def windows(self, first: int) -> Iterator[tuple[Batch, ...]]:
+        """For each step from `first` on: its batch, and those that it sees ahead."""
+        window = deque[Batch](maxlen=1 + self._stage.lookahead)
+        for step in itertools.count(first):
+            window.append(self.train(step))
+            if len(window) == window.maxlen:
+                yield tuple(window)
 
     def eval(self, number: int) -> Batch:
         size = self._spec.data.batch_size

@@ -105,7 +105,7 @@ class _Generation:
         """Runs to the stage's end, or to an agreed stop. Returns whether to go on."""
         spec, channel, first = programs.spec, self._channel, self._step + 1
         self._clock.restart(self._step)
-        job = self._assignment.job
+        job, windows = self._assignment.job, programs.batches.windows(first)
         with StepReporter(programs, channel, peak_flops(job.cluster)) as reporter:
             tracer = Tracer(
                 job.tracking.trace_steps, RunDirectory(job.run_dir).traces, reporter.drain
@@ -114,8 +114,7 @@ class _Generation:
                 channel.enter("step", step)
                 tracer.before(step)
                 started_at = time.perf_counter()
-                window = range(step, step + 1 + programs.stage.lookahead)
-                batches = tuple(map(programs.batches.train, window))
+                batches = next(windows)
                 channel.mark()
                 self._model, self._carry, metrics = programs.step(
                     self._model, self._carry, batches, np.int32(step)

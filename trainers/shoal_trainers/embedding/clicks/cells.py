@@ -43,6 +43,8 @@ def weights(cells: pa.Array, column: Column, separator: str, ids: np.ndarray) ->
     found = _bags(cells, column, separator, _number, np.float32(np.nan))
     if (lacking := np.isnan(found) & (ids >= 0)).any():
         raise BadCell(int(lacking.any(1).argmax()), f"an id of {column.column!r} has no weight")
+    if column.padding_id is None and (spare := ~np.isnan(found) & (found != 0) & (ids < 0)).any():
+        raise BadCell(int(spare.any(1).argmax()), f"a weight has no id in {column.column!r}")
     if (found < 0).any() and column.combiner == "mean":
         raise BadCell(int((found < 0).any(1).argmax()), "a mean takes no negative weight")
     return np.where(ids >= 0, found, 0)

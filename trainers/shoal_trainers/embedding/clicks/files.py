@@ -54,8 +54,10 @@ def _csv(file: Path, names: Sequence[str]) -> Iterator[list[pa.Array]]:
     reader = pyarrow.csv.open_csv(
         file,
         # With threads, an error would not say which row it is about.
-        pyarrow.csv.ReadOptions(False, _BLOCK_BYTES, encoding=encoding.removesuffix("-sig")),
-        pyarrow.csv.ParseOptions(delimiter, newlines_in_values=True),
+        pyarrow.csv.ReadOptions(
+            use_threads=False, block_size=_BLOCK_BYTES, encoding=encoding.removesuffix("-sig")
+        ),
+        pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
         pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(as_written, pa.string()), include_columns=as_written
         ),

@@ -61,9 +61,9 @@ def test_parquet_gives_its_values(tmp_path):
     ("name", "content"),
     [
         ("log.csv", CSV.encode()),
-        ("LOG.CSV", CSV.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
+        ("LOG.CSV", CSV.replace("\n", "\r\n \r\n").encode("utf-8-sig")),
         ("log.tsv", CSV.replace(",", "\t").encode("utf-16")),
-        ("log.csv", CSV.replace(",", "; ").encode()),
+        ("log.csv", CSV.replace(",", "; ").replace("ü", "u\u0308").encode()),
         ("log.csv", CSV.replace("1,3,", "True,3.0,").replace("0,,", "0,NA,").encode()),
         ("log.csv.gz", gzip.compress(CSV.encode())),
     ],

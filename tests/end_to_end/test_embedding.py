@@ -72,6 +72,7 @@ def test_one_host_goes_on_from_two_to_rounding(tmp_path, cluster, reference):
     job = trained(staged(tmp_path, cluster={"slices": 1}, start_from=start), cluster)
     rows, expected = (training_values(metrics_of(j))[-10:] for j in (job, reference))
     for row, other in zip(rows, expected, strict=True):
+        assert row.pop("stage") == other.pop("stage")
         assert row == pytest.approx(other | {"devices": 1}, rel=1e-4)
 
 

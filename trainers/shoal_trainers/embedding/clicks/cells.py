@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+import unicodedata
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -99,7 +100,7 @@ def _text(value: Any) -> str:
     if value is None or value != value:
         return ""
     text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-    return text.strip()
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def _label(text: str) -> int:

@@ -57,7 +57,11 @@ def _csv(file: Path, names: Sequence[str]) -> Iterator[list[pa.Array]]:
         pyarrow.csv.ReadOptions(
             use_threads=False, block_size=_BLOCK_BYTES, encoding=encoding.removesuffix("-sig")
         ),
-        pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=True,
+            invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+        ),
         pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(as_written, pa.string()), include_columns=as_written
         ),
@@ -70,6 +74,7 @@ def _check_header(header: list[str], names: Sequence[str]) -> None:
         if header.count(name) > 1:
             raise _BadHeader(f"two columns are called {name!r}; rename one")
         if name not in header:
-            close = difflib.get_close_matches(name, header, 1)
+            close = [other for other in header if other.lower() == name.lower()]
+            close += difflib.get_close_matches(name, header, 1)
             hint = f"did you mean {close[0]!r}?" if close else f"it has {str(header)[:300]}"
             raise _BadHeader(f"there is no column {name!r}; {hint}")

@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -38,4 +39,4 @@ class WordTokenizer:
 
 def _blocks(file: TextIO) -> Iterator[list[str]]:
     while lines := file.readlines(1 << 20):
-        yield _WORD.findall("".join(lines).lower())
+        yield _WORD.findall(unicodedata.normalize("NFC", "".join(lines).lower()))

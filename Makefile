@@ -5,6 +5,7 @@ PINS ?= --constraint constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 TORCH := .venv-torch/.ready
+MINIO := .venv-minio/bin/minio
 LIBTPU := $(VENV)/libtpu/.ready
 FAULT_TESTS := $(wildcard tests/end_to_end/test_*_faults.py) tests/end_to_end/test_elastic.py
 MODEL_TESTS := tests/moe tests/embedding
@@ -32,6 +33,10 @@ $(LIBTPU): $(READY)
 		"import importlib.metadata as m; print(min(r for r in m.requires('jax') if 'libtpu' in r).split(';')[0])")"
 	@touch $@
 
+# Only for the tests of buckets.
+$(MINIO):
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-minio --channel conda-forge minio-server
+
 run: $(READY)
 	@$(BIN)/shoal run configs/quickstart.yaml $(ARGS)
 
@@ -51,7 +56,7 @@ test-long: $(READY)
 test-faults: $(READY)
 	$(BIN)/pytest -m long $(FAULT_TESTS) $(ARGS)
 
-test-runs: $(READY)
+test-runs: $(READY) $(MINIO)
 	$(BIN)/pytest -m long $(addprefix --ignore=,$(FAULT_TESTS) $(MODEL_TESTS)) $(ARGS)
 
 test-model: $(READY) $(TORCH) $(LIBTPU)

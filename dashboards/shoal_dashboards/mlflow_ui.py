@@ -17,7 +17,7 @@ _HOST = "127.0.0.1"
 _TRAINING_ONLY = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
 
 
-def serve(place: Path, port: int) -> NoReturn:
+def serve(place: str, port: int) -> NoReturn:
     """Becomes the server, so that ending this process ends it."""
     database = _find_database(place)
     with socket.socket() as probe:
@@ -54,13 +54,14 @@ def _runs_page(database: Path) -> str:
     return f"#/{page}?workflowType=machine_learning"
 
 
-def _find_database(place: Path) -> Path:
-    database = (place if place.is_file() else place / LOCAL_NAME).absolute()
-    if RunDirectory(place).exists() and (uri := Run(place).tracking_uri):
+def _find_database(place: str) -> Path:
+    local = (directory := RunDirectory(place)).on_disk
+    database = local if local.is_file() else local / LOCAL_NAME
+    if directory.exists() and (uri := Run(place).tracking_uri):
         if (recorded := local_database(uri)) is None:
             raise JobError(f"{place} is tracked at {uri}; open that address")
         # A run that was copied elsewhere has its store beside it.
-        database = recorded if recorded.exists() else place.absolute().parent / LOCAL_NAME
+        database = recorded if recorded.exists() else local.parent / LOCAL_NAME
     if not database.is_file():
         raise JobError(
             f"{database} does not exist; give a run's directory, as in shoal ui runs/dsa"

@@ -6,16 +6,29 @@ from typing import TYPE_CHECKING, Any
 from shoal.errors import JobError, RunFailed, ShoalError
 
 if TYPE_CHECKING:
+    from shoal.equivalence import check_trainer
     from shoal.job.loading import load_job
     from shoal.job.schema import Job
     from shoal.planning.plan import plan
     from shoal.sdk import Run, run
     from shoal.submission import submit
 
-__all__ = ["Job", "JobError", "Run", "RunFailed", "ShoalError", "load_job", "plan", "run", "submit"]
+__all__ = [
+    "Job",
+    "JobError",
+    "Run",
+    "RunFailed",
+    "ShoalError",
+    "check_trainer",
+    "load_job",
+    "plan",
+    "run",
+    "submit",
+]
 
 # Loaded on first use, so that each kind of process imports only what it needs.
 _MODULES = {
+    "check_trainer": "equivalence",
     "Job": "job.schema",
     "load_job": "job.loading",
     "plan": "planning.plan",

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import shlex
 import sys
 import time
 import warnings
@@ -29,9 +30,37 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Such as mesh.expert=8 stages.0.steps=20."),
 ]
-RunDir = Annotated[Path, typer.Argument(help="The job's run_dir.")]
+RunDir = Annotated[str, typer.Argument(help="The job's run_dir.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Move the old run aside and start anew.")]
+
+
+@app.command()
+def init(
+    place: Annotated[
+        Path, typer.Argument(metavar="[JOB]", help="A new YAML file, or a folder for job.yaml.")
+    ] = Path("job.yaml"),
+) -> None:
+    """Write a small job to start from, and the schema that lets editors check it."""
+    from shoal.job.starter import write_starter
+
+    print(f"Wrote {(path := write_starter(place))}. Next:  shoal run {shlex.quote(str(path))}")
+
+
+@app.command()
+def schema(
+    markdown: Annotated[bool, typer.Option("--markdown", help="As the manual's page.")] = False,
+) -> None:
+    """Print the job file's JSON Schema."""
+    from shoal.job.reference import json_schema, reference_page
+
+    print(reference_page() if markdown else json.dumps(json_schema(), indent=2))
+
+
+@app.command()
+def check(job: JobFile, overrides: Overrides = None) -> None:
+    """Check that a job's trainer trains the same after a resume and a resize."""
+    print(shoal.check_trainer(shoal.load_job(job, overrides)))
 
 
 @app.command()
@@ -129,6 +158,17 @@ def metrics(run_dir: RunDir) -> None:
 
 
 @app.command()
+def report(
+    run_dir: RunDir,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="Default: report.html in the run.")
+    ] = None,
+) -> None:
+    """Write a run's curves, incidents, memory and mesh as one HTML file, and print its path."""
+    print(shoal.Run(run_dir).report(out))
+
+
+@app.command()
 def stop(run_dir: RunDir) -> None:
     """Save at an agreed step, then stop."""
     found = shoal.Run(run_dir).stop()
@@ -144,7 +184,7 @@ def resize(run_dir: RunDir, slices: int) -> None:
 
 @app.command()
 def export(
-    run_dir: Annotated[Path, typer.Argument(help="The job's run_dir, or one of its checkpoints.")],
+    run_dir: Annotated[str, typer.Argument(help="The job's run_dir, or one of its checkpoints.")],
     out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     dtype: Annotated[
         str | None, typer.Option(help="float32, bfloat16 or float16. Default: as stored.")
@@ -152,15 +192,16 @@ def export(
 ) -> None:
     """Write the newest weights as a Hugging Face folder."""
     from shoal.export import export
+    from shoal.storage.places import locate
 
-    print(f"Exported step {export(run_dir.absolute(), out, dtype).step} to {out}")
+    print(f"Exported step {export(locate(run_dir), out, dtype).step} to {out}")
 
 
 @app.command()
 def ui(
     place: Annotated[
-        Path, typer.Argument(metavar="[RUN_DIR]", help="A run, or a folder with an mlflow.db.")
-    ] = Path("runs"),
+        str, typer.Argument(metavar="[RUN_DIR]", help="A run, or a folder with an mlflow.db.")
+    ] = "runs",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
 ) -> None:
     """Serve the MLflow UI on the local store, on loopback."""

@@ -5,20 +5,22 @@ import warnings
 from pathlib import Path
 
 from shoal.errors import JobError, RunFailed
-from shoal.job.schema import Data
+from shoal.job.data import Data
 from shoal.job.section import explained
-from shoal.rundir import commits, records
+from shoal.rundir import commits
+from shoal.storage import places
+from shoal.storage.places import Place
 from shoal.stored_model import StoredModel, StoredRun
 from shoal.trainer import Exports, find_trainer
 
 DTYPES = ("float32", "bfloat16", "float16")
 
 
-def export(place: Path, out: Path, dtype: str | None) -> StoredModel:
+def export(place: Place, out: Path, dtype: str | None) -> StoredModel:
     """Leaves `out` as it was unless the export is complete."""
     if dtype not in (None, *DTYPES):
         raise JobError(f"dtype = {dtype!r}: should be one of {', '.join(DTYPES)}")
-    if out.exists() and (not out.is_dir() or records.entries(out)):
+    if out.exists() and (not out.is_dir() or places.entries(out)):
         raise JobError(f"{out} is already there, and is no empty folder; choose a new one")
     if not (run := StoredRun.at("run_dir", place)):
         raise JobError(f"{place} holds no Shoal run; give the job's run_dir")
@@ -32,8 +34,8 @@ def export(place: Path, out: Path, dtype: str | None) -> StoredModel:
             f"{out}: cannot make this folder ({error.strerror}); choose another"
         ) from None
     try:
-        for file in records.entries(run.directory.companions):
-            shutil.copyfile(file, out / file.name)
+        for file in places.entries(run.directory.companions):
+            places.copy_file(file, out / file.name)
         trainer.export(stored, Data(**run.launch.stages[-1]["data"]), out, dtype)
     except BaseException as error:
         shutil.rmtree(out.resolve(), ignore_errors=True)

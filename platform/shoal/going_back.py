@@ -3,12 +3,12 @@
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from shoal.errors import JobError, MissingInput
 from shoal.job.schema import Job
 from shoal.rundir import commits
 from shoal.rundir.directory import RunDirectory
+from shoal.storage.places import Place, locate
 from shoal.tracking.events import Launched
 from shoal.tracking.history import History
 from shoal.tracking.journal import read_journal
@@ -18,7 +18,7 @@ from shoal.tracking.journal import read_journal
 class Origin:
     launch: Launched  # the other run's latest
     step: int
-    checkpoint: Path
+    checkpoint: Place
 
 
 def find_origin(job: Job) -> Origin:
@@ -47,7 +47,7 @@ def check_is_another_run(job: Job) -> None:
     }
     for key, origin in origins.items():
         run = isinstance(origin, str) and re.sub(r"/checkpoints/\d+$", "", origin)
-        if run and os.path.realpath(run) == os.path.realpath(job.run_dir):
+        if run and os.path.realpath(str(locate(run))) == os.path.realpath(job.run_dir):
             raise JobError(
                 f"{key} = {origin!r} is this job's own run_dir; "
                 "give the new run another run_dir, so that the old one stays as it is"

@@ -1,12 +1,12 @@
 """One launch of a job: check it, take the run directory, and coordinate until it ends."""
 
-import os
 import shlex
 import shutil
 import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 
 from shoal import resume
 from shoal.control.address import checked_address
@@ -16,11 +16,14 @@ from shoal.control.state import State
 from shoal.errors import JobError
 from shoal.going_back import check_is_another_run
 from shoal.hardware import capacity
+from shoal.job.paths import is_temporary
 from shoal.job.schema import Job
 from shoal.preflight import CheckedJob, check_job
+from shoal.redaction import without_credentials
 from shoal.rundir import commits, lease
 from shoal.rundir.directory import RunDirectory
 from shoal.stop_signals import StopSignals
+from shoal.storage import places
 from shoal.tracking import events, store
 from shoal.tracking.console import Console
 from shoal.tracking.history import History
@@ -28,7 +31,6 @@ from shoal.tracking.journal import JournalWriter, read_journal
 from shoal.tracking.recorder import Recorder
 from shoal.tracking.tracker import tracking
 
-_RAY_WORKING_DIRS = "/runtime_resources/working_dir_files/"
 # Connects this process to Ray, and yields the environment variables that workers need there.
 Connect = Callable[[Job], AbstractContextManager[dict[str, str]]]
 
@@ -98,9 +100,9 @@ class Launch:
     def _check_storage(self) -> None:
         self._directory.check_usable()
         check_is_another_run(self._job)
-        places = {"run_dir": self._directory.root, "tracking.uri": store.local_database(self._uri)}
-        for key, place in places.items():
-            if place and _RAY_WORKING_DIRS in os.path.realpath(place):
+        lasting = {"run_dir": self._directory.root, "tracking.uri": store.local_database(self._uri)}
+        for key, place in lasting.items():
+            if is_temporary(place):
                 raise JobError(
                     f"{key} = {str(place)!r} is inside this Ray job's temporary working directory, "
                     f"and would vanish with it; set {key} to an absolute path on lasting storage"
@@ -134,17 +136,18 @@ class Launch:
         from shoal.control.coordinator import Coordinator
         from shoal.control.host import WorkerSetup
         from shoal.control.pool import SlicePool
+        from shoal.control.spreading import on_cluster
 
         job, directory = self._job, self._directory
         checked.keep_companions()
-        checked.prepare_data()
         connection = self._connect(job) if self._connect else connected(job, self._address)
-        with self._console, connection as variables:
-            setup = WorkerSetup(job, checked.import_root, variables, directory.logs, tenure)
-            with SlicePool(setup) as pool:
-                stop = self.signals.stop
+        with connection as variables:
+            stop = self.signals.stop
+            checked.prepare_data(partial(on_cluster, stop))
+            setup = WorkerSetup(job, checked.import_root, variables, tenure)
+            with self._console, SlicePool(setup) as pool:
                 Coordinator(job, checked.specs, tenure, recorder, pool, stop).run(state, earlier)
-        shutil.rmtree(directory.executables, ignore_errors=True)
+        places.remove_tree(directory.executables)
 
     def _sign_off(self, history: History) -> None:
         say, saved = self._console.say, max(history.checkpoints, default=0)
@@ -156,7 +159,7 @@ class Launch:
             program = ["shoal"] if shutil.which("shoal") else [sys.executable, "-m", "shoal"]
             say(f"To open MLflow:  {shlex.join([*program, 'ui', self._job.run_dir])}")
         else:
-            say(f"The run is in MLflow at {store.without_credentials(self._uri)}")
+            say(f"The run is in MLflow at {without_credentials(self._uri)}")
 
 
 def _death_of_last_launch(history: History) -> list[TookOver]:

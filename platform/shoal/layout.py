@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from shoal.job.cluster import Cluster
-from shoal.job.schema import AXES, Stage
+from shoal.job.mesh import AXES
+from shoal.job.schema import Stage
 
 Axes = tuple[str, ...]
 _SPLITTING_BATCH = ("data", "pipeline", "fsdp", "expert")  # along the others, devices share rows

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shoal.errors import JobError
 from shoal.job.cluster import Cluster
-from shoal.job.schema import AXES, Mesh
+from shoal.job.mesh import AXES, Mesh
 
 Sizes = Mapping[str, int]
 

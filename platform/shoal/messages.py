@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from shoal.job.schema import Job
 from shoal.job.spec import StageSpec
 from shoal.rundir.lease import Tenure
-from shoal.tracking.events import Measured, Profiled, StageStarted, Stepped
+from shoal.tracking.events import Measured, Profiled, StageStarted, Stepped, Tabulated
 
 Phase = Literal["start", "connect", "restore", "compile", "step", "evaluate", "save"]
 Memory = Literal["device", "host"]
@@ -104,5 +104,6 @@ Report = (
     | StageStarted
     | Stepped
     | Measured
+    | Tabulated
     | Profiled
 )

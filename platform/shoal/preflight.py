@@ -10,12 +10,13 @@ from typing import Any
 
 from shoal.advice import idle_memory_settings
 from shoal.errors import JobError, ShoalError
-from shoal.job.schema import Data, Job, Stage
+from shoal.job.data import Data
+from shoal.job.schema import Job, Stage
 from shoal.job.spec import Split, StageSpec
 from shoal.layout import Layout
 from shoal.mesh_check import check_mesh
-from shoal.rundir import records
 from shoal.rundir.directory import RunDirectory
+from shoal.storage import places
 from shoal.trainer import (
     ChecksWeights,
     Exports,
@@ -23,6 +24,7 @@ from shoal.trainer import (
     LoadsWeights,
     ReadsData,
     Source,
+    Spread,
     Trainer,
     find_trainer,
     parse_config,
@@ -42,7 +44,7 @@ class CheckedJob:
 
     def keep_companions(self) -> None:
         folder = RunDirectory(self.job.run_dir).companions
-        for file in records.entries(folder):
+        for file in places.entries(folder):
             if self.companions.get(file.name) != file.read_bytes():
                 file.unlink()
         for name, content in self.companions.items():
@@ -50,13 +52,13 @@ class CheckedJob:
                 folder.mkdir(exist_ok=True)
                 (folder / name).write_bytes(content)
 
-    def prepare_data(self) -> None:
+    def prepare_data(self, spread: Spread = map) -> None:
+        directory = RunDirectory(self.job.run_dir)
         for fingerprint, source in self.sources.items():
-            folder = RunDirectory(self.job.run_dir).data / fingerprint
-            if records.read(folder / "ready.json") is None:
-                folder.mkdir(parents=True, exist_ok=True)
-                source.prepare(folder)
-                records.write(folder / "ready.json", True)
+            if not directory.has_data(fingerprint):
+                (folder := directory.data / fingerprint).mkdir(parents=True, exist_ok=True)
+                source.prepare(folder, spread)
+                directory.seal_data(fingerprint)
 
 
 def check_job(

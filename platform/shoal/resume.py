@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from shoal.advice import advise
@@ -13,6 +12,7 @@ from shoal.job.spec import StageSpec
 from shoal.preflight import CheckedJob
 from shoal.rundir import commits
 from shoal.rundir.directory import RunDirectory
+from shoal.storage.places import Place
 from shoal.tracking.events import Launched
 from shoal.tracking.history import History
 from shoal.tracking.store import stored_job
@@ -29,7 +29,7 @@ class StartingPoint:
     run_id: str
     checkpoints: tuple[int, ...]
     notices: list[str]
-    adopted: Path | None = None  # another run's checkpoint, which is the one in `checkpoints`
+    adopted: Place | None = None  # another run's checkpoint, which is the one in `checkpoints`
 
     def launched(self, number: int, tracking_uri: str) -> Launched:
         checked, step = self.checked, max(self.checkpoints, default=0)

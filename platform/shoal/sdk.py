@@ -11,6 +11,7 @@ from shoal.job.loading import load_job
 from shoal.job.schema import Job
 from shoal.rundir import lease, requests
 from shoal.rundir.directory import RunDirectory
+from shoal.storage.places import Named
 from shoal.tracking import events
 from shoal.tracking.history import History, metric_rows
 from shoal.tracking.journal import read_journal
@@ -46,7 +47,7 @@ def finish(launch: "Launch") -> "Run":
 class Run:
     """A run, live or ended, by its directory."""
 
-    def __init__(self, run_dir: str | os.PathLike[str]) -> None:
+    def __init__(self, run_dir: Named) -> None:
         self._directory = RunDirectory(run_dir)
         self.run_dir = self._directory.root
 
@@ -107,6 +108,19 @@ class Run:
         export(self.run_dir, folder := Path(out).expanduser(), dtype)
         return folder
 
+    def report(self, out: str | os.PathLike[str] | None = None) -> Path:
+        """Writes one HTML file: by default `report.html` in the run, or here for a bucket."""
+        from shoal_dashboards.report.page import render
+        from shoal_dashboards.report.story import Story
+
+        status, story = self.status(), Story(read_journal(self._directory.journal))
+        folder = self.run_dir if isinstance(self.run_dir, Path) else Path.cwd()
+        path = folder if out is None else Path(out).expanduser()
+        path = path / "report.html" if path.is_dir() else path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(render(story, status), "utf-8", "replace")
+        return path
+
     @property
     def tracking_uri(self) -> str | None:
         """The MLflow store of the latest launch, without credentials."""
@@ -114,7 +128,7 @@ class Run:
         return launch.job["tracking"]["uri"] if launch else None
 
     def _failure(self, detail: str) -> RunFailed:
-        return RunFailed(f"{detail}\nThe workers' logs are in {self._directory.logs}")
+        return RunFailed(f"{detail}\nThe workers' logs are in {self.run_dir / 'logs'}")
 
     def _history(self) -> History:
         self._check_exists()

@@ -1,10 +1,8 @@
 """The model in a run's checkpoint, read slice by slice with no device and no mesh."""
 
 import json
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +10,7 @@ import numpy as np
 from shoal.errors import JobError, RunFailed
 from shoal.rundir import commits, lease
 from shoal.rundir.directory import RunDirectory
+from shoal.storage.places import Place, kvstore
 from shoal.tracking.events import Launched
 from shoal.tracking.history import History
 from shoal.tracking.journal import read_journal
@@ -37,11 +36,11 @@ class StoredRun:
     named_step: str | None
 
     @classmethod
-    def at(cls, key: str, place: Path) -> "StoredRun | None":
+    def at(cls, key: str, place: Place) -> "StoredRun | None":
         """If `place` is a run directory, or one's `checkpoints/<step>`."""
         about, directory, step = f"{key} = {str(place)!r}", RunDirectory(place), None
         if place.parent.name == "checkpoints" and not directory.exists():
-            directory, step = RunDirectory(place.parents[1]), place.name
+            directory, step = RunDirectory(place.parent.parent), place.name
         if not directory.exists():
             return None
         directory.check_format()
@@ -49,7 +48,7 @@ class StoredRun:
             raise JobError(f"{about}: that run has no checkpoint yet; wait for one")
         return cls(about, directory, history, history.launch, step)
 
-    def model(self, find_damage: Callable[[Path], str | None] = commits.screen) -> "StoredModel":
+    def model(self, find_damage: Callable[[Place], str | None] = commits.screen) -> "StoredModel":
         """Of the named step, else of the newest sound one."""
         about, checkpoints = self.about, self.directory.checkpoints
         if not (kept := sorted({*commits.committed_steps(checkpoints), *self.history.checkpoints})):
@@ -76,7 +75,7 @@ class StoredRun:
 @dataclass(frozen=True)
 class StoredModel:
     about: str
-    folder: Path
+    folder: Place
     step: int
     skipped: list[str]  # a notice for each newer checkpoint that is damaged
 
@@ -86,7 +85,7 @@ class StoredModel:
 
         metadata = json.loads((self.folder / part / "_METADATA").read_bytes())
         context = tensorstore.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
-        base = {"driver": "file", "path": f"{os.path.realpath(self.folder)}/{part}/"}
+        base = kvstore(self.folder / part)
         arrays = {}
         for entry in metadata["tree_metadata"].values():
             if entry["value_metadata"]["skip_deserialize"]:  # an empty dictionary

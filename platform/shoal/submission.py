@@ -4,11 +4,14 @@ import base64
 import logging
 import os
 import shlex
+import shutil
 import sys
+import tempfile
 import time
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -16,10 +19,12 @@ from shoal.errors import EXIT_STOPPED, JobError, MissingInput, RunFailed, ShoalE
 from shoal.job.loading import load_job
 from shoal.job.schema import Job
 from shoal.preflight import check_job
+from shoal.redaction import without_credentials
 from shoal.rundir import records
 from shoal.sdk import JobOrPath, Run
+from shoal.storage import places
 from shoal.tracking.history import History
-from shoal.tracking.store import without_credentials
+from shoal.trainer import BUILT_IN
 
 JOB_VARIABLE = "SHOAL_SUBMITTED_JOB"
 _OUTAGE_S = 60
@@ -35,12 +40,14 @@ def submit(
 ) -> "SubmittedRun":
     """Starts or resumes a job on the cluster whose dashboard is at `address`, and returns at once.
 
-    The cluster must see the job's paths as they are here. `working_dir` ships a folder of code.
+    The cluster must see the job's paths as they are here. A trainer's own module or package
+    goes along, or else all of `working_dir`.
     """
     job = job if isinstance(job, Job) else load_job(job)
     with suppress(MissingInput):  # the cluster may have it, and checks again
         check_job(job, with_weights=False)
-    return SubmittedRun(job, address, fresh, working_dir)
+    with nullcontext(working_dir) if working_dir else _trainers_code(job) as folder:
+        return SubmittedRun(job, address, fresh, folder)
 
 
 def submitted_job() -> Job:
@@ -124,7 +131,7 @@ class SubmittedRun(Run):
         return self._directory.exists() and bool(self._leases() - self._leases_before)
 
     def _leases(self) -> set[tuple[str, Any, Any]]:
-        holders = {path.name: records.read(path) for path in records.entries(self._directory.lease)}
+        holders = {path.name: records.read(path) for path in places.entries(self._directory.lease)}
         return {(name, h["pid"], h["born"]) for name, h in holders.items() if isinstance(h, dict)}
 
     def _ask(self, call: Callable[[str], Any]) -> Any:
@@ -140,6 +147,26 @@ class SubmittedRun(Run):
                         + without_credentials(_first_line(error))
                     ) from None
                 time.sleep(1)
+
+
+@contextmanager
+def _trainers_code(job: Job) -> Iterator[str | None]:
+    """A folder with the trainer's module and those from beside it that are in use, if its own."""
+    tops = {name: _place_of(module) for name, module in [*sys.modules.items()] if "." not in name}
+    own = tops.get(job.trainer.partition(":")[0].partition(".")[0])
+    if job.trainer in BUILT_IN or not own or own.parent.name in ("site-packages", "dist-packages"):
+        yield None
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for place in {place for place in tops.values() if place and place.parent == own.parent}:
+            (shutil.copytree if place.is_dir() else shutil.copy)(place, Path(folder, place.name))
+        yield folder
+
+
+def _place_of(module: object) -> Path | None:
+    spec = getattr(module, "__spec__", None)
+    found = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
+    return Path(found) if found and Path(found).is_absolute() else None
 
 
 def _connect(address: str | None) -> Any:

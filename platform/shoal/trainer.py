@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
     import numpy as np
     from pydantic import BaseModel
 
-    from shoal.job.schema import Data, Job
+    from shoal.job.data import Data
+    from shoal.job.schema import Job
     from shoal.job.spec import Split, StageSpec
     from shoal.layout import Layout
     from shoal.mesh_check import Division
@@ -30,7 +32,10 @@ if TYPE_CHECKING:
 Model: TypeAlias = dict[str, Any]  # arrays by dotted path
 Carry: TypeAlias = dict[str, Any]  # any tree of arrays
 Batch: TypeAlias = dict[str, Any]  # arrays with one row an example; a row of zeros is no example
-Metrics: TypeAlias = dict[str, Any]  # scalars by name
+Metrics: TypeAlias = dict[
+    str, Any
+]  # scalars by name; a matrix is recorded at evaluations and saves
+Spread: TypeAlias = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
 BUILT_IN = {
     "moe": "shoal_trainers.moe.trainer:MoeTrainer",
@@ -123,7 +128,8 @@ class Source(Protocol):
 
     fingerprint: str  # equal for sources that give equal examples; names a folder
 
-    def prepare(self, folder: Path) -> None: ...
+    def prepare(self, folder: Path, spread: Spread) -> None:
+        """`spread` is `map` on the cluster, for calls that each take a second or so."""
 
 
 @runtime_checkable

@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
+from typing import Any
 
 from shoal.control import signals
+from shoal.control.gauges import Gauges
 from shoal.control.machine import decide
 from shoal.control.pool import SlicePool
 from shoal.control.state import State
@@ -22,6 +24,7 @@ from shoal.tracking import events
 from shoal.tracking.recorder import Recorder
 
 _TICK_S = 0.2
+_BUCKET_TICK_S = 1.0  # requests are slow, and paid for
 _PAUSE_S = 2.0
 
 
@@ -40,7 +43,8 @@ class Coordinator:
         self._assignment: Callable[..., Assignment] = partial(
             Assignment, job=job, specs=specs, tenure=tenure, launch_token=secrets.token_hex(16)
         )
-        self._ticked_at = time.monotonic()
+        self._gauges = Gauges(job.name)
+        self._ticked_at = self._visited_at = time.monotonic()
         self._pruner = ThreadPoolExecutor(1)  # deleting terabytes must not hold up a recovery
         self._pruning_below = 0
 
@@ -59,16 +63,26 @@ class Coordinator:
         if (interval_s := time.monotonic() - self._ticked_at) < _TICK_S:
             return
         self._ticked_at += interval_s
-        self._tenure.check()
-        if interval_s > _PAUSE_S:
-            yield signals.Paused(interval_s)
-        self._recorder.flush()
+        received = self._visit_storage()
+        # With the visit, or an outage of the storage would pass for a hang.
+        if (away_s := interval_s + time.monotonic() - self._ticked_at) > _PAUSE_S:
+            self._ticked_at = time.monotonic()
+            yield signals.Paused(away_s)
+        self._gauges.update(self._recorder.history)
         if self._stop.is_set():
             yield signals.StopRequested()
-        for request in requests.receive(self._directory.requests, self._tenure.number):
-            size = request.get("resize")
+        for size in (request.get("resize") for request in received):
             yield signals.ResizeRequested(size) if size else signals.StopRequested()
         yield signals.Tick()
+
+    def _visit_storage(self) -> list[dict[str, Any]]:
+        """Writes the journal out, and returns the requests that have come."""
+        if self._directory.in_bucket and self._ticked_at - self._visited_at < _BUCKET_TICK_S:
+            return []
+        self._visited_at = self._ticked_at
+        self._tenure.check()
+        self._recorder.flush()
+        return requests.receive(self._directory.requests, self._tenure.number)
 
     def _execute(self, command: signals.Command) -> None:
         match command:

@@ -4,9 +4,9 @@ import asyncio
 import os
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import ray
 
@@ -16,11 +16,13 @@ from shoal.control.worker_process import ForkServer, WorkerProcess
 from shoal.errors import LeaseLost
 from shoal.job.schema import Job
 from shoal.messages import Assignment, Report
+from shoal.rundir.directory import RunDirectory
 from shoal.rundir.lease import RENEW_S, Tenure
 
 _POLL_S = 1.0
 _MOUNT_S = 10.0  # a network file system shows a new folder late
 _IMPORTS_S = 600.0
+_BUCKET_POLL_S = 10.0  # requests are paid for
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,6 @@ class WorkerSetup:
     job: Job
     import_root: str  # the folder in which the coordinator found the trainer
     environment: dict[str, str]
-    logs: Path
     tenure: Tenure
 
 
@@ -42,28 +43,31 @@ class Host:
     """An async actor: all of it runs on one thread, which lives as long as the actor does."""
 
     def __init__(self, setup: WorkerSetup, name: str) -> None:
-        self._setup = setup
+        os.environ |= setup.environment  # the user's home, which may hold a bucket's credentials
+        self._setup, self._directory = setup, RunDirectory(setup.job.run_dir)
         self._name = f"launch-{setup.tenure.number}-{name}"
         self._reports: asyncio.Queue[Reported] = asyncio.Queue()
         self._server: ForkServer | None = None
         self._worker: WorkerProcess | None = None
         self._identity = (0, 0)  # the worker's generation and rank
         self._examined_at = time.monotonic()
+        self._uploads = ThreadPoolExecutor(1)
 
     async def locate(self) -> Node | None:
         """None if this host cannot see the run directory."""
         deadline = time.monotonic() + _MOUNT_S
-        while not self._setup.logs.is_dir():
+        while not await asyncio.to_thread(self._sees_the_run):
             if time.monotonic() > deadline:
                 return None
             await asyncio.sleep(_POLL_S)
+        self._directory.logs.mkdir(parents=True, exist_ok=True)
         self._fence = asyncio.create_task(self._leave_when_superseded())
         return Node(ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id())
 
     async def warm_up(self) -> None:
         if not (self._server and self._server.alive):
-            setup, log = self._setup, self._setup.logs / f"{self._name}-imports.log"
-            environment = placement.without_multislice(os.environ) | setup.environment
+            setup, log = self._setup, self._directory.logs / f"{self._name}-imports.log"
+            environment = placement.without_multislice(os.environ)
             self._server = ForkServer(setup.import_root, environment, log)
             await asyncio.wait_for(asyncio.to_thread(self._server.warm_up, setup.job), _IMPORTS_S)
 
@@ -86,7 +90,7 @@ class Host:
             loop.call_soon_threadsafe(self._reports.put_nowait, reported)
 
         assert self._server
-        log = self._setup.logs / f"{self._name}-worker-{generation}.log"
+        log = self._directory.logs / f"{self._name}-worker-{generation}.log"
         self._worker = WorkerProcess(self._server, assignment, log, deliver)
         return self._worker.pid, str(log)
 
@@ -110,17 +114,26 @@ class Host:
         if worker := self._worker:
             self._worker = None
             await asyncio.to_thread(worker.kill)
+            self._uploads.submit(self._directory.publish, worker.log)
 
     async def close(self) -> None:
         await self.kill()
         if self._server:
             self._server.close()
+        await asyncio.wrap_future(self._uploads.submit(lambda: None))
+
+    def _sees_the_run(self) -> bool:
+        """This launch's lease: a node's own disk may hold an older folder of the same name."""
+        with suppress(OSError, LeaseLost):
+            self._setup.tenure.check()
+            return True
+        return False
 
     async def _leave_when_superseded(self) -> None:
         """A coordinator that is paused or cut off cannot end its workers for its successor."""
         with suppress(LeaseLost):
             while True:
-                await asyncio.sleep(RENEW_S)
+                await asyncio.sleep(_BUCKET_POLL_S if self._directory.in_bucket else RENEW_S)
                 with suppress(OSError):
                     await asyncio.to_thread(self._setup.tenure.check)
         await self.close()

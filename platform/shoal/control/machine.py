@@ -168,7 +168,7 @@ class _Turn:
         match report:
             case messages.Progress(phase) if rank == 0:
                 self._enter(phase)
-            case events.StageStarted() | events.Measured() | events.Profiled():
+            case events.StageStarted() | events.Measured() | events.Tabulated() | events.Profiled():
                 self.commands.append(report)
             case messages.Attempting(stage, may_climb):
                 state.generation = replace(generation, climber=stage if may_climb else None)

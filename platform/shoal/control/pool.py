@@ -187,8 +187,9 @@ class SlicePool:
     def _turn_away(self, held: _Slice) -> None:
         """The slice stays reserved and keeps looking, or Ray would offer the same host again."""
         complaint = (
-            f"run_dir = {str(self._setup.logs.parent)!r}: a host of the cluster cannot see it; "
-            "put it on a file system that every node mounts at this path"
+            f"run_dir = {self._setup.job.run_dir!r}: a host of the cluster cannot see it; put it "
+            "on a file system that every node mounts at this path, or in a bucket that every "
+            "node has the credentials for"
         )
         if not self._proven:
             raise JobError(complaint)

@@ -1,23 +1,31 @@
 """The token cache: a source's tokens in one memory-mapped file, and its windows by index."""
 
+import array
 import json
 import math
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 FORMAT = 1  # part of every file source's fingerprint
 _MANIFEST, _TOKENS, _ENDS = "corpus.json", "tokens.bin", "document-ends.npy"
+_PROMPTS = "is-prompt.bin"
+
+
+class Window(NamedTuple):
+    tokens: np.ndarray  # up to `seq_len + 1`
+    documents: np.ndarray  # a number for each token's
+    is_prompt: np.ndarray | bool = False
 
 
 class Corpus(Protocol):
     def __len__(self) -> int: ...
 
-    def example(self, index: int) -> Any:
-        """Of tokens: up to `seq_len + 1`, and a number for each one's document."""
+    def example(self, index: int) -> Any: ...
 
     def split(self, fraction: float) -> tuple[Self, Self]:
         """The start of the corpus, and the `fraction` at its end. They share no target."""
@@ -32,18 +40,52 @@ class Documents:
     span: range
     seq_len: int
     stride: int
+    is_prompt: np.ndarray | None = None
 
     def __len__(self) -> int:
         return 1 + max(0, math.ceil((len(self.span) - 1 - self.seq_len) / self.stride))
 
-    def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def example(self, index: int) -> Window:
         places = self.span[index * self.stride :][: self.seq_len + 1]
-        documents = np.searchsorted(self.ends, np.arange(places.start, places.stop), side="right")
-        return self.tokens[places.start : places.stop], documents
+        return self._window(places.start, places.stop)
 
     def split(self, fraction: float) -> tuple[Self, Self]:
         cut = held_out_start(len(self.span), fraction)
         return replace(self, span=self.span[:cut]), replace(self, span=self.span[cut - 1 :])
+
+    def _window(self, start: int, stop: int) -> Window:
+        documents = np.searchsorted(self.ends, np.arange(start, stop), side="right")
+        is_prompt = self.is_prompt is not None and self.is_prompt[start:stop]
+        return Window(self.tokens[start:stop], documents, is_prompt)
+
+
+class WholeDocuments(Documents):
+    """Cuts only a document that is longer than a window, so that completions see their prompts."""
+
+    def __len__(self) -> int:
+        return len(self._bounds)
+
+    def example(self, index: int) -> Window:
+        return self._window(*self._bounds[index])
+
+    def split(self, fraction: float) -> tuple[Self, Self]:
+        if not (cut := self._last_end(held_out_start(len(self.span), fraction))):
+            return super().split(fraction)
+        return replace(self, span=self.span[:cut]), replace(self, span=self.span[cut:])
+
+    @cached_property
+    def _bounds(self) -> np.ndarray:
+        bounds, start = array.array("q"), self.span.start
+        while not bounds or start < self.span.stop - 1:
+            limit = min(start + self.seq_len + 1, self.span.stop)
+            end = self._last_end(limit)
+            bounds.extend((start, end if end > start else limit))
+            start = end if end > start else limit - 1
+        return np.reshape(bounds, (-1, 2))
+
+    def _last_end(self, limit: int) -> int:
+        count = self.ends.searchsorted(limit, "right")
+        return int(self.ends[count - 1]) if count else 0
 
 
 @dataclass(frozen=True)
@@ -55,8 +97,8 @@ class Rows:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        return self.rows[index], np.zeros(self.rows.shape[1], int)
+    def example(self, index: int) -> Window:
+        return Window(self.rows[index], np.zeros(self.rows.shape[1], int))
 
     def split(self, fraction: float) -> tuple[Self, Self]:
         cut = held_out_start(len(self), fraction)
@@ -72,10 +114,10 @@ class RandomTokens:
     def __len__(self) -> int:
         return len(self.seeds)
 
-    def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def example(self, index: int) -> Window:
         random = np.random.default_rng(self.seeds[index])
         tokens = random.integers(self.vocab_size, size=self.seq_len + 1)
-        return tokens, np.zeros_like(tokens)
+        return Window(tokens, np.zeros_like(tokens))
 
     def split(self, fraction: float) -> tuple[Self, Self]:
         cut = held_out_start(len(self), fraction)
@@ -101,7 +143,9 @@ def open_tokens(folder: Path, seq_len: int, stride: int) -> Corpus:
     if manifest["row_length"]:
         return Rows(tokens.reshape(-1, manifest["row_length"]))
     ends = np.load(folder / _ENDS, mmap_mode="r")
-    return Documents(tokens, ends, range(len(tokens)), seq_len, stride)
+    is_prompt = np.memmap(folder / _PROMPTS, bool, mode="r") if manifest.get("prompts") else None
+    kind = WholeDocuments if is_prompt is not None and stride == seq_len else Documents
+    return kind(tokens, ends, range(len(tokens)), seq_len, stride, is_prompt)
 
 
 def write_mixture(folder: Path, shares: list[float]) -> list[Path]:
@@ -118,31 +162,44 @@ def write_random(folder: Path, vocab_size: int) -> None:
 
 
 class Writer:
-    def __init__(self, folder: Path, vocab_size: int, row_length: int | None) -> None:
-        self._folder, self._row_length = folder, row_length
-        self._dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
-        self._count = 0
-        self._ends = [0]
+    """Holds nothing in memory that grows with the corpus."""
+
+    def __init__(
+        self, folder: Path, vocab_size: int, row_length: int | None, has_prompts: bool
+    ) -> None:
+        self._folder, self._dtype = folder, "<u2" if vocab_size <= 1 << 16 else "<u4"
+        self._manifest = {"dtype": self._dtype, "row_length": row_length, "prompts": has_prompts}
+        self._names = [_TOKENS, _ENDS, *[_PROMPTS] * has_prompts]
+        self._tokens = self._documents = self._last_end = 0
 
     def __enter__(self) -> Self:
-        self._file = (self._folder / _TOKENS).open("wb")
+        self._files = {name: (self._folder / name).open("wb") for name in self._names}
+        self._write_header()
         return self
 
-    def add(self, ids: np.ndarray, split_after: int | None = None) -> None:
-        if split_after is not None:
-            self._ends += (self._count + 1 + np.flatnonzero(ids == split_after)).tolist()
-        self._file.write(ids.astype(self._dtype).tobytes())
-        self._count += len(ids)
+    def add(self, ids: np.ndarray, ends: np.ndarray, is_prompt: np.ndarray | None = None) -> None:
+        """`ends` count from the first of these ids."""
+        self._files[_TOKENS].write(ids.astype(self._dtype).tobytes())
+        self._files[_ENDS].write((self._tokens + ends).astype("<i8").tobytes())
+        if file := self._files.get(_PROMPTS):
+            file.write(bytes(len(ids)) if is_prompt is None else is_prompt.tobytes())
+        self._last_end = self._tokens + ends[-1] if len(ends) else self._last_end
+        self._tokens, self._documents = self._tokens + len(ids), self._documents + len(ends)
 
-    def end_document(self, end_token: int | None = None) -> None:
-        if self._count > self._ends[-1]:
-            self.add(np.array([] if end_token is None else [end_token]))
-            self._ends.append(self._count)
+    def end_document(self) -> None:
+        if self._tokens > self._last_end:
+            self.add(np.zeros(0), np.zeros(1, int))
 
     def __exit__(self, *_: object) -> None:
-        self._file.flush()
-        os.fsync(self._file.fileno())
-        self._file.close()
-        np.save(self._folder / _ENDS, np.array(self._ends[1:], np.int64))
-        manifest = {"format": FORMAT, "dtype": self._dtype, "row_length": self._row_length}
-        (self._folder / _MANIFEST).write_text(json.dumps(manifest))
+        self._write_header()
+        for file in self._files.values():
+            with file:
+                file.flush()
+                os.fsync(file.fileno())
+        (self._folder / _MANIFEST).write_text(json.dumps({"format": FORMAT} | self._manifest))
+
+    def _write_header(self) -> None:
+        """NumPy pads a header so that the length in it can grow."""
+        self._files[_ENDS].seek(0)
+        header = {"descr": "<i8", "fortran_order": False, "shape": (self._documents,)}
+        np.lib.format.write_array_header_1_0(self._files[_ENDS], header)

@@ -19,8 +19,10 @@ class TokenExamples:
     def __call__(self, indices: np.ndarray) -> Batch:
         chosen = self._windows(indices)
         tokens = np.zeros((len(chosen), self._seq_len + 1), np.int32)
-        segments = np.zeros_like(tokens)
-        for row, (ids, documents) in enumerate(chosen):
+        segments, prompts = np.zeros_like(tokens), np.zeros(tokens.shape, bool)
+        for row, (ids, documents, is_prompt) in enumerate(chosen):
             tokens[row, : len(ids)] = ids
             segments[row, : len(ids)] = documents - documents[0] + 1
-        return pack(tokens, segments)
+            prompts[row, : len(ids)] = is_prompt
+        batch = pack(tokens, segments)
+        return batch | {"scored": batch["scored"] & ~prompts[:, 1:]}

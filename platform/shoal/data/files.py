@@ -1,40 +1,83 @@
 """Finds the files that `data.train` or `data.eval` names."""
 
 import glob
+import posixpath
 import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
 
 from shoal.errors import JobError, MissingInput
+from shoal.job.data import Paths
 from shoal.job.paths import SAMPLE, is_url
-from shoal.job.schema import Paths
+from shoal.storage.bucket import SCHEMES, BucketPath
+from shoal.storage.places import Place, locate
+from shoal.text import COMPRESSED
 
 PYTHON_STDLIB = f"{SAMPLE}python-stdlib"
 RANDOM_TOKENS = f"{SAMPLE}random-tokens"
 
 # Third-party code, and tests, some of which are in broken encodings on purpose.
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
+_KINDS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
+_KINDS |= {".npy": "npy", ".bin": "bin"}
+_NOT_TEXT = {".arrow", ".npz", ".zip", ".tar", ".tgz", ".pt", ".pkl", ".h5", ".tfrecord"}
 
 
-def find_files(key: str, sources: Paths) -> list[Path]:
+def kind_of(file: Place) -> str:
+    """By its name: text, json, parquet, npy or bin."""
+    stem, suffix = posixpath.splitext(file.name.lower())
+    if is_compressed := suffix in COMPRESSED:
+        suffix = posixpath.splitext(stem)[1]
+    kind = _KINDS.get(suffix, "text")
+    if suffix in _NOT_TEXT or (is_compressed and kind not in ("text", "json")):
+        raise JobError(
+            f"{file}: unpack or convert it. Shoal reads text and JSON Lines, which may be "
+            "compressed, and Parquet, .npy and .bin"
+        )
+    return kind
+
+
+def holds_ids(file: Place) -> bool:
+    return kind_of(file) in ("npy", "bin")
+
+
+def find_files(key: str, sources: Paths) -> list[Place]:
     """In the order given; within a folder or a glob, by name."""
     names = [sources] if isinstance(sources, str) else sources
     return [file for name in names for file in _expand(key, name)]
 
 
-def _expand(key: str, name: str) -> list[Path]:
+def _expand(key: str, name: str) -> Sequence[Place]:
     if name == PYTHON_STDLIB:
         return _python_library()
     if name.startswith(SAMPLE):
         raise JobError(
             f"{key} = {name!r}: use {PYTHON_STDLIB}, or {RANDOM_TOKENS} with no other source"
         )
-    if is_url(name):
-        raise JobError(f"{key} = {name!r}: this version reads local files only; copy them here")
-    path = Path(name)
-    matches = [path] if path.exists() else _glob(path)
-    if files := [file for match in matches for file in _files_under(match)]:
+    if is_url(name) and not name.startswith(SCHEMES):
+        raise JobError(f"{key} = {name!r}: give a path, s3:// or gs://, or download it first")
+    place = locate(name)
+    try:
+        files = _on_disk(place) if isinstance(place, Path) else _in_bucket(place)
+    except OSError as error:
+        raise MissingInput(f"{key} = {name!r}: {error.strerror}; check the access to it") from None
+    if files:
         return files
     raise MissingInput(f"{key} = {name!r}: no such file, or none that matches; check the path")
+
+
+def _on_disk(path: Path) -> Sequence[Place]:
+    matches = [path] if path.exists() else _glob(path)
+    return [file for match in matches for file in _files_under(match)]
+
+
+def _in_bucket(path: BucketPath) -> Sequence[Place]:
+    """In the order that a copy on a disk would have."""
+    found: set[BucketPath] = set()
+    for match in [path] if path.exists() else path.matches():
+        if match == path or not match.name.startswith("."):
+            found.update(f for f in match.files() if "/." not in f.url.removeprefix(match.url))
+    return sorted(found, key=lambda file: file.url.split("/"))
 
 
 def _glob(pattern: Path) -> list[Path]:

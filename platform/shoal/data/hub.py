@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from shoal.errors import JobError, MissingInput
+from shoal.job.paths import is_url
 from shoal.text import open_text
 
 
 def local_path(key: str, name: str, patterns: Sequence[str]) -> Path:
     """`name` itself if it is a path; else the hub's files that match `patterns`, downloaded."""
+    if is_url(name):
+        raise JobError(f"{key} = {name!r}: copy it to a folder that every host has, and name that")
     if Path(name).is_absolute():
         if not Path(name).exists():
             raise MissingInput(

@@ -2,9 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol, TextIO
+from typing import Protocol
 
 import numpy as np
 
@@ -30,7 +29,7 @@ class Tokenizer(Protocol):
     vocab_size: int
     end_token: int | None
 
-    def encode(self, file: TextIO) -> Iterator[np.ndarray]: ...
+    def encode(self, texts: list[str]) -> list[np.ndarray]: ...
 
 
 class ByteTokenizer:
@@ -38,9 +37,8 @@ class ByteTokenizer:
     vocab_size = 257
     end_token: int | None = 256
 
-    def encode(self, file: TextIO) -> Iterator[np.ndarray]:
-        while text := file.read(1 << 22):
-            yield np.frombuffer(text.encode(), np.uint8)
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
 
 class HubTokenizer:
@@ -68,8 +66,9 @@ class HubTokenizer:
         self.end_text = next((end for end in ends if end in vocabulary), None)
         self.end_token = vocabulary[self.end_text] if self.end_text else None
 
-    def encode(self, file: TextIO) -> Iterator[np.ndarray]:
-        yield np.array(self._tokenizer.encode(file.read(), add_special_tokens=False).ids, np.int64)
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        encoded = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(each.ids, np.uint32) for each in encoded]
 
 
 def load_tokenizer(name: str) -> Tokenizer:

@@ -21,7 +21,9 @@ def as_range(slices: Any) -> Any:
 
 class Slices(Section):
     min: Count = 1
+    """The run waits below this."""
     max: Count = 1
+    """It grows up to this. Default: `min`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -38,23 +40,40 @@ class Slices(Section):
 
 class StageCluster(Section):
     slices: Slices = Slices()
+    """A number, by default 1, or `{min: 1, max: 4}`. A slice comes and goes as a whole."""
 
 
 class Cluster(StageCluster):
     accelerator: Literal["cpu", "gpu", "tpu"] = "cpu"
+    """Or `gpu` or `tpu`; see [Running](running.md#gpu-and-tpu-hosts)."""
     type: str | None = None
+    """Ray's accelerator type, such as `h100` or `v5p`."""
     topology: str | None = None
+    """A TPU slice's chips, such as `4x4x8`, for `v4`, `v5e`, `v5p` and `v6e`. Sets the defaults of
+    the next two."""
     hosts_per_slice: Count = 1
+    """One JAX process each."""
     devices_per_host: Count = 1
+    """Virtual devices on CPU."""
     device_tflops: PositiveFloat | None = None
+    """One device's peak, for the [`mfu` metric](speed.md#utilisation-and-traces). Default: by its
+    kind."""
     device_memory_gib: PositiveFloat | None = None
+    """For a type that [the plan](memory.md#will-it-fit) does not know."""
     host_memory_gib: PositiveFloat | None = None
+    """Likewise."""
     gpu_allocator: Literal["bfc", "cuda_async"] | None = None
+    """`bfc` (default) or `cuda_async`."""
     gpu_memory_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The share of a GPU that JAX takes at the start. Default: 0.9."""
     hang_timeout_s: PositiveFloat | None = None
+    """How long nothing may move; see [Recovery](recovery.md). Default: from the step time."""
     notice_s: NonNegativeFloat = 30.0
+    """How long a host is left unused after notice of preemption."""
     max_failures: NonNegativeInt = 2
+    """Allowed without getting past the furthest step."""
     max_preemptions: NonNegativeInt = 10
+    """Likewise."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,6 +1,7 @@
 """From a job file and its overrides to a `Job`."""
 
 import os
+import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from shoal.job.tree import merged, with_value
 from shoal.job.yaml_text import parse_value, read_mapping
 
 Overrides = Mapping[str, Any] | Iterable[str]
+MAX_EXTENDS = 16
 
 
 def load_job(path: str | os.PathLike[str], overrides: Overrides | None = None) -> Job:
@@ -24,11 +26,20 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides | None = None) -
         tree = with_value(tree, key, anchored(value, Path.cwd(), key))
         keys.append(key)
     job = Job(**tree)
+    _look_beside(Path(path).absolute().parent, job.trainer)
     for key in keys:
         if all(_sets(stage, key) for stage in tree["stages"]) and key != "name":
             advice = f"every stage sets its own; use stages.0.{key}"
             warnings.warn(f"the override of {key} has no effect: {advice}", stacklevel=2)
     return job
+
+
+def _look_beside(folder: Path, trainer: str) -> None:
+    """A trainer's module may lie beside the job file, as a script's would."""
+    top = trainer.partition(":")[0].partition(".")[0]
+    is_there = top.isidentifier() and any((folder / n).exists() for n in (top, f"{top}.py"))
+    if ":" in trainer and is_there and str(folder) not in sys.path:
+        sys.path.append(str(folder))
 
 
 def _sets(tree: Any, dotted_key: str) -> bool:
@@ -43,6 +54,8 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in extended_by:
         circle = " -> ".join(file.name for file in (*extended_by, path))
         raise JobError(f"extends goes in a circle ({circle}); remove one")
+    if len(extended_by) > MAX_EXTENDS:
+        raise JobError(f"{path}: extends goes at most {MAX_EXTENDS} files deep; merge some")
     tree = anchored(read_mapping(path), path.parent)
     match tree.pop("extends", None):
         case None:

@@ -28,13 +28,21 @@ class Memory(Section):
     renamed = {"remat_policy": "remat", "optimizer_memory_host_offload": "offload_optimizer"}  # noqa: RUF012
 
     mode: Literal["minimal", "balanced", "aggressive", "maximum", "auto"] = "minimal"
+    """Or `balanced`, `aggressive`, `maximum`, `auto`; see [Memory](memory.md#making-it-fit)."""
     remat: Remat | None = None
+    """What a layer recomputes: `none`, `selective` or `full`. Default: the mode's."""
     offload_activations: bool | None = None
+    """What is kept waits on the host. Default: the mode's."""
     offload_optimizer: bool | None = None
+    """Adam's moments live on the host. Default: the mode's."""
     reshard_after_forward: bool | int = True
+    """Or `false`, or the number of devices over which weights stay sharded between the passes."""
     gradient_bucket_mb: PositiveFloat | None = None
+    """GPU and TPU: the most MiB of gradients in one reduction."""
     prefetch_weights: bool | None = None
+    """GPU and TPU: whether gathers start early."""
     profile: bool = False
+    """Show [where a stage's memory goes](memory.md#measuring)."""
 
     @property
     def savings(self) -> Savings:

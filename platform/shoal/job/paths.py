@@ -6,6 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from shoal.errors import JobError
+
+_RAY_WORKING_DIRS = "/runtime_resources/working_dir_files/"
 SAMPLE = "sample:"
 SQLITE = "sqlite:///"
 
@@ -14,7 +17,18 @@ def is_url(text: str) -> bool:
     return re.match(r"[a-z][a-z0-9+.-]+://", text) is not None
 
 
+def is_temporary(place: object) -> bool:
+    """Whether it lies in a Ray job's working directory."""
+    return isinstance(place, Path) and _RAY_WORKING_DIRS in os.path.realpath(place)
+
+
 def _path(text: str, base: Path) -> str:
+    if is_url(text) and re.search(r"://([^/]*:.*|[^/]*)@", text):
+        raise JobError(
+            f"{text.partition('://')[0]}://...@{text.rpartition('@')[2]} holds credentials, which "
+            "would be saved with the job; give them in the environment, as AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY or GOOGLE_APPLICATION_CREDENTIALS"
+        )
     if not text or is_url(text):
         return text
     return os.path.normpath(base / os.path.expanduser(text))  # noqa: PTH111 (never raises)

@@ -1,17 +1,14 @@
-"""What a job may say. docs/job-file.md describes every key."""
+"""What a job may say. The keys' docstrings become the JSON Schema and the manual's reference."""
 
-import math
 import re
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 import pydantic
 from pydantic import (
     Field,
-    NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     field_validator,
@@ -19,16 +16,17 @@ from pydantic import (
 )
 
 from shoal.job.cluster import Cluster, StageCluster, as_range
+from shoal.job.data import Data
 from shoal.job.memory import Memory
+from shoal.job.mesh import Mesh
+from shoal.job.optimizer import Optimizer, OptimizerDefaults
 from shoal.job.paths import anchored, is_url
 from shoal.job.section import Section, explained, problem
 from shoal.job.tree import beyond, merged
+from shoal.storage.bucket import SCHEMES
+from shoal.storage.places import locate
 
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
 Steps = Annotated[int, Field(gt=0, lt=2**31)]
-FloatType = Literal["float32", "bfloat16"]
-Paths = str | tuple[str, ...]
 
 
 def _printable(name: str) -> str:
@@ -40,148 +38,35 @@ def _printable(name: str) -> str:
 Name = Annotated[str, Field(max_length=200), pydantic.AfterValidator(_printable)]
 
 
-class Ingredient(Section):
-    """One source of a mixture."""
-
-    path: Paths
-    weight: PositiveFloat = 1.0
-
-    @field_validator("path", mode="before")
-    @classmethod
-    def _check_path(cls, path: Any) -> Any:
-        return _checked_paths(path)
-
-
-Sources = Paths | tuple[Ingredient, ...]
-
-
-def _checked_paths(given: Any) -> Any:
-    paths = given if isinstance(given, list | tuple) else [given]
-    if not (paths and all(isinstance(path, str) and path for path in paths)):
-        raise ValueError("should be a path, a glob, a sample: name or a list of paths")
-    return given
-
-
-_MIXTURE = pydantic.TypeAdapter(tuple[Ingredient, ...])
-
-
-class Data(Section):
-    train: Sources | None = None
-    eval: float | Sources | None = None
-    eval_every_steps: PositiveInt = 100
-    eval_batches: PositiveInt = 8
-    limit: PositiveInt | None = None
-    tokenizer: str | None = None
-    end_token: NonNegativeInt | None = None
-    seq_len: PositiveInt = 512
-    batch_size: PositiveInt = 16
-    microbatch_size: PositiveInt | None = None
-    shuffle: bool = True
-
-    @field_validator("train", "eval", mode="before")
-    @classmethod
-    def _check_source(cls, source: Any, info: pydantic.ValidationInfo) -> Any:
-        if info.field_name == "eval" and isinstance(source, int | float):
-            if not 0 < source < 1:
-                raise ValueError("a held-out fraction lies between 0 and 1, such as 0.02")
-            return source
-        if isinstance(source, list | tuple) and any(isinstance(s, Mapping) for s in source):
-            return _MIXTURE.validate_python(source)
-        return None if source is None else _checked_paths(source)
-
-
-class OptimizerDefaults(Section):
-    renamed = {"learning_rate": "lr"}  # noqa: RUF012
-
-    name: Literal["adamw"] = "adamw"
-    lr: NonNegativeFloat | None = None
-    schedule: Literal["constant", "cosine", "linear", "wsd"] = "constant"
-    warmup_steps: NonNegativeInt = 0
-    decay_steps: PositiveInt | None = None
-    decay_fraction: Annotated[float, Field(gt=0, le=1)] = 0.2
-    final_lr_fraction: Fraction = 0.0
-    b1: Decay = 0.9
-    b2: Decay = 0.95
-    eps: PositiveFloat = 1e-8
-    weight_decay: NonNegativeFloat = 0.1
-    clip_norm: PositiveFloat | None = 1.0
-    moment_dtype: FloatType = "float32"
-    reset: bool = False
-
-    @field_validator("schedule", mode="before")
-    @classmethod
-    def _abbreviate(cls, name: Any) -> Any:
-        return "wsd" if name in ("warmup-stable-decay", "warmup_stable_decay") else name
-
-
-class Optimizer(OptimizerDefaults):
-    lr: NonNegativeFloat
-
-
-# From the slowest links to the fastest.
-AXES = ("data", "pipeline", "fsdp", "expert", "context", "tensor_transpose", "tensor")
-ExpertAxis = Literal["data", "fsdp", "expert", "context", "tensor_transpose", "tensor"]
-
-
-class Mesh(Section):
-    data: int = 1
-    pipeline: int = 1
-    fsdp: int = -1
-    expert: int = 1
-    context: int = 1
-    tensor: int = 1
-    tensor_transpose: int = 1
-    across_slices: Literal["data", "fsdp"] = "data"
-    expert_axes: tuple[ExpertAxis, ...] = ("expert",)
-    use_ring_of_experts: bool = False
-
-    def sizes(self, devices: int) -> dict[str, int]:
-        """Of each axis, in a slice of so many devices."""
-        given = {axis: getattr(self, axis) for axis in AXES}
-        taken = abs(math.prod(given.values()))
-        left = 1 if devices % taken else devices // taken
-        return {axis: left if size == -1 else size for axis, size in given.items()}
-
-    @field_validator(*AXES)
-    @classmethod
-    def _check_size(cls, size: int) -> int:
-        if not (size == -1 or 1 <= size <= 10**8):
-            raise ValueError("should be a number of devices, or -1 for those that are left")
-        return size
-
-    @field_validator("expert_axes", mode="before")
-    @classmethod
-    def _as_axes(cls, given: Any) -> Any:
-        if isinstance(given, list | tuple) and {*map(given.count, given)} != {1}:
-            raise ValueError("should name one axis or more, each once")
-        return [given] if isinstance(given, str) else given
-
-    @model_validator(mode="after")
-    def _check_free_axes(self) -> Self:
-        if len(free := [axis for axis in AXES if getattr(self, axis) == -1]) > 1:
-            remedy = f"only one axis can be -1, and {' and '.join(free)} are; give the others sizes"
-            raise problem(free[0], -1, remedy)
-        return self
-
-
 class Checkpoint(Section):
     every_steps: PositiveInt = 100
+    """Also at each stage's end, and before a stop or a resize."""
     every_seconds: PositiveFloat | None = None
+    """Also save when this long has passed since the last save, or since training began again."""
     keep: PositiveInt = 3
+    """The newest ones. Each stage's final checkpoint is always kept."""
     keep_every: PositiveInt | None = None
+    """Also save and keep the multiples of this step."""
 
 
 class StartFrom(Section):
     renamed = {"run_dir": "run"}  # noqa: RUF012
 
     run: Annotated[str, Field(min_length=1)]
-    step: PositiveInt | None = None  # its newest checkpoint
+    """The directory of the run to [go back](recovery.md#going-back) to."""
+    step: PositiveInt | None = None
+    """One that it has kept. Default: its newest."""
 
 
 class Tracking(Section):
     uri: str | None = None
+    """An MLflow server or database. Default: `MLFLOW_TRACKING_URI`, else `mlflow.db` beside
+    `run_dir`, or in `runs/` for a bucket."""
     experiment: Name = "shoal"
+    """MLflow's name for it."""
     trace_steps: tuple[Steps, Steps] | None = None
+    """A step or `[first, last]` to [record with JAX's
+    profiler](speed.md#utilisation-and-traces)."""
 
     @field_validator("trace_steps", mode="before")
     @classmethod
@@ -210,7 +95,9 @@ class Stage(Section):
     """One stage, with all that it inherits from the job's top level filled in."""
 
     name: Name
+    """Unique in the job."""
     steps: Steps
+    """Optimizer steps."""
     trainable_parameters_mask: Mask | None = None
     optimizer: Optimizer
     objective: dict[str, Any] = Field(default_factory=dict)
@@ -224,22 +111,39 @@ class Job(Section):
     """A whole run. Relative paths given here are relative to the current directory."""
 
     name: Name
+    """Names the MLflow run. Default: the file's name."""
     trainer: str = "moe"
+    """Or `embedding`, or [your own](own-model.md) as `my_package.module:MyTrainer`."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """For initial weights and the order of the data."""
     run_dir: str = ""
+    """A folder that every host mounts, or one [in a bucket](buckets.md). Default: `runs/<name>`."""
     model: dict[str, Any] = Field(default_factory=dict)
+    """The trainer's own keys; see [MoE trainer](moe.md) and [Sparse embeddings](embedding.md)."""
     data: Data = Data()
+    """What is read, and in what batches."""
     trainable_parameters_mask: Mask | None = None
+    """Regular expressions, searched for in the parameters' names. Default: all train."""
     optimizer: OptimizerDefaults = OptimizerDefaults()
+    """AdamW and its schedule."""
     objective: dict[str, Any] = Field(default_factory=dict)
+    """The trainer's own keys, which a stage may change."""
     cluster: Cluster = Cluster()
+    """The machines. A stage may change `slices`."""
     mesh: Mesh = Mesh()
+    """How a slice's devices share the work."""
     memory: Memory = Memory()
+    """What is recomputed and offloaded."""
     checkpoint: Checkpoint = Checkpoint()
+    """When to save, and what to keep."""
     tracking: Tracking = Tracking()
+    """MLflow and the profiler."""
     start_from: StartFrom | None = None
+    """Begin at a kept step of another run."""
     skip_batches: tuple[tuple[Steps, Steps], ...] = ()
+    """`[first, last]`, or a list of such ranges of steps."""
     stages: Annotated[list[Stage], Field(min_length=1)]
+    """A list, run in order."""
 
     def __init__(self, /, **keys: Any) -> None:
         keys = _plain(keys)
@@ -251,9 +155,9 @@ class Job(Section):
     @field_validator("run_dir")
     @classmethod
     def _check_run_dir(cls, run_dir: str) -> str:
-        if is_url(run_dir):
-            raise ValueError("this version needs a folder that every host has mounted")
-        return run_dir
+        if is_url(run_dir) and not run_dir.startswith(SCHEMES):
+            raise ValueError(f"should be a folder, or begin with {' or '.join(SCHEMES)}")
+        return str(locate(run_dir))
 
     @field_validator("skip_batches", mode="before")
     @classmethod

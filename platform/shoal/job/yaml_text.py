@@ -9,6 +9,8 @@ import yaml
 from shoal.errors import JobError, MissingInput
 from shoal.text import open_text
 
+MAX_CHARACTERS, MAX_VALUES, MAX_DEPTH = 500_000, 100_000, 32
+_CHARACTERS_A_VALUE = 100  # a long text counts as several
 _DIGITS = r"[0-9][0-9_]*"
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
@@ -21,6 +23,7 @@ _TAG = "tag:yaml.org,2002:"
 
 
 class _Loader(yaml.SafeLoader):
+    _depth = 0
     yaml_implicit_resolvers = {  # noqa: RUF012
         None: [(_TAG + kind, re.compile(rf"(?:{pattern})\Z")) for kind, pattern in _SCALARS.items()]
     }
@@ -40,10 +43,27 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        node = super().compose_node(parent, index)
+        mark, self._depth = self.peek_event().start_mark, self._depth + 1
+        node = super().compose_node(parent, index) if self._depth <= MAX_DEPTH else None
+        self._depth -= 1
         if node is not None and node.end_mark is None:
             raise yaml.MarkedYAMLError(None, None, "this block contains itself", node.start_mark)
+        values, depth = _extent(node) if node else (0, MAX_DEPTH + 1)
+        if depth > MAX_DEPTH or values > MAX_VALUES:
+            limit = f"{MAX_DEPTH} levels" if depth > MAX_DEPTH else f"{MAX_VALUES:,} values"
+            complaint = f"a job has at most {limit}, with its aliases written out"
+            raise yaml.MarkedYAMLError(None, None, complaint, mark)
         return node
+
+
+def _extent(node: Any) -> tuple[int, int]:
+    """How many values it stands for, and how deep they go. Each alias counts again."""
+    if not hasattr(node, "extent"):
+        inside = () if isinstance(node, yaml.ScalarNode) else node.value
+        parts = [_extent(item[1] if isinstance(item, tuple) else item) for item in inside]
+        own = 1 + len(node.value) // _CHARACTERS_A_VALUE
+        node.extent = own + sum(p[0] for p in parts), 1 + max((p[1] for p in parts), default=0)
+    return node.extent
 
 
 _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value.replace("_", "")))
@@ -64,7 +84,12 @@ def read_mapping(path: Path) -> dict[str, Any]:
     if not path.exists():
         raise MissingInput(f"{path}: no such job file; check the path")
     with open_text(path) as file:
-        text = file.read()
+        text = file.read(MAX_CHARACTERS + 1)
+    if len(text) > MAX_CHARACTERS:
+        raise JobError(
+            f"{path}: a job file has at most {MAX_CHARACTERS:,} characters; "
+            "name many data files by a folder or a glob"
+        )
     try:
         tree = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from shoal.job.schema import Optimizer
+from shoal.job.optimizer import Optimizer
 from shoal.kit.offload import by_layer, placed
 from shoal.kit.parameters import Trained
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from shoal.hardware import type_of
 from shoal.job.cluster import Cluster
-from shoal.job.schema import AXES
+from shoal.job.mesh import AXES
 from shoal.layout import Layout
 from shoal.worker.mesh import arranged
 from shoal.worker.stage_shapes import StageShapes

@@ -1,1 +1,1 @@
-"""The run directory. It may be a bucket one day, so nothing here appends or renames."""
+"""The run directory. It may be a bucket, so nothing here appends or renames."""

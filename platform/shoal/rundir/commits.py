@@ -6,44 +6,44 @@ Orbax restores flipped bits as wrong values, and offers truncated steps as its l
 import errno
 import os
 import re
-import shutil
 import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from shoal.rundir import records
+from shoal.storage import places
+from shoal.storage.places import Place
 
 FORMAT = 1
 _MARKER = "shoal-commit.json"
 _SCREEN_BYTES = 1 << 30
 
 
-def record_checksums(folder: Path, host: int) -> None:
+def record_checksums(folder: Place, host: int) -> None:
     """Covers the files that Orbax wrote on this host; host 0 also takes the shared ones."""
     sums = {}
-    for path in sorted(folder.rglob("*")):
-        name = path.relative_to(folder).as_posix()
+    for name, path in places.files_under(folder).items():
         writer = re.search(r"process_(\d+)", name)
-        if (int(writer[1]) if writer else 0) == host and "shoal-" not in name and path.is_file():
+        if (int(writer[1]) if writer else 0) == host and "shoal-" not in name:
             sums[name] = [path.stat().st_size, _checksum(path, flush=True)]
     records.write(_manifest(folder, host), sums)
 
 
-def commit(checkpoints: Path, step: int, hosts: int) -> None:
+def commit(checkpoints: Place, step: int, hosts: int) -> None:
     folder = checkpoints / str(step)
     manifests = [_checksum(_manifest(folder, host)) for host in range(hosts)]
     records.write(folder / _MARKER, {"format": FORMAT, "step": step, "manifests": manifests})
 
 
-def committed_steps(checkpoints: Path) -> list[int]:
-    folders = (path for path in records.entries(checkpoints) if path.name.isdecimal())
+def committed_steps(checkpoints: Place) -> list[int]:
+    folders = (path for path in places.entries(checkpoints) if path.name.isdecimal())
     return sorted(int(folder.name) for folder in folders if (folder / _MARKER).exists())
 
 
-def withdraw(checkpoints: Path, kept: Collection[int]) -> list[Path]:
+def withdraw(checkpoints: Place, kept: Collection[int]) -> list[Place]:
     """Unmarks every other checkpoint. Returns the older folders; a save may be filling others."""
     unwanted = []
-    for folder in records.entries(checkpoints):
+    for folder in places.entries(checkpoints):
         number = re.fullmatch(r"(\d+)(\.orbax-checkpoint-tmp.*)?", folder.name)
         if number and (step := int(number[1])) not in kept:
             (folder / _MARKER).unlink(missing_ok=True)
@@ -51,36 +51,36 @@ def withdraw(checkpoints: Path, kept: Collection[int]) -> list[Path]:
     return unwanted
 
 
-def delete(folders: list[Path]) -> None:
+def delete(folders: list[Place]) -> None:
     for folder in folders:
-        shutil.rmtree(folder, ignore_errors=True)
+        places.remove_tree(folder)
 
 
-def adopt(folder: Path, checkpoints: Path) -> None:
+def adopt(folder: Place, checkpoints: Place) -> None:
     """Makes another run's checkpoint one of these, by hard links where the storage has them."""
     target = checkpoints / folder.name
-    shutil.rmtree(target, ignore_errors=True)
-    shutil.copytree(folder, target, copy_function=_link, ignore=shutil.ignore_patterns(_MARKER))
+    places.remove_tree(target)
+    places.copy_tree(folder, target, but=[_MARKER], link=True)
     records.write(target / _MARKER, records.read(folder / _MARKER))
     delete(withdraw(checkpoints, [int(folder.name)]))
 
 
-def screen(folder: Path) -> str | None:
+def screen(folder: Place) -> str | None:
     """A quick look for damage before any host is reserved. The hosts check all of it."""
     return find_damage(folder, limit=_SCREEN_BYTES)
 
 
 def find_damage(
-    folder: Path, share: int = 0, shares: int = 1, limit: float = float("inf")
+    folder: Place, share: int = 0, shares: int = 1, limit: float = float("inf")
 ) -> str | None:
     """Checks one of `shares` parts of a checkpoint. Past `limit` bytes, only files' sizes."""
     try:
         for path, size, checksum in _listed_files(folder, share, shares):
             limit -= size
             if path.stat().st_size != size or (limit >= 0 and _checksum(path) != checksum):
-                return f"{path.relative_to(folder)} is not as it was written"
+                return f"{_below(folder, path)} is not as it was written"
     except FileNotFoundError as error:
-        return f"{Path(error.filename).relative_to(folder)} is missing"
+        return f"{_below(folder, error.filename)} is missing"
     except ValueError as error:
         return str(error)
     except OSError as error:
@@ -90,7 +90,7 @@ def find_damage(
     return None
 
 
-def _listed_files(folder: Path, share: int, shares: int) -> Iterator[tuple[Path, int, int]]:
+def _listed_files(folder: Place, share: int, shares: int) -> Iterator[tuple[Place, int, int]]:
     match records.read(folder / _MARKER):
         case {"format": version, "step": step, "manifests": list(manifests)} if (
             version == FORMAT and str(step) == folder.name
@@ -105,22 +105,19 @@ def _listed_files(folder: Path, share: int, shares: int) -> Iterator[tuple[Path,
             raise ValueError(f"{_MARKER} is missing or unreadable")
 
 
-def _link(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
+def _below(folder: Place, path: object) -> str:
+    return str(path).removeprefix(f"{folder}/")
 
 
-def _manifest(folder: Path, host: int) -> Path:
+def _manifest(folder: Place, host: int) -> Place:
     return folder / f"shoal-checksums-{host}.json"
 
 
-def _checksum(path: Path, flush: bool = False) -> int:
+def _checksum(path: Place, flush: bool = False) -> int:
     crc = 0
     with path.open("rb") as file:
         while block := file.read(1 << 22):
             crc = zlib.crc32(block, crc)
-        if flush:
+        if flush and isinstance(path, Path):
             os.fsync(file.fileno())
     return crc

@@ -1,30 +1,39 @@
 """What lives where in a run directory. docs/run-directory.md describes the format."""
 
+import hashlib
 import itertools
 import os
-import shutil
 from pathlib import Path
 
 from shoal.errors import JobError
 from shoal.rundir import records
+from shoal.storage import places
+from shoal.storage.bucket import BucketPath
+from shoal.storage.places import Named, Place
 
 FORMAT = 1
 _FOLDERS = ("checkpoints", "journal", "lease", "requests", "companions", "cache", "logs")
+_READY = "ready.json"
 
 
 class RunDirectory:
-    def __init__(self, root: str | os.PathLike[str]) -> None:
-        self.root = Path(root).expanduser().absolute()
-        self.checkpoints, self.journal, self.lease, self.requests, *rest = (
-            self.root / name for name in _FOLDERS
+    """Logs and prepared data must be on a disk. For a bucket, each machine keeps its own copy."""
+
+    def __init__(self, root: Named) -> None:
+        self.root = places.locate(root)
+        self.checkpoints, self.journal, self.lease, self.requests, self.companions = (
+            self.root / name for name in _FOLDERS[:5]
         )
-        self.companions, self.cache, self.logs = rest
-        self.data = self.cache / "data"
-        self.executables = self.cache / "executables"
+        self.executables = self.root / "cache/executables"
+        self.in_bucket = isinstance(self.root, BucketPath)
+        self.on_disk = self.root if isinstance(self.root, Path) else _copy_of(self.root)
+        self.logs, self.data = self.on_disk / "logs", self.on_disk / "cache/data"
         self.traces = self.logs / "traces"
         self._stamp = self.root / "shoal-run.json"
 
     def exists(self) -> bool:
+        if isinstance(self._stamp, BucketPath):
+            return self._stamp.exists()
         return os.path.exists(self._stamp)  # noqa: PTH110 (never raises)
 
     def check_format(self) -> None:
@@ -37,15 +46,9 @@ class RunDirectory:
 
     def check_usable(self) -> None:
         about = f"run_dir = {str(self.root)!r}"
-        try:
-            nearest = next(path for path in (self.root, *self.root.parents) if path.exists())
-        except OSError as error:
-            raise JobError(f"{about}: {error.strerror}; choose another") from None
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise JobError(
-                f"{about}: {nearest} is not a folder that can be written; choose another"
-            )
-        foreign = [name for name in _FOLDERS[:-1] if records.entries(self.root / name)]
+        if complaint := _why_unusable(self.root):
+            raise JobError(f"{about}: {complaint}")
+        foreign = [name for name in _FOLDERS[:-1] if places.entries(self.root / name)]
         if foreign and not self.exists():
             raise JobError(
                 f"{about}: it is not a Shoal run, and its {foreign[0]}/ would be overwritten; "
@@ -56,13 +59,76 @@ class RunDirectory:
         if records.read(self._stamp) is None:
             records.write(self._stamp, {"format": FORMAT})
 
-    def move_aside(self) -> Path:
+    def move_aside(self) -> Place:
         """Moves the run to a new sibling folder. Other files in this one stay."""
-        names = (self.root.with_name(f"{self.root.name}.old-{n}") for n in itertools.count(1))
+        names = (self.root.parent / f"{self.root.name}.old-{n}" for n in itertools.count(1))
         aside = next(path for path in names if not path.exists())
         RunDirectory(aside).create()
         for name in _FOLDERS:
             if (self.root / name).exists():
-                shutil.move(self.root / name, aside / name)
+                places.move_tree(self.root / name, aside / name)
         self._stamp.unlink()
         return aside
+
+    def publish(self, path: Path) -> None:
+        """Copies a file or folder of `on_disk` to the bucket, if there is one."""
+        if self.in_bucket:
+            copy = places.copy_tree if path.is_dir() else places.copy_file
+            copy(path, self.root / path.relative_to(self.on_disk).as_posix())
+
+    def fetched(self, name: str) -> Path:
+        """One of the run's folders, on this machine's disk."""
+        if self.in_bucket:
+            places.copy_tree(self.root / name, self.on_disk / name, but=[_READY])
+        return self.on_disk / name
+
+    def has_data(self, fingerprint: str) -> bool:
+        return bool(records.read(self.root / f"cache/data/{fingerprint}/{_READY}"))
+
+    def seal_data(self, fingerprint: str) -> None:
+        """Once a source is prepared in `data`."""
+        (self.data / fingerprint / _READY).unlink(missing_ok=True)
+        self.publish(self.data / fingerprint)
+        for root in {self.root, self.on_disk}:
+            records.write(root / f"cache/data/{fingerprint}/{_READY}", True)
+
+    def bring_data(self, fingerprint: str) -> None:
+        """Into `data`, once for all the hosts of this machine."""
+        from filelock import FileLock
+
+        ready = self.data / fingerprint / _READY
+        if self.in_bucket:
+            self.data.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.data / f"{fingerprint}.lock"):
+                if not records.read(ready):
+                    self.fetched(f"cache/data/{fingerprint}")
+                    records.write(ready, True)
+
+
+def _copy_of(root: BucketPath) -> Path:
+    digest = hashlib.sha256(root.url.encode()).hexdigest()[:12]
+    return places.machine_cache() / "runs" / f"{root.name[:40]}-{digest}"
+
+
+def _why_unusable(root: Place) -> str | None:
+    if isinstance(root, BucketPath):
+        return _why_no_bucket(root)
+    try:
+        nearest = next(path for path in (root, *root.parents) if path.exists())
+    except OSError as error:
+        return f"{error.strerror}; choose another"
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        return f"{nearest} is not a folder that can be written; choose another"
+    return None
+
+
+def _why_no_bucket(root: BucketPath) -> str | None:
+    if not root.key:
+        return f"name a folder in the bucket, as in {root}/my-run"
+    probe = root / "shoal-probe"
+    try:
+        probe.write_bytes(b"")
+        probe.unlink(missing_ok=True)
+    except OSError as error:
+        return f"{error.strerror}; check the bucket, the credentials and the store's address"
+    return None

@@ -17,6 +17,8 @@ import psutil
 
 from shoal.errors import JobError, LeaseLost
 from shoal.rundir import records
+from shoal.storage import places
+from shoal.storage.places import Place
 
 RENEW_S, EXPIRE_S = 2.0, 30.0
 _GENERATION = "generation.json"
@@ -26,9 +28,13 @@ _GENERATION = "generation.json"
 class Tenure:
     """One launch's right to write. Its hosts and workers carry a copy."""
 
-    folder: Path
+    place: str  # as text, which travels
     number: int
     holder: dict[str, Any]
+
+    @property
+    def folder(self) -> Place:
+        return places.locate(self.place)
 
     def hand_to(self, generation: int) -> None:
         """Workers that were given up for lost may live on, and must not save over their heirs."""
@@ -49,9 +55,9 @@ class Tenure:
 
 
 @contextmanager
-def hold(folder: Path, number: int) -> Iterator[Tenure]:
+def hold(folder: Place, number: int) -> Iterator[Tenure]:
     holder = {"machine": _machine(), "pid": os.getpid(), "born": _born(os.getpid())}
-    tenure, released = Tenure(folder, number, holder), threading.Event()
+    tenure, released = Tenure(str(folder), number, holder), threading.Event()
     try:
         records.write(_path(folder, number), holder, exclusive=True)
     except FileExistsError:
@@ -76,18 +82,18 @@ def hold(folder: Path, number: int) -> Iterator[Tenure]:
         rewrite(holder | {"released": True})
 
 
-def latest_number(folder: Path) -> int:
-    return max((int(p.stem) for p in records.entries(folder) if p.stem.isdecimal()), default=0)
+def latest_number(folder: Place) -> int:
+    return max((int(p.stem) for p in places.entries(folder) if p.stem.isdecimal()), default=0)
 
 
-def is_held(folder: Path, number: int) -> bool:
+def is_held(folder: Place, number: int) -> bool:
     holder, renewed = records.read(_path(folder, number)) or {}, _renewed(folder, number)
     if holder.get("released") or time.time() - renewed > EXPIRE_S:
         return False
     return not _is_local(holder) or _born(holder["pid"]) == holder["born"]
 
 
-def await_vacancy(folder: Path, is_leaving: Callable[[], bool] = lambda: False) -> int:
+def await_vacancy(folder: Place, is_leaving: Callable[[], bool] = lambda: False) -> int:
     """The number of the next lease. Refuses if the run has a live coordinator that is staying.
 
     Whether one on another machine lives shows only in time: its lease is renewed or it expires.
@@ -103,7 +109,7 @@ def await_vacancy(folder: Path, is_leaving: Callable[[], bool] = lambda: False) 
     return number + 1
 
 
-def _refusal(folder: Path, number: int) -> JobError:
+def _refusal(folder: Place, number: int) -> JobError:
     holder = records.read(_path(folder, number))
     who = f" (process {holder['pid']} on {holder['machine'][0]})" if holder else ""
     return JobError(
@@ -112,11 +118,11 @@ def _refusal(folder: Path, number: int) -> JobError:
     )
 
 
-def _path(folder: Path, number: int) -> Path:
+def _path(folder: Place, number: int) -> Place:
     return folder / f"{number:06}.json"
 
 
-def _renewed(folder: Path, number: int) -> float:
+def _renewed(folder: Place, number: int) -> float:
     try:
         return _path(folder, number).stat().st_mtime
     except FileNotFoundError:

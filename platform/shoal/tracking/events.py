@@ -41,6 +41,7 @@ class StageStarted:
     parameters: int
     trainable_parameters: int
     memory: str = ""  # the rung and the micro-batch
+    geography: dict[str, Any] | None = None  # the `axes` and `hosts` of a plan's mesh
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,15 @@ class Measured:
     step: int
     stage: str
     values: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Tabulated:
+    """A metric that is a matrix, such as each layer's load on each expert."""
+
+    step: int
+    name: str
+    rows: list[list[float]]
 
 
 @dataclass(frozen=True)
@@ -101,6 +111,7 @@ Event = (
     | StageStarted
     | Stepped
     | Measured
+    | Tabulated
     | Profiled
     | Committed
     | Incident

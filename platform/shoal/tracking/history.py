@@ -22,6 +22,7 @@ class History:
         self.hosts: list[dict[str, Any]] = []
         self.incidents: list[events.Incident] = []
         self.replays = Replays()
+        self.latest: dict[str, float] = {}  # each metric's last value
         self.latest_time = 0.0
         self._step_times = array("d")
         self._wall_time = 0.0
@@ -51,6 +52,9 @@ class History:
                 self.step, self.stage = step, stage
                 del self._step_times[step - 1 :]
                 self._step_times.append(values["step_time_s"])
+                self.latest |= values
+            case events.Measured(values=values):
+                self.latest |= values
             case events.Committed(_, kept):
                 self.checkpoints = kept
             case events.Incident(number) as incident:

@@ -7,11 +7,12 @@ each number once from whichever file has it.
 import re
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from shoal import tagged
 from shoal.rundir import records
+from shoal.storage import places
+from shoal.storage.places import Place
 from shoal.tracking.events import Event
 
 _MERGE_EVERY = 32
@@ -28,11 +29,11 @@ class Entry(NamedTuple):
 class _Segment(NamedTuple):
     first: int
     last: int
-    path: Path
+    path: Place
 
 
 class JournalWriter:
-    def __init__(self, folder: Path, before_write: Callable[[], None]) -> None:
+    def __init__(self, folder: Place, before_write: Callable[[], None]) -> None:
         self._folder, self._before_write = folder, before_write
         self._count = max((segment.last for segment in _segments(folder)), default=0)
         self._pending: list[list[object]] = []
@@ -64,7 +65,7 @@ class JournalWriter:
                 part.path.unlink(missing_ok=True)
 
 
-def read_journal(folder: Path, after: int = 0) -> Iterator[Entry]:
+def read_journal(folder: Place, after: int = 0) -> Iterator[Entry]:
     """The entries with numbers above `after`, in order."""
     gap_confirmed = False
     while True:
@@ -84,7 +85,7 @@ def read_journal(folder: Path, after: int = 0) -> Iterator[Entry]:
         gap_confirmed = True
 
 
-def _segments(folder: Path) -> list[_Segment]:
-    named = ((re.fullmatch(r"(\d+)-(\d+)\.json", p.name), p) for p in records.entries(folder))
+def _segments(folder: Place) -> list[_Segment]:
+    named = ((re.fullmatch(r"(\d+)-(\d+)\.json", p.name), p) for p in places.entries(folder))
     segments = (_Segment(int(name[1]), int(name[2]), path) for name, path in named if name)
     return sorted(segments, key=lambda segment: (segment.first, -segment.last))

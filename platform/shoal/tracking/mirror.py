@@ -3,16 +3,20 @@
 import os
 import sys
 import threading
+import time
 import traceback
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
+from shoal.redaction import without_credentials
 from shoal.rundir.directory import RunDirectory
 from shoal.rundir.lease import latest_number
 from shoal.tracking.journal import read_journal
-from shoal.tracking.store import without_credentials
+from shoal_dashboards.report.page import render
+from shoal_dashboards.report.story import Story
 
 _SEND_EVERY_S = 5.0
+_REPORT_EVERY_S = 60.0  # less often once the journal is long
 _BACKGROUND = 10  # any nicer, and a busy machine would starve it
 
 
@@ -23,15 +27,21 @@ def main(directory: RunDirectory, launch: int, uri: str) -> int:
     closed = threading.Event()
     threading.Thread(target=_set_at_end_of_input, args=[closed], daemon=True).start()
     runs, read, warned = MlflowRuns(uri), 0, False
-    while latest_number(directory.lease) == launch:  # else the next launch has its own mirror
+    report_at = 0.0
+    while True:
         last_round = closed.is_set()
-        for entry in read_journal(directory.journal, read):
-            runs.absorb(entry)
-            read = entry.number
         try:
+            if latest_number(directory.lease) != launch:  # the next launch has its own mirror
+                return 0
+            for entry in read_journal(directory.journal, read):
+                runs.absorb(entry)
+                read = entry.number
             # MLflow prints links, and standard output is for warnings.
             with redirect_stdout(sys.stderr):
                 runs.send(abandoned=last_round)
+                if (began := time.monotonic()) >= report_at or last_round:
+                    runs.attach("report.html", _report(directory))
+                    report_at = began + max(_REPORT_EVERY_S, 100 * (time.monotonic() - began))
         except Exception as error:
             print(without_credentials(traceback.format_exc()), file=sys.stderr)
             if not warned:
@@ -44,7 +54,11 @@ def main(directory: RunDirectory, launch: int, uri: str) -> int:
                 return 0
             warned = False
         closed.wait(_SEND_EVERY_S)
-    return 0
+
+
+def _report(directory: RunDirectory) -> str:
+    story = Story(read_journal(directory.journal))
+    return render(story, story.history.status())
 
 
 def _set_at_end_of_input(closed: threading.Event) -> None:

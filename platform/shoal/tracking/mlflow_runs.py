@@ -90,6 +90,11 @@ class MlflowRuns:
             self._runs = {}  # a call that failed may still have taken effect
             raise
 
+    def attach(self, name: str, text: str) -> None:
+        """To the parent run, after `send`."""
+        if parent := self._runs.get(None):
+            self._mlflow.log_text(parent.id, text.encode(errors="replace").decode(), name)
+
     def _queue(
         self, entry: Entry, step: int, stage: str | None, values: Mapping[str, float]
     ) -> None:

@@ -15,12 +15,12 @@ class Recorder:
     """As a context, makes sure that the journal says how the block ended."""
 
     def __init__(self, journal: JournalWriter, history: History, console: Console) -> None:
-        self._journal, self._history, self._console = journal, history, console
+        self._journal, self.history, self._console = journal, history, console
 
     def record(self, *events: Event) -> None:
         for entry in map(self._journal.add, events):
-            known = len(differences := self._history.replays.differences)
-            self._history.apply(entry)
+            known = len(differences := self.history.replays.differences)
+            self.history.apply(entry)
             self._console.show(entry)
             self.record(*(Notice(replays.describe(new)) for new in differences[known:]))
 

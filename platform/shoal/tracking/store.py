@@ -1,13 +1,14 @@
 """Where a job's MLflow runs go."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 from shoal.errors import JobError
-from shoal.job.paths import SQLITE, anchored, is_url
+from shoal.job.paths import SQLITE, anchored, is_temporary, is_url
 from shoal.job.schema import Job
+from shoal.redaction import without_credentials
+from shoal.rundir.directory import RunDirectory
 
 LOCAL_NAME = "mlflow.db"
 NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
@@ -16,7 +17,7 @@ NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
 def tracking_uri(job: Job) -> str:
     uri = job.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
     if not uri:
-        return f"{SQLITE}{Path(job.run_dir).parent / LOCAL_NAME}"
+        return f"{SQLITE}{_beside(RunDirectory(job.run_dir)) / LOCAL_NAME}"
     if uri.startswith("file:") or not (is_url(uri) or uri == "databricks"):
         key = "tracking.uri" if job.tracking.uri else "MLFLOW_TRACKING_URI"
         raise JobError(
@@ -26,12 +27,14 @@ def tracking_uri(job: Job) -> str:
     return anchored(uri, Path.cwd(), "tracking.uri")
 
 
+def _beside(directory: RunDirectory) -> Path:
+    if directory.in_bucket and not is_temporary(Path.cwd()):
+        return Path.cwd() / "runs"
+    return directory.on_disk.parent
+
+
 def local_database(uri: str) -> Path | None:
     return Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
-
-
-def without_credentials(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
 
 
 def stored_job(job: Job, uri: str) -> dict[str, Any]:

@@ -7,9 +7,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from shoal.redaction import without_credentials
 from shoal.rundir.directory import RunDirectory
 from shoal.tracking.console import Console
-from shoal.tracking.store import NO_TELEMETRY, without_credentials
+from shoal.tracking.store import NO_TELEMETRY
 
 _CATCH_UP_S = 60
 # The mirror does its own retrying; MLflow's defaults block a call for minutes.
@@ -19,10 +20,10 @@ _IMPATIENT = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "10", "MLFLOW_HTTP_REQUEST_MAX_RETR
 @contextmanager
 def tracking(directory: RunDirectory, launch: int, uri: str, console: Console) -> Iterator[None]:
     """Mirrors the journal until the block ends, then gives MLflow a moment to catch up."""
-    directory.logs.mkdir(exist_ok=True)
+    directory.logs.mkdir(parents=True, exist_ok=True)
     with (directory.logs / f"launch-{launch}-mlflow.log").open("w") as log:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "shoal.tracking.mirror", directory.root, str(launch)],
+            [sys.executable, "-P", "-m", "shoal.tracking.mirror", str(directory.root), str(launch)],
             stdin=subprocess.PIPE,  # its end tells the mirror to finish
             stdout=subprocess.PIPE,
             stderr=log,

@@ -2,20 +2,23 @@
 
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
+from orbax.checkpoint._src.handlers.composite_checkpoint_handler import CompositeOptions
 from orbax.checkpoint._src.metadata import array_metadata_store
 
 from shoal.kit.offload import shard_bytes
 from shoal.messages import Damaged, Saved
 from shoal.rundir import commits
+from shoal.storage.bucket import BucketPath
+from shoal.storage.places import Place
 from shoal.trainer import Carry, Model
 from shoal.worker.channel import Channel
 from shoal.worker.distributed import FOREVER_S, Peers
+from shoal.worker.orbax_buckets import use_buckets
 
 _WORTH_SPLITTING_BYTES = 4 << 20
 _CHUNK_BYTES = 16 << 20
@@ -23,7 +26,7 @@ _CHUNK_BYTES = 16 << 20
 
 class Checkpoints:
     def __init__(
-        self, folder: Path, check_turn: Callable[[], None], channel: Channel, peers: Peers
+        self, folder: Place, check_turn: Callable[[], None], channel: Channel, peers: Peers
     ) -> None:
         self._folder, self._check_turn = folder, check_turn
         self._channel, self._peers = channel, peers
@@ -33,9 +36,13 @@ class Checkpoints:
             array_metadata_store=array_metadata_store.Store(),  # as in Orbax's default
         )
         ocp.type_handlers.register_type_handler(jax.Array, arrays, override=True)
-        self._handler = ocp.CompositeCheckpointHandler()
+        unfinished = use_buckets() if isinstance(folder, BucketPath) else None
+        self._handler = ocp.CompositeCheckpointHandler(
+            composite_options=CompositeOptions(temporary_path_class=unfinished)
+        )
         self._orbax = ocp.AsyncCheckpointer(
             self._handler,
+            temporary_path_class=unfinished,
             async_options=ocp.options.AsyncOptions(timeout_secs=FOREVER_S),
             # So that clearing and making the folder happen in the background too.
             file_options=ocp.options.FileOptions(skip_sync_file_validations=True),
@@ -56,7 +63,7 @@ class Checkpoints:
             name: ocp.args.StandardRestore(tree) for name, tree in _items(model, carry).items()
         }
         # The checkpointer would add a barrier that has to be compiled, and hides who is stuck.
-        folder = epath.Path(self._folder / str(step))
+        folder = epath.Path(str(self._folder / str(step)))
         restored = self._handler.restore(folder, ocp.args.Composite(**items))
         self._peers.exchange("restored")
         return restored["model"], restored.get("carry", carry)
@@ -73,7 +80,7 @@ class Checkpoints:
             for name, tree in _items(model, carry).items()
         }
         # A folder that is already there is unfinished or damaged, or this step would not have run.
-        self._orbax.save(folder, args=ocp.args.Composite(**items), force=True)
+        self._orbax.save(str(folder), args=ocp.args.Composite(**items), force=True)
         once_copied()  # before `Saved`, after which this process may be ended
 
         def complete() -> None:

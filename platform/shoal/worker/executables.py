@@ -16,11 +16,12 @@ import jax
 from jax.experimental import serialize_executable
 from jax.stages import Compiled
 
+from shoal.storage.places import Place
 from shoal.worker.distributed import Peers
 
 
 class Executables:
-    def __init__(self, folder: Path, launch_token: str, peers: Peers) -> None:
+    def __init__(self, folder: Place, launch_token: str, peers: Peers) -> None:
         self._folder, self._peers = folder, peers
         self._origin = (launch_token, jax.__version__, jax.devices()[0].device_kind, _processor())
 
@@ -41,7 +42,7 @@ class Executables:
             _write(path, compiled)
         return compiled
 
-    def _load_everywhere(self, path: Path, mesh: jax.sharding.Mesh) -> Compiled | None:
+    def _load_everywhere(self, path: Place, mesh: jax.sharding.Mesh) -> Compiled | None:
         loaded = None
         if content := _read(path):
             serialized, inputs, outputs = pickle.loads(content)
@@ -54,7 +55,7 @@ class Executables:
         return loaded if all(self._peers.exchange(loaded is not None)) else None
 
 
-def _read(path: Path) -> bytes | None:
+def _read(path: Place) -> bytes | None:
     try:
         stored = path.read_bytes()
     except OSError:
@@ -62,7 +63,7 @@ def _read(path: Path) -> bytes | None:
     return stored[4:] if stored[:4] == zlib.crc32(stored[4:]).to_bytes(4) else None
 
 
-def _write(path: Path, compiled: Compiled) -> None:
+def _write(path: Place, compiled: Compiled) -> None:
     try:
         content = pickle.dumps(serialize_executable.serialize(compiled))
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -12,6 +12,7 @@ from shoal.job.schema import Job
 from shoal.job.spec import StageSpec
 from shoal.layout import Layout
 from shoal.messages import Assignment, Attempting, Noticed
+from shoal.planning.geography import describe_mesh
 from shoal.planning.ladder import Fitting
 from shoal.rundir.directory import RunDirectory
 from shoal.tracking.events import Measured, StageStarted
@@ -63,13 +64,14 @@ class _Generation:
         self, assignment: Assignment, trainer: Trainer, shapes: Model, channel: Channel
     ) -> None:
         self._assignment, self._trainer, self._channel = assignment, trainer, channel
-        directory = RunDirectory(assignment.job.run_dir)
+        directory = self._directory = RunDirectory(assignment.job.run_dir)
         peers = self._peers = distributed.Peers(channel)
         check_turn = partial(assignment.tenure.check_generation, assignment.generation)
         self._checkpoints = Checkpoints(directory.checkpoints, check_turn, channel, peers)
         self._executables = Executables(directory.executables, assignment.launch_token, peers)
         self._clock = SaveClock(assignment.job.checkpoint.every_seconds, peers.from_rank_0)
         self._shapes = shapes
+        self._specs = [s.model_copy(update={"data_root": directory.data}) for s in assignment.specs]
         self._step = assignment.restore_step
         self._model: Model = {}
         self._carry: Carry = {}
@@ -77,7 +79,7 @@ class _Generation:
     def run(self) -> None:
         if self._step and not self._checkpoints.verify(self._step):
             return
-        for spec in self._assignment.specs:
+        for spec in self._specs:
             if spec.last_step > self._step:
                 if not self._run_stage(spec):
                     break
@@ -107,9 +109,7 @@ class _Generation:
         self._clock.restart(self._step)
         job, windows = self._assignment.job, programs.batches.windows(first)
         with StepReporter(programs, channel, peak_flops(job.cluster)) as reporter:
-            tracer = Tracer(
-                job.tracking.trace_steps, RunDirectory(job.run_dir).traces, reporter.drain
-            )
+            tracer = Tracer(job.tracking.trace_steps, self._directory, reporter.drain)
             for step in range(first, spec.last_step + 1):
                 channel.enter("step", step)
                 tracer.before(step)
@@ -126,6 +126,7 @@ class _Generation:
                 reporter.add(step, metrics, started_at)
                 if evaluate or save or step == first:
                     reporter.drain()
+                    reporter.tabulate(step, metrics)
                     memory.report(step, self._model, self._carry)
                 if evaluate:  # before the save, so that no restore can skip it
                     self._evaluate(programs)
@@ -149,7 +150,7 @@ class _Generation:
             self._carry = programs.begin(self._model, None)
         else:
             # The stage before ends on this one's mesh: its own may not fit today's slices.
-            before = self._assignment.specs[spec.index - 1]
+            before = self._specs[spec.index - 1]
             memory = before.memory.model_copy(update={"reshard_after_forward": True})  # suits any
             before = before.model_copy(update={"mesh": spec.mesh, "memory": memory})
             ending = self._programs(self._attempts(before)[0])
@@ -175,8 +176,12 @@ class _Generation:
             parameters = count_parameters(self._trainer, programs.model)
             trained, spec = programs.stage.trainable_parameters, programs.spec
             rung = f"{spec.memory}, micro-batches of {programs.layout.microbatch_size}"
-            mesh = str(programs.layout)
-            self._channel.send(StageStarted(spec.name, mesh, parameters, trained, rung))
+            mesh, found = (
+                str(programs.layout),
+                describe_mesh(programs, self._assignment.job.cluster),
+            )
+            picture = {key: found[key] for key in ("axes", "hosts")}
+            self._channel.send(StageStarted(spec.name, mesh, parameters, trained, rung, picture))
         _ = programs.step
         release_freed()
 
@@ -219,10 +224,16 @@ class _Generation:
             return [spec]
         given, cluster = self._assignment, self._assignment.job.cluster
         self._channel.enter("compile", self._step)
+        self._bring_data(spec)
         room = room_on_every_host(cluster, given.node, self._peers)
         attempts = Fitting(self._trainer, self._shapes, cluster, given.slices, room).attempts(spec)
         return attempts[given.climbs.count(spec.index) :] or attempts[-1:]
 
+    def _bring_data(self, spec: StageSpec) -> None:
+        for fingerprint in spec.fingerprints.values():
+            self._directory.bring_data(fingerprint)
+
     def _programs(self, spec: StageSpec) -> Programs:
+        self._bring_data(spec)
         layout = Layout.of(spec, self._assignment.job.cluster, self._assignment.slices)
         return Programs(self._trainer, self._shapes, spec, layout, jax.devices(), self._executables)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.experimental import mesh_utils
 
-from shoal.job.schema import AXES
+from shoal.job.mesh import AXES
 from shoal.layout import Layout
 
 

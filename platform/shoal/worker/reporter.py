@@ -8,7 +8,7 @@ from typing import Self
 
 import jax
 
-from shoal.tracking.events import Stepped
+from shoal.tracking.events import Stepped, Tabulated
 from shoal.trainer import CountsFlops, CountsTokens, Metrics
 from shoal.worker.channel import Channel
 from shoal.worker.programs import Programs
@@ -31,8 +31,14 @@ class StepReporter:
         self._thread.shutdown(wait=False)  # after an error, a step under way may never end
 
     def add(self, step: int, metrics: Metrics, started_at: float) -> None:
-        self._pending.append(self._thread.submit(self._report, step, metrics, started_at))
+        scalars = {name: value for name, value in metrics.items() if value.ndim != 2}
+        self._pending.append(self._thread.submit(self._report, step, scalars, started_at))
         self.drain(_STEPS_AHEAD)
+
+    def tabulate(self, step: int, metrics: Metrics) -> None:
+        for name, value in metrics.items():
+            if value.ndim == 2 and jax.process_index() == 0:
+                self._channel.send(Tabulated(step, name, jax.device_get(value).tolist()))
 
     def drain(self, leave: int = 0) -> None:
         while len(self._pending) > leave:

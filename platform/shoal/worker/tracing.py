@@ -5,26 +5,29 @@ from pathlib import Path
 
 import jax
 
+from shoal.rundir.directory import RunDirectory
+
 
 class Tracer:
     def __init__(
-        self, steps: tuple[int, int] | None, folder: Path, settle: Callable[[], None]
+        self, steps: tuple[int, int] | None, directory: RunDirectory, settle: Callable[[], None]
     ) -> None:
         """`settle` waits for the steps that are under way."""
         self._steps = range(steps[0], steps[1] + 1) if steps else range(0)
-        self._folder, self._settle, self._recording = folder, settle, False
+        self._directory, self._settle = directory, settle
+        self._recording: Path | None = None
 
     def before(self, step: int) -> None:
         if step in self._steps and not self._recording:
             self._settle()
             options = jax.profiler.ProfileOptions()
             options.python_tracer_level = 0  # it would slow the steps down
-            folder = self._folder / f"step-{step}-rank-{jax.process_index()}"
-            jax.profiler.start_trace(folder, profiler_options=options)
-            self._recording = True
+            self._recording = self._directory.traces / f"step-{step}-rank-{jax.process_index()}"
+            jax.profiler.start_trace(self._recording, profiler_options=options)
 
     def after(self, step: int, is_last: bool) -> None:
         if self._recording and (is_last or step + 1 not in self._steps):
             self._settle()
             jax.profiler.stop_trace()
-            self._recording = False
+            self._directory.publish(self._recording)
+            self._recording = None

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from shoal.job.schema import Decay, FloatType
+from shoal.job.optimizer import Decay, FloatType
 from shoal.job.section import Section, problem
 from shoal_trainers.embedding.layers.features import Combiner
 from shoal_trainers.embedding.layers.optimizers import SGD, Adagrad, RowwiseAdam, SparseOptimizer

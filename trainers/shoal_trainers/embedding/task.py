@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from shoal.job.schema import Data
+from shoal.job.data import Data
 from shoal.job.spec import Split, StageSpec
 from shoal.trainer import Batch, Source
 from shoal_trainers.embedding.config import TableConfig

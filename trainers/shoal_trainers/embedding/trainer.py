@@ -6,7 +6,8 @@ import jax
 from flax import nnx
 
 from shoal.errors import JobError
-from shoal.job.schema import AXES, Data
+from shoal.job.data import Data
+from shoal.job.mesh import AXES
 from shoal.job.spec import Split, StageSpec
 from shoal.layout import Layout
 from shoal.stored_model import StoredModel

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from shoal.job.schema import FloatType
+from shoal.job.optimizer import FloatType
 from shoal.job.section import Section, problem
 from shoal_trainers.moe.hub import config as hub_config
 

@@ -31,7 +31,7 @@ class Pretrained:
     def folder(self) -> Path:
         """Where its tokenizer's files are, if it has any."""
         if self._run:
-            return self._run.directory.companions
+            return self._run.directory.fetched("companions")
         return local_path(KEY, self._name, tokenizers.ALL_FILES)
 
     def check(self, abstract: Model) -> list[str]:

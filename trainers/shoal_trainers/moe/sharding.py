@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shoal.job.schema import Data
+from shoal.job.data import Data
 from shoal.layout import Axes, Layout
 from shoal.mesh_check import Division
 from shoal.trainer import Model

@@ -164,7 +164,9 @@ class MoeStage(GradientStage):
                 model[bias] = jnp.where(moves[:, None], moved, model[bias])
             first += len(layers)
         relative = load / jnp.maximum(load.mean(-1, keepdims=True), 1e-9)
+        routed = np.array(self.config.routed_layers)
         return model, {
+            "moe/load": jnp.where(routed[:, None], load[np.cumsum(routed) - 1], 0),
             "moe/load_max": relative.max(),
             "moe/load_min": relative.min(),
             "moe/idle_experts": jnp.mean(load == 0),

@@ -8,10 +8,11 @@ import numpy as np
 from flax import nnx
 
 from shoal.data import tokenizers
+from shoal.data.file_source import Vocabulary
 from shoal.data.packing import pack
-from shoal.data.sources import Vocabulary, text_files, token_source
+from shoal.data.sources import text_files, token_source
 from shoal.errors import JobError
-from shoal.job.schema import Data
+from shoal.job.data import Data
 from shoal.job.spec import Split, StageSpec
 from shoal.layout import Layout
 from shoal.mesh_check import Division

@@ -4,25 +4,25 @@ import csv
 import difflib
 import io
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
 from shoal.errors import JobError
-from shoal.text import encoding_of
+from shoal.storage.places import Place
+from shoal.text import encoding_of, open_bytes
 
 _BATCH_ROWS = 1 << 16
 _BLOCK_BYTES = 16 << 20  # also the longest row
 _DELIMITERS = ",\t;"
 
 
-def read_columns(key: str, file: Path, names: Sequence[str]) -> Iterator[list[pa.Array]]:
+def read_columns(key: str, file: Place, names: Sequence[str]) -> Iterator[list[pa.Array]]:
     """A CSV file's cells stay text. It has a header, and may be compressed."""
     try:
         with file.open("rb") as start:
-            is_parquet = start.read(4) == b"PAR1" or file.suffix.lower() == ".parquet"
+            is_parquet = start.read(4) == b"PAR1" or file.name.lower().endswith(".parquet")
         yield from (_parquet if is_parquet else _csv)(file, names)
     except (_BadHeader, pa.ArrowException, OSError, UnicodeError, csv.Error) as error:
         reason = str(error).strip().partition("\n")[0][:300]
@@ -34,15 +34,15 @@ class _BadHeader(Exception):
     pass
 
 
-def _parquet(file: Path, names: Sequence[str]) -> Iterator[list[pa.Array]]:
-    with pyarrow.parquet.ParquetFile(file) as table:
+def _parquet(file: Place, names: Sequence[str]) -> Iterator[list[pa.Array]]:
+    with file.open("rb") as stored, pyarrow.parquet.ParquetFile(stored) as table:
         _check_header(table.schema_arrow.names, names)
         for batch in table.iter_batches(_BATCH_ROWS, columns=names):
             yield [batch.column(name) for name in names]
 
 
-def _csv(file: Path, names: Sequence[str]) -> Iterator[list[pa.Array]]:
-    with pa.input_stream(file) as stream:
+def _csv(file: Place, names: Sequence[str]) -> Iterator[list[pa.Array]]:
+    with open_bytes(file) as stream:
         start = stream.read(_BLOCK_BYTES)
     encoding = encoding_of(start)
     if not (text := start.decode(encoding, "replace").lstrip("\r\n")):
@@ -51,22 +51,23 @@ def _csv(file: Path, names: Sequence[str]) -> Iterator[list[pa.Array]]:
     header = next(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter))
     _check_header(tidy := [name.strip() for name in header], names)
     as_written = [header[tidy.index(name)] for name in names]
-    reader = pyarrow.csv.open_csv(
-        file,
-        # With threads, an error would not say which row it is about.
-        pyarrow.csv.ReadOptions(
-            use_threads=False, block_size=_BLOCK_BYTES, encoding=encoding.removesuffix("-sig")
-        ),
-        pyarrow.csv.ParseOptions(
-            delimiter=delimiter,
-            newlines_in_values=True,
-            invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
-        ),
-        pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(as_written, pa.string()), include_columns=as_written
-        ),
-    )
-    yield from (batch.columns for batch in reader)
+    with open_bytes(file) as stream:
+        reader = pyarrow.csv.open_csv(
+            stream,
+            # With threads, an error would not say which row it is about.
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=_BLOCK_BYTES, encoding=encoding.removesuffix("-sig")
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter,
+                newlines_in_values=True,
+                invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(as_written, pa.string()), include_columns=as_written
+            ),
+        )
+        yield from (batch.columns for batch in reader)
 
 
 def _check_header(header: list[str], names: Sequence[str]) -> None:

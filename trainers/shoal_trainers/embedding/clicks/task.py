@@ -11,7 +11,7 @@ import optax
 
 from shoal.data.sources import source_or_mixture
 from shoal.errors import JobError
-from shoal.job.schema import Data
+from shoal.job.data import Data
 from shoal.job.spec import Split, StageSpec
 from shoal.trainer import Batch, Source
 from shoal_trainers.embedding.clicks.records import Records, feature_name, record_type
@@ -37,9 +37,9 @@ class Clicks:
         }
 
     def check(self, data: Data) -> None:
-        harmless = {"seq_len": (1, Data().seq_len), "tokenizer": (None,), "end_token": (None,)}
-        for key, values in harmless.items():
-            if (value := getattr(data, key)) not in values:
+        for key in ("seq_len", "column", "token_dtype", "tokenizer", "end_token"):
+            is_one = key == "seq_len" and data.seq_len == 1
+            if (value := getattr(data, key)) != getattr(Data(), key) and not is_one:
                 raise JobError(
                     f"data.{key} = {value!r}: model.task = clicks reads no text; remove it"
                 )

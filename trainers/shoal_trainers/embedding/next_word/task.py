@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from shoal.data import tokenizers
-from shoal.data.corpus import open_tokens
-from shoal.data.sources import Vocabulary, text_files, token_source
+from shoal.data.corpus import Window, open_tokens
+from shoal.data.file_source import Vocabulary
+from shoal.data.sources import text_files, token_source
 from shoal.errors import JobError
-from shoal.job.schema import Data
+from shoal.job.data import Data
 from shoal.job.spec import Split, StageSpec
 from shoal.trainer import Batch, Source
 from shoal_trainers.embedding.config import NextWordConfig, TableConfig
@@ -43,7 +44,7 @@ class NextWord:
         """The first text that is asked for gives the vocabulary of every stage."""
         self._tokenizer = data.tokenizer
         if not (data.tokenizer or self._words) and (files := text_files(data, split)):
-            self._words = WordTokenizer(files, self.outputs)
+            self._words = WordTokenizer(files, data.column, self.outputs)
         windows = data.model_copy(update={"seq_len": self._context})
         return token_source(windows, split, Vocabulary(self.outputs, self._words))
 
@@ -53,7 +54,7 @@ class NextWord:
         return {"vocab.txt": self._words.listing} if self._words else {}
 
     def blank_example(self) -> Batch:
-        return self._batch([(np.zeros(1, int), np.zeros(1, int))])
+        return self._batch([Window(np.zeros(1, int), np.zeros(1, int))])
 
     def examples(self, spec: StageSpec, split: Split) -> Callable[[np.ndarray], Batch]:
         from shoal.data.order import Order  # checking a job need not wait for Grain
@@ -71,10 +72,12 @@ class NextWord:
     def scores(self, tally: Any, examples: float) -> dict[str, float]:
         return {"eval/accuracy": tally / examples}
 
-    def _batch(self, windows: list[tuple[np.ndarray, np.ndarray]]) -> Batch:
+    def _batch(self, windows: list[Window]) -> Batch:
         """Words of an earlier document are padding, and a document's first word is no example."""
         words = np.full((len(windows), self._context + 1), -1, np.int32)
-        for row, (ids, documents) in enumerate(windows):
+        for row, (ids, documents, _) in enumerate(windows):
             own = ids[documents == documents[-1]]
             words[row, -len(own) :] = own
-        return {"ids.context": words[:, :-1], "label": words[:, -1], "real": words[:, -2] >= 0}
+        in_prompt = np.array([np.ravel(window.is_prompt)[-1] for window in windows], bool)
+        real = (words[:, -2] >= 0) & ~in_prompt
+        return {"ids.context": words[:, :-1], "label": words[:, -1], "real": real}

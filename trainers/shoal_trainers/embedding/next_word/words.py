@@ -2,16 +2,17 @@
 
 import hashlib
 import heapq
+import itertools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import TextIO
+from collections.abc import Sequence
 
 import numpy as np
 
-from shoal.text import open_text
+from shoal.data.documents import read_documents
+from shoal.job.data import Columns
+from shoal.storage.places import Place
 
 _WORD = re.compile(r"\w+(?:'\w+)*|[^\w\s]")
 _SPECIAL = ("<unknown>", "<end>")  # `_WORD` never finds these
@@ -20,23 +21,21 @@ _SPECIAL = ("<unknown>", "<end>")  # `_WORD` never finds these
 class WordTokenizer:
     end_token: int | None = 1
 
-    def __init__(self, files: Sequence[Path], most: int) -> None:
+    def __init__(self, files: Sequence[Place], column: Columns | None, most: int) -> None:
         counts = Counter[str]()
         for file in files:
-            with open_text(file) as text:
-                for words in _blocks(text):
-                    counts.update(words)
+            for blocks, prompt in read_documents(file, column):
+                for text in itertools.chain([prompt], blocks):
+                    counts.update(_words(text))
         common = heapq.nsmallest(most - len(_SPECIAL), counts, lambda word: (-counts[word], word))
         self._ids = {word: number for number, word in enumerate((*_SPECIAL, *common))}
         self.listing = "".join(f"{word}\n" for word in self._ids).encode()
         self.vocab_size = len(self._ids)
         self.fingerprint = hashlib.sha256(self.listing).hexdigest()
 
-    def encode(self, file: TextIO) -> Iterator[np.ndarray]:
-        for words in _blocks(file):
-            yield np.array([self._ids.get(word, 0) for word in words], np.int64)
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.array([self._ids.get(w, 0) for w in _words(text)], np.uint32) for text in texts]
 
 
-def _blocks(file: TextIO) -> Iterator[list[str]]:
-    while lines := file.readlines(1 << 20):
-        yield _WORD.findall(unicodedata.normalize("NFC", "".join(lines).lower()))
+def _words(text: str) -> list[str]:
+    return _WORD.findall(unicodedata.normalize("NFC", text.lower()))

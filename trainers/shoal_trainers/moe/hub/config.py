@@ -8,6 +8,8 @@ from shoal.data.hub import local_path, read_json
 from shoal.errors import JobError
 from shoal.job.section import problem
 from shoal.job.tree import merged
+from shoal.storage.bucket import SCHEMES
+from shoal.storage.places import locate
 from shoal.stored_model import StoredRun
 
 KEY = "model.pretrained"
@@ -70,7 +72,8 @@ def resolve(given: dict[str, Any], families: Mapping[str, Collection[str]]) -> d
 
 
 def stored_run(pretrained: str) -> StoredRun | None:
-    return StoredRun.at(KEY, Path(pretrained)) if Path(pretrained).is_absolute() else None
+    is_place = Path(pretrained).is_absolute() or pretrained.startswith(SCHEMES)
+    return StoredRun.at(KEY, locate(pretrained)) if is_place else None
 
 
 def unknown_keys(pretrained: str, family: str, fields: Collection[str]) -> list[str]:

@@ -13,6 +13,7 @@ os.environ |= {
     "PYTHONPATH": str(Path(__file__).parent),  # for the trainers in support/
     # Nothing may look beyond this machine.
     "HF_HUB_OFFLINE": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -22,3 +23,8 @@ os.environ |= {
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def machine_cache(tmp_path_factory):
+    os.environ["SHOAL_CACHE"] = str(tmp_path_factory.mktemp("cache"))

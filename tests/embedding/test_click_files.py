@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 import shoal
-from shoal.job.schema import Data
+from shoal.job.data import Data
 from shoal_trainers.embedding.clicks.records import Records, record_type
 from shoal_trainers.embedding.clicks.task import Clicks
 from shoal_trainers.embedding.config import ClicksConfig
@@ -37,7 +37,7 @@ COLUMNS = {
 
 def read(file):
     config = ClicksConfig.model_validate(MODEL)
-    Clicks(config).source(Data(train=str(file)), "train").prepare(file.parent)
+    Clicks(config).source(Data(train=str(file)), "train").prepare(file.parent, map)
     records = Records.open(record_type(config), file.parent).records
     return {name: records[name].tolist() for name in records.dtype.names}
 

@@ -5,18 +5,20 @@ import pytest
 
 import shoal
 from shoal.data.files import PYTHON_STDLIB, find_files
+from support.isolation import run_isolated
 from support.jobs import ROOT
-from support.processes import shoal_command
+from support.processes import BIN
 
 
 @pytest.mark.long
-def test_the_quickstart_learns_the_text_and_teaches_the_indexer(tmp_path):
-    as_for_users = {
-        k: v for k, v in os.environ.items() if not k.startswith(("XLA_", "JAX_", "RAY_"))
-    }
-    done = shoal_command("run", ROOT / "configs/quickstart.yaml", cwd=tmp_path, env=as_for_users)
-    assert done.stderr == ""
+def test_the_quickstart_stays_private_learns_the_text_and_teaches_the_indexer(tmp_path):
+    (home := tmp_path / "home").mkdir()
+    as_for_a_newcomer = {"PATH": os.environ["PATH"], "HOME": str(home)}
+    command = [BIN / "shoal", "run", ROOT / "configs/quickstart.yaml"]
+    done, listened_on, tries = run_isolated(command, cwd=tmp_path, env=as_for_a_newcomer)
+    assert (done.returncode, done.stderr) == (0, "")
     assert "shoal ui" in done.stdout.splitlines()[-1]
+    assert ({address.is_loopback for address in listened_on}, tries) == ({True}, 0)
 
     rows = shoal.Run(tmp_path / "runs/quickstart").metrics()
     text = b"".join(file.read_bytes() for file in find_files("", PYTHON_STDLIB))

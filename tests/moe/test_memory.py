@@ -89,8 +89,8 @@ def test_offloads_reach_the_program_for_a_gpu(tmp_path):
 @pytest.mark.long
 def test_each_rung_needs_less_of_a_tpu():
     job = ROOT / "benchmarks/activation-heavy.yaml"
-    narrower = ["model.hidden_size=256", "model.intermediate_size=512", "data.seq_len=1024"]
-    narrower += ["model.num_attention_heads=2", "model.vocab_size=1024"]
+    narrower = ["model.hidden_size=256", "model.intermediate_size=512", "data.seq_len=256"]
+    narrower += ["model.num_attention_heads=2", "model.vocab_size=1024", "data.batch_size=64"]
     done = shoal_command("plan", job, *narrower, "--target", "v6e-4", "--json", env=WITH_LIBTPU)
     plan = json.loads(done.stdout)
     sizes = [stage["device_bytes"] for stage in plan["stages"]]

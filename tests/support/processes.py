@@ -87,9 +87,9 @@ def runs_on(hosts):
 class Running:
     """`shoal run` in the background."""
 
-    def __init__(self, job, *arguments, env=None, command="run"):
+    def __init__(self, job, *arguments, env=None, command="run", folder=None):
         self.run = shoal.Run(job.run_dir)
-        path = save(job)
+        path = save(job, folder and folder / "job.yaml")
         self._log = path.with_name(f"console-{secrets.token_hex(3)}.txt")
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
@@ -97,6 +97,7 @@ class Running:
                 stdout=log,
                 stderr=log,
                 env=env,
+                cwd=folder,
                 start_new_session=True,
             )
 

@@ -28,7 +28,8 @@ class RayCluster:
     def __init__(self, cpus, dashboard=False, **variables):
         home = self._home = Path(tempfile.mkdtemp(dir="/tmp"))  # short, for Ray's sockets
         (home / "ray_bootstrap_config.yaml").write_text("{}")  # or it asks metadata servers
-        port, dashboard_port = free_port(), free_port()
+        port, dashboard_port, metrics_port = free_port(), free_port(), free_port()
+        self.metrics_url = f"http://127.0.0.1:{metrics_port}/metrics"
         self.address, self.url = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard_port}"
         connection = {"RAY_AUTH_TOKEN": secrets.token_hex(16), "RAY_ADDRESS": self.address}
         self.env, self._nodes = os.environ | connection | variables, []
@@ -43,6 +44,7 @@ class RayCluster:
             "include-dashboard": dashboard,
             "dashboard-port": dashboard_port,
             "ray-client-server-port": free_port(),
+            "metrics-export-port": metrics_port,
             "temp-dir": home,
             "node-ip-address": "127.0.0.1",
             "num-cpus": cpus,

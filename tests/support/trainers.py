@@ -1,13 +1,15 @@
 """Trainers for tests of the platform."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from shoal.data.examples import TokenExamples
-from shoal.data.sources import Vocabulary, token_source
+from shoal.data.file_source import Vocabulary
+from shoal.data.sources import token_source
 from support.gates import gated
 from support.regression import Regression
 
@@ -78,3 +80,13 @@ def digest(batch):
     )
     places = np.arange(1, values.size + 1, dtype=np.int32).reshape(values.shape)
     return (values * places).sum()
+
+
+class Forgetful(Regression):
+    """Draws its examples from a stream, which a resumed run begins anew."""
+
+    def stage(self, spec, layout):
+        stage, stream = super().stage(spec, layout), itertools.count()
+        examples = stage.examples
+        stage.examples = lambda split, indices: examples(split, [next(stream) for _ in indices])
+        return stage

@@ -5,8 +5,8 @@ import pytest
 import tokenizers
 
 import shoal
-from shoal.data.examples import TokenExamples
 from shoal.preflight import check_job
+from support.examples import read, specs_of
 from support.jobs import moe_job
 
 END = 256
@@ -16,19 +16,6 @@ END = 256
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
-
-
-def specs_of(folder, stages=({},), seed=0, model=None, **data):
-    stages = [{"name": str(n), "steps": 3} | stage for n, stage in enumerate(stages)]
-    data = {"seq_len": 4, "shuffle": False} | data
-    checked = check_job(moe_job(folder, data=data, stages=stages, seed=seed, model=model or {}))
-    checked.prepare_data()
-    return checked.specs
-
-
-def read(folder, indices, split="train", **data):
-    rows = TokenExamples(specs_of(folder, **data)[0], split)(np.array(indices))
-    return {name: values.tolist() for name, values in rows.items()}
 
 
 def numbered_rows(folder, count):
@@ -164,7 +151,7 @@ def test_the_samples(folder):
         ("a.txt", b"", "there is nothing in it"),
         ("a.txt", b"fine\ncaf\xe9\n", "a.txt, line 2: not UTF-8"),
         ("a.txt", "text".encode("utf-16-le"), "holds NUL bytes"),
-        ("a.jsonl", b'{"text": "a"}', "reads plain text and .npy tokens"),
+        ("a.zip", b"PK", "unpack or convert it"),
         ("a.npy", b"not numpy", "not a readable .npy array"),
         ("a.npy", np.zeros(9), "holds float64"),
         ("a.npy", np.array([3, -100]), "token id -100"),

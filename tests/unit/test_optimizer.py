@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 
-from shoal.job.schema import Optimizer
+from shoal.job.optimizer import Optimizer
 from shoal.kit.optimizer import AdamW, learning_rate
 from shoal.kit.parameters import Trained
 from support.in_process import programs_of

@@ -90,7 +90,10 @@ def test_t5_bad_input_exits_2_before_ray_starts(tmp_path, case):
         ({"optimizer": {"warmup_steps": 5, "decay_steps": 5}}, "more than warmup_steps = 5"),
         ({"data": {"train": None}}, "data.train is missing"),
         ({"data": {"train": "sample:shakespeare"}}, "use sample:python-stdlib"),
-        ({"trainer": "mo"}, "trainer = 'mo': should be moe or my_package.module:MyTrainer"),
+        (
+            {"trainer": "mo"},
+            "trainer = 'mo': should be moe, embedding or my_package.module:MyTrainer",
+        ),
         ({"trainer": "absent_module:Trainer"}, "No module named 'absent_module'"),
         ({"trainer": "json:JSONDecoder"}, "could not be set up .* no attribute 'Config'"),
     ],

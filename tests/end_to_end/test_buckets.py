@@ -1,0 +1,111 @@
+"""Runs and data on a real S3-compatible server."""
+
+import gzip
+import os
+import signal
+import socket
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import shoal
+from shoal.storage import places
+from support.jobs import DENSE, moe_job, save
+from support.object_store import ObjectStore
+from support.processes import Running, metrics_of, shoal_command, training_values
+
+LINES = "".join(f'{{"text": "the square of {n} is {n * n}"}}\n' for n in range(500))
+pytestmark = pytest.mark.long
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    with ObjectStore(tmp_path_factory.mktemp("store")) as started:  # noqa: SIM117
+        with mock.patch.dict(os.environ, started.variables):
+            yield started
+
+
+def small_job(folder, run_dir, train, steps):
+    return moe_job(
+        folder,
+        run_dir=run_dir,
+        model={"num_hidden_layers": 1, "use_indexer": False},
+        data={"train": train},
+        objective=DENSE,
+        stages=[{"name": "only", "steps": steps}],
+        cluster={"slices": 2},
+        mesh={"across_slices": "fsdp"},
+        checkpoint={"every_steps": 20, "keep": 2},
+    )
+
+
+def test_two_hosts_survive_a_kill_and_an_outage_and_resume_from_elsewhere(
+    tmp_path, store, cluster, mlflow
+):
+    places.locate("s3://bucket/data/é/a.jsonl.gz").write_bytes(gzip.compress(LINES.encode()))
+    job = small_job(tmp_path, "s3://bucket/runs/a", "s3://bucket/data/**/*.gz", 10**6)
+
+    def machine(name):
+        (home := tmp_path / name).mkdir()
+        variables = os.environ | {"SHOAL_CACHE": str(home), "MLFLOW_TRACKING_URI": mlflow}
+        return {"folder": home, "env": variables}
+
+    with Running(job, **machine("first")) as running:
+        status = running.until(lambda now: now["committed_step"] >= 20)
+        os.kill(status["hosts"][1]["pid"], signal.SIGKILL)
+        before = running.until(lambda now: any(i["over"] for i in now["incidents"]))
+        store.kill()
+        with socket.create_server(("127.0.0.1", store.port), reuse_port=True) as dead:
+            for _ in range(40):  # the run asks again and again, and gets no answer
+                dead.accept()[0].close()
+        store.start()
+        running.until(lambda now: now["committed_step"] > before["step"] + 20)
+        shoal_command("stop", job.run_dir)
+        last = running.ends_with(75)["committed_step"] + 3
+
+    job = small_job(tmp_path, job.run_dir, "s3://bucket/data", last)
+    with Running(job, **machine("second")) as running:
+        assert len(running.ends_with(0)["checkpoints"]) == 2
+    (tmp_path / "local.jsonl").write_text(LINES)
+    reference = small_job(tmp_path, tmp_path / "run", tmp_path / "local.jsonl", last)
+    with Running(reference, env=cluster.env) as running:
+        running.ends_with(0)
+    assert training_values(metrics_of(job)) == training_values(metrics_of(reference))
+
+    for name, run in (("bucket", job), ("disk", reference)):
+        shoal_command("export", run.run_dir, tmp_path / name)
+    for file in (tmp_path / "disk").iterdir():
+        assert file.read_bytes() == (tmp_path / "bucket" / file.name).read_bytes()
+    stored = places.files_under(places.locate(job.run_dir))
+    assert any(name.startswith("logs/") for name in stored)
+    assert len({name.split("/")[1] for name in stored if name.startswith("checkpoints/")}) == 2
+    for file in (*stored.values(), *places.files_under(tmp_path).values()):
+        assert store.secret.encode() not in file.read_bytes()
+
+
+def test_one_launch_takes_a_lease_and_an_old_run_moves_aside(store):
+    from shoal.rundir import lease
+    from shoal.rundir.directory import RunDirectory
+
+    (directory := RunDirectory("s3://bucket/runs/b/")).create()
+    with lease.hold(directory.lease, 1), pytest.raises(shoal.JobError, match="live coordinator"):
+        lease.hold(directory.lease, 1).__enter__()
+    aside = directory.move_aside()
+    assert [*places.files_under(aside)] == ["lease/000001.json", "shoal-run.json"]
+    assert not directory.root.exists()
+
+
+@pytest.mark.parametrize(
+    ("override", "variables", "message"),
+    [
+        ("run_dir=s3://no-such/run", {}, "check the bucket"),
+        ("run_dir=s3://bucket/run", {"AWS_SECRET_ACCESS_KEY": "wrong"}, "the credentials"),
+        ("data.train=s3://bucket/nothing*", {}, "no such file"),
+    ],
+)
+def test_mistakes_are_caught_at_once(tmp_path, store, override, variables, message):
+    job = save(moe_job(tmp_path))
+    done = shoal_command("run", job, override, env=os.environ | variables, check=False)
+    assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+    assert not Path(tmp_path, "run").exists()

@@ -5,6 +5,7 @@ MaxText needs an environment of its own; see the top of maxtext-requirements.txt
 
 import argparse
 import json
+import math
 import re
 import statistics
 import subprocess
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,7 +55,7 @@ def job_in(folder: Path, settings: dict[str, Any]) -> shoal.Job:
 
 
 def run_shoal(settings: dict[str, Any], steps: int) -> tuple[Result, dict[str, Any]]:
-    """Also gives the last step's metrics."""
+    """Without the compile time. Also gives the last step's metrics."""
     with tempfile.TemporaryDirectory() as folder:
         job = job_in(Path(folder), settings | {"stages.0.steps": steps})
         (path := Path(folder, "job.yaml")).write_text(job.model_dump_json())
@@ -66,7 +68,7 @@ def run_shoal(settings: dict[str, Any], steps: int) -> tuple[Result, dict[str, A
             training.until(lambda: training.history.state == "finished")
             rows = training.run.metrics()
     step_s = statistics.median(row["step_time_s"] for row in rows[1:])
-    return Result(step_s, compiled(settings)[0], peak_bytes), rows[-1]
+    return Result(step_s, math.nan, peak_bytes), rows[-1]
 
 
 def high_water_mark(host: dict[str, Any]) -> int:
@@ -108,14 +110,24 @@ def peak_flops() -> float:
     return 2 * len(matrix) ** 3 / min(seconds)
 
 
-def side_by_side(python: str, cases: list[str], options: list[str]) -> None:
+def side_by_side(python: str, cases: list[str], options: list[str], rounds: int) -> None:
     peak = peak_flops()
     columns = ("Step s", "Tokens/s", "Compile s", "Peak MiB", "Of peak", "Speed", "Memory")
     table = Table("Case", "", *columns, title=f"Matrix products peak at {peak / 1e9:.0f} GFLOP/s")
     for case in cases:
         shape, stage = case.split("-")
-        ours, row = run_shoal(SHAPES[shape] | STAGES[stage], 8)
-        theirs = run_maxtext(python, shape, stage, 8 if shape == "S" else 3, *options)
+        settings, steps = SHAPES[shape] | STAGES[stage], 8 if shape == "S" else 3
+        # In turns, and each one's best: a shared machine slows whatever runs for minutes on end.
+        turns = [
+            (run_shoal(settings, 8), run_maxtext(python, shape, stage, steps, *options))
+            for _ in range(rounds if shape == "S" else 1)
+        ]
+        (ours, row), theirs = (
+            min((t[0] for t in turns), key=itemgetter(0)),
+            min(t[1] for t in turns),
+        )
+        ours = ours._replace(compile_s=compiled(settings)[0])
+        print(case, *(f"{us.step_s:.2f}/{them.step_s:.2f}" for (us, _), them in turns), flush=True)
         tokens, flops = (row[f"{name}_per_s"] * row["step_time_s"] for name in ("tokens", "flops"))
         for name, (step_s, compile_s, peak_bytes) in {"MaxText": theirs, "Shoal": ours}.items():
             table.add_row(
@@ -145,12 +157,13 @@ def main() -> None:
         "--only", nargs="+", choices=(*CASES, "scaling"), default=[*CASES, "scaling"]
     )
     parser.add_argument("--option", action="append", default=[], help="MaxText's key=value")
+    parser.add_argument("--rounds", type=int, default=3, help="for each case of shape S")
     arguments = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     if cases := [case for case in arguments.only if case in CASES]:
         if not Path(arguments.maxtext).exists():
             parser.error(f"{arguments.maxtext} is not there; see maxtext-requirements.txt")
-        side_by_side(arguments.maxtext, cases, arguments.option)
+        side_by_side(arguments.maxtext, cases, arguments.option, arguments.rounds)
     if "scaling" in arguments.only:
         scaling()
 

@@ -73,7 +73,7 @@ def _curves(story: Story) -> list[Chart]:
             name, [[*itertools.chain(*runs)]] if key in _CURVES and is_sampled else runs, is_sampled
         )
 
-    terms = sorted({key for row in rows for key in row if key.startswith("loss/")})
+    terms = sorted({key for row in rows for key in row if key.startswith("loss/")})[::-1]
     lines = {
         f"Loss: {key[5:]}" if terms else "Loss": [
             series("training", key),

@@ -45,7 +45,7 @@ class StageCluster(Section):
 
 class Cluster(StageCluster):
     accelerator: Literal["cpu", "gpu", "tpu"] = "cpu"
-    """Or `gpu` or `tpu`; see [Running](running.md#gpu-and-tpu-hosts)."""
+    """Or `gpu` or `tpu`; see [Clusters](clusters.md#gpu-and-tpu-hosts)."""
     type: str | None = None
     """Ray's accelerator type, such as `h100` or `v5p`."""
     topology: str | None = None

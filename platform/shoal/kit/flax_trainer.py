@@ -50,6 +50,9 @@ class FlaxTrainer(ABC):
     def loss(self, module: Any, batch: Batch) -> jax.Array:
         """One for each row, which may depend on no other row."""
 
+    def tokens_per_example(self, data: Data) -> int:
+        return 1
+
     def partition(self, path: str, shape: tuple[int, ...]) -> jax.sharding.PartitionSpec:
         """Matrices are sharded over `fsdp` by their longest side."""
         if len(shape) < 2:
@@ -100,9 +103,7 @@ class _FlaxStage(GradientStage):
         super().__init__(spec, layout, trained, {"mean": 1.0})
         self._trainer, (self._graph, self._state) = trainer, nnx.split(abstract)
         self._is_random = bool(_arrays(nnx.state(abstract, nnx.RngState)))
-        self.tokens_per_step = spec.data.batch_size * (
-            spec.data.seq_len if spec.data.seq_len != Data().seq_len else 1
-        )
+        self.tokens_per_step = spec.data.batch_size * trainer.tokens_per_example(spec.data)
 
     def examples(self, split: Split, indices: np.ndarray) -> Batch:
         given = self._trainer.examples(self.spec.data, split, indices)

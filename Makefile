@@ -47,7 +47,7 @@ ui: $(READY)
 	@$(BIN)/shoal ui
 
 test: $(READY)
-	$(BIN)/pytest -m 'not long' $(ARGS)
+	$(BIN)/pytest -m 'not long' --numprocesses=2 --dist=loadfile $(ARGS)
 
 # Two parts at once: a fault test spends much of its time waiting.
 test-long: $(READY)

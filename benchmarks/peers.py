@@ -24,7 +24,7 @@ def train(job_file: str, with_checkpoints: bool) -> None:
 
     from shoal.job.spec import StageSpec
     from shoal.layout import Layout
-    from shoal.trainer import build_trainer, find_trainer
+    from shoal.trainer import build_trainer
     from shoal.worker import distributed
     from shoal.worker.channel import Channel
     from shoal.worker.executables import Executables
@@ -34,7 +34,7 @@ def train(job_file: str, with_checkpoints: bool) -> None:
     use_gloo("127.0.0.1")
     job, folder = shoal.load_job(job_file), Path(job_file).parent
     spec = StageSpec.model_validate_json((folder / "stage.json").read_text())
-    trainer, hosts = build_trainer(find_trainer(job.trainer), job), jax.process_count()
+    trainer, hosts = build_trainer(job), jax.process_count()
     peers = distributed.Peers(Channel(Path(os.devnull).open("w")))  # noqa: SIM115
     programs = Programs(
         trainer,

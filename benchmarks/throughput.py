@@ -25,10 +25,10 @@ from rich.table import Table
 import shoal
 from harness import FOLDER, ShoalRun
 from shoal.layout import Layout
+from shoal.planning.stage_shapes import model_shapes
 from shoal.preflight import check_job
-from shoal.trainer import build_trainer, find_trainer
+from shoal.trainer import build_trainer
 from shoal.worker.programs import Programs
-from shoal.worker.stage_shapes import model_shapes
 
 SHAPES: dict[str, dict[str, Any]] = {
     "S": {},
@@ -91,7 +91,7 @@ def compiled(settings: dict[str, Any]) -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as folder:
         checked = check_job(job := job_in(Path(folder), settings))
         checked.prepare_data()
-        trainer, spec = build_trainer(find_trainer(job.trainer), job), checked.specs[0]
+        trainer, spec = build_trainer(job), checked.specs[0]
         shapes = model_shapes(trainer)
         programs = Programs(trainer, shapes, spec, Layout.of(spec, job.cluster, 1), jax.devices())
         jax.clear_caches()

@@ -10,7 +10,8 @@ spec:
   entrypoint: >-
     shoal run /job/job.yaml run_dir=s3://my-bucket/runs/gpu tracking.uri=http://mlflow:5000
     cluster.accelerator=gpu cluster.devices_per_host=8 cluster.slices.min=1 cluster.slices.max=4
-  # Ray never restarts a driver. KubeRay runs the command again on a new cluster, and that resumes.
+  # Ray never restarts a driver. KubeRay runs the command again on a new cluster, and that resumes;
+  # so never put --fresh into it.
   backoffLimit: 100
   shutdownAfterJobFinishes: true
   runtimeEnvYAML: |

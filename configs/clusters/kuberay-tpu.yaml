@@ -12,7 +12,8 @@ spec:
     shoal run /job/job.yaml run_dir=gs://my-bucket/runs/tpu tracking.uri=http://mlflow:5000
     cluster.accelerator=tpu cluster.type=v6e cluster.topology=4x4
     cluster.slices.min=1 cluster.slices.max=2
-  # Ray never restarts a driver. KubeRay runs the command again on a new cluster, and that resumes.
+  # Ray never restarts a driver. KubeRay runs the command again on a new cluster, and that resumes;
+  # so never put --fresh into it.
   backoffLimit: 100
   shutdownAfterJobFinishes: true
   runtimeEnvYAML: |

@@ -26,7 +26,11 @@ if ((SLURM_JOB_NUM_NODES > 1)); then
     started+=($!)
 fi
 
-shoal run "$@" --address="$head:$port" &
+arguments=()
+for argument; do # after a requeue, --fresh would move the run aside again
+    [[ $argument == --fresh && ${SLURM_RESTART_COUNT:-0} != 0 ]] || arguments+=("$argument")
+done
+shoal run "${arguments[@]}" --address="$head:$port" &
 run=$! warned=
 trap 'warned=yes; kill -TERM $run' USR1
 trap 'kill -TERM $run' TERM # from scancel, or from a preemption that Slurm requeues by itself

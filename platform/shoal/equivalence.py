@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from shoal.errors import RunFailed
-from shoal.job.loading import load_job
+from shoal.job.loading import JobOrPath, as_job
 from shoal.job.schema import Job
 from shoal.job.tree import merged
-from shoal.sdk import JobOrPath, run
+from shoal.sdk import run
 
 _ROUNDING = 1e-4
 _CAUSES = {
@@ -26,7 +26,7 @@ def check_trainer(job: JobOrPath, *, address: str | None = None) -> str:
     Each stage is cut to four steps, in a temporary folder beside the job's `run_dir`. A run on two
     slices is repeated from its second step, on two slices and on one.
     """
-    job = job if isinstance(job, Job) else load_job(job)
+    job = as_job(job)
     beside = Path(job.run_dir).parent if Path(job.run_dir).is_absolute() else Path.cwd()
     beside.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="shoal-check-", dir=beside) as folder:

@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
 
 from shoal import resume
 from shoal.control.address import checked_address
@@ -143,7 +142,8 @@ class Launch:
         connection = self._connect(job) if self._connect else connected(job, self._address)
         with connection as variables:
             stop = self.signals.stop
-            checked.prepare_data(partial(on_cluster, stop))
+            with self.signals.at_once():
+                checked.prepare_data(on_cluster)
             setup = WorkerSetup(job, checked.import_root, variables, tenure)
             with self._console, SlicePool(setup) as pool:
                 Coordinator(job, checked.specs, tenure, recorder, pool, stop).run(state, earlier)

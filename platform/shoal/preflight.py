@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.advice import idle_memory_settings
+from shoal.data.mixture import Mixture, carried_on, draws_of, parts_of
 from shoal.errors import JobError, ShoalError
 from shoal.job.data import Data
 from shoal.job.schema import Job, Stage
@@ -82,8 +83,8 @@ def check_job(
         idle: dict[str, None] = {}
         for stage, config, layout in zip(job.stages, configs, layouts, strict=True):
             resolved = stage.model_copy(update={"objective": _dumped(config)["objective"]})
-            fingerprints = sources.fingerprints(stage.data) if with_data else {}
-            specs.append(_spec(job, resolved, fingerprints, specs))
+            own = sources.of(stage.data) if with_data else {}
+            specs.append(_spec(job, resolved, own, specs))
             honoured = getattr(trainer.stage(specs[-1], layout), "honours", ())
             idle |= dict.fromkeys(idle_memory_settings(stage.memory, layout, honoured))
         _check_skips(specs)
@@ -110,45 +111,40 @@ class _Sources:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._known: dict[tuple[Split, Data], Source] = {}
+        self._known: dict[tuple[Split, Data], Source | Mixture] = {}
 
-    def fingerprints(self, data: Data) -> dict[Split, str]:
+    def of(self, data: Data) -> dict[Split, Source | Mixture]:
         if not isinstance(self._trainer, ReadsData):
             return {}
         splits: list[Split] = ["train", "eval"] if isinstance(data.eval, str | tuple) else ["train"]
         for split in splits:
             if (split, data) not in self._known:
                 self._known[split, data] = self._trainer.source(data, split)
-        return {split: self._known[split, data].fingerprint for split in splits}
+        return {split: self._known[split, data] for split in splits}
 
     def by_fingerprint(self) -> dict[str, Source]:
-        return {source.fingerprint: source for source in self._known.values()}
+        return {p.fingerprint: p for source in self._known.values() for p in parts_of(source)}
 
 
 def _spec(
-    job: Job, stage: Stage, fingerprints: dict[Split, str], earlier: list[StageSpec]
+    job: Job, stage: Stage, sources: dict[Split, Source | Mixture], earlier: list[StageSpec]
 ) -> StageSpec:
-    first_step, first_example = 1, 0
-    if earlier:
-        before = earlier[-1]
-        first_step = before.last_step + 1
-        if before.fingerprints.get("train") == fingerprints.get("train"):
-            # In tokens, so that a stage with longer sequences goes on from the same place.
-            tokens = before.example_indices(first_step).start * before.data.seq_len
-            first_example = -(-tokens // stage.data.seq_len)
+    first_step = earlier[-1].last_step + 1 if earlier else 1
     optimizer = stage.optimizer.model_copy(
         update={"decay_steps": stage.optimizer.decay_steps or stage.steps}
     )
-    return StageSpec(
+    spec = StageSpec(
         **dict(stage) | {"optimizer": optimizer},
         index=len(earlier),
         seed=job.seed,
         first_step=first_step,
-        first_example=first_example,
-        fingerprints=fingerprints,
+        first_example=0,
+        fingerprints={split: source.fingerprint for split, source in sources.items()},
+        draws={split: draws_of(source) for split, source in sources.items()},
         data_root=RunDirectory(job.run_dir).data,
         skip_batches=tuple(s for s in job.skip_batches if 0 <= s[0] - first_step < stage.steps),
     )
+    return carried_on(spec, earlier[-1]) if earlier else spec
 
 
 def _check_schedule(index: int, stage: Stage) -> None:

@@ -4,7 +4,7 @@ import re
 
 
 def without_credentials(text: str) -> str:
-    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    text = re.sub(r"(?<=://)([^/\s:@]*:[^@\s]*@)?([^/\s]*@)?", "", text)
     return re.sub(
         r"(?i)([?&][\w-]*(password|pwd|secret|token|signature|key)=)[^&\s'\"]*", r"\1", text
     )

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal.errors import JobError, RunFailed
-from shoal.job.loading import load_job
-from shoal.job.schema import Job
+from shoal.job.loading import JobOrPath, as_job
 from shoal.rundir import lease, requests
 from shoal.rundir.directory import RunDirectory
 from shoal.storage.places import Named
@@ -19,7 +18,6 @@ from shoal.tracking.journal import read_journal
 if TYPE_CHECKING:
     from shoal.launch import Launch
 
-JobOrPath = Job | str | os.PathLike[str]
 _POLL_S = 0.2
 
 
@@ -31,7 +29,7 @@ def run(job: JobOrPath, *, address: str | None = None, fresh: bool = False) -> "
     """
     from shoal.launch import Launch
 
-    return finish(Launch(job if isinstance(job, Job) else load_job(job), address, fresh))
+    return finish(Launch(as_job(job), address, fresh))
 
 
 def finish(launch: "Launch") -> "Run":

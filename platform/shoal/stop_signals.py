@@ -2,7 +2,8 @@
 
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 
@@ -34,6 +35,14 @@ class StopSignals:
         if self.stop.is_set():
             raise KeyboardInterrupt
         self._deferring = True
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For long work that leaves nothing to save."""
+        self.defer()  # raises if a signal has come
+        self._deferring = False
+        yield
+        self.defer()
 
     def _handle(self, number: int, _: object) -> None:
         insists = number == signal.SIGINT and self.interrupted

@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from shoal.errors import EXIT_STOPPED, JobError, MissingInput, RunFailed, ShoalError
-from shoal.job.loading import load_job
+from shoal.errors import EXIT_STOPPED, JobError, MissingInput, RunFailed, ShoalError, first_line
+from shoal.job.loading import JobOrPath, as_job
 from shoal.job.schema import Job
 from shoal.preflight import check_job
 from shoal.redaction import without_credentials
 from shoal.rundir import records
-from shoal.sdk import JobOrPath, Run
+from shoal.sdk import Run
 from shoal.storage import places
 from shoal.tracking.history import History
 from shoal.trainer import BUILT_IN
@@ -43,7 +43,7 @@ def submit(
     The cluster must see the job's paths as they are here. A trainer's own module or package
     goes along, or else all of `working_dir`.
     """
-    job = job if isinstance(job, Job) else load_job(job)
+    job = as_job(job)
     with suppress(MissingInput):  # the cluster may have it, and checks again
         check_job(job, with_weights=False)
     with nullcontext(working_dir) if working_dir else _trainers_code(job) as folder:
@@ -65,7 +65,12 @@ class SubmittedRun(Run):
         self._leases_before = self._leases()
         packed = base64.b64encode(zlib.compress(job.model_dump_json().encode())).decode()
         variables = {JOB_VARIABLE: packed, "RAY_JOB_STOP_WAIT_TIME_S": str(_SAVE_S)}
-        if uri := os.environ.get("MLFLOW_TRACKING_URI"):
+        if uri := job.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI"):
+            if (shown := without_credentials(uri)) != uri:
+                raise JobError(
+                    f"the address of MLflow at {shown} holds a password, which Ray would keep with "
+                    "the job; remove it here, and set MLFLOW_TRACKING_URI on the cluster"
+                )
             variables["MLFLOW_TRACKING_URI"] = uri
         shipped = {"working_dir": os.fspath(working_dir)} if working_dir else {}
         logging.getLogger("ray.dashboard").setLevel(logging.WARNING)
@@ -77,7 +82,7 @@ class SubmittedRun(Run):
                 metadata={"shoal.name": job.name, "shoal.run_dir": job.run_dir},
             )
         except Exception as error:  # Ray's client raises many kinds, some of them bare
-            reason = without_credentials(f"address = {address!r}: {_first_line(error)}")
+            reason = without_credentials(f"address = {address!r}: {first_line(error)}")
             raise JobError(
                 f"{reason}\nGive the address of Ray's dashboard, such as http://head:8265, "
                 "and its token in RAY_AUTH_TOKEN"
@@ -102,7 +107,7 @@ class SubmittedRun(Run):
         return History().status() | {"state": state, "detail": info.message or ""}
 
     def metrics(self) -> list[dict[str, Any]]:
-        return super().metrics() if self._directory.exists() or self.ended else []
+        return super().metrics() if self._leases() or self.ended else []
 
     def stop(self) -> dict[str, Any]:
         if self._has_launched():
@@ -128,10 +133,13 @@ class SubmittedRun(Run):
 
     def _has_launched(self) -> bool:
         """Until then, the run directory tells of an earlier launch."""
-        return self._directory.exists() and bool(self._leases() - self._leases_before)
+        return bool(self._leases() - self._leases_before)
 
     def _leases(self) -> set[tuple[str, Any, Any]]:
-        holders = {path.name: records.read(path) for path in places.entries(self._directory.lease)}
+        try:
+            holders = {p.name: records.read(p) for p in places.entries(self._directory.lease)}
+        except OSError:  # only the cluster has access
+            return set()
         return {(name, h["pid"], h["born"]) for name, h in holders.items() if isinstance(h, dict)}
 
     def _ask(self, call: Callable[[str], Any]) -> Any:
@@ -144,7 +152,7 @@ class SubmittedRun(Run):
                 if time.monotonic() > deadline:
                     raise ShoalError(
                         f"Ray does not answer about job {self.job_id}, which may still be running: "
-                        + without_credentials(_first_line(error))
+                        + without_credentials(first_line(error))
                     ) from None
                 time.sleep(1)
 
@@ -177,10 +185,6 @@ def _connect(address: str | None) -> Any:
     environment = {name: value for name, value in os.environ.items() if name not in overruled}
     with mock.patch.dict(os.environ, environment, clear=True):
         return JobSubmissionClient(address)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def _entrypoint(fresh: bool) -> str:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import numpy as np
     from pydantic import BaseModel
 
+    from shoal.data.mixture import Mixture
     from shoal.job.data import Data
     from shoal.job.schema import Job
     from shoal.job.spec import Split, StageSpec
@@ -136,7 +137,7 @@ class Source(Protocol):
 class ReadsData(Protocol):
     """Optional: a trainer whose `data.train` and `data.eval` are checked and prepared up front."""
 
-    def source(self, data: Data, split: Split) -> Source: ...
+    def source(self, data: Data, split: Split) -> Source | Mixture: ...
 
 
 @runtime_checkable
@@ -233,5 +234,6 @@ def parse_config(trainer: type[Trainer], job: Job, stage: int) -> Any:
         )
 
 
-def build_trainer(trainer: type[Trainer], job: Job) -> Trainer:
+def build_trainer(job: Job) -> Trainer:
+    trainer = find_trainer(job.trainer)
     return trainer(parse_config(trainer, job, 0).model)

@@ -13,7 +13,6 @@ from shoal.layout import Layout
 from shoal.preflight import check_job
 from shoal.trainer import build_trainer
 from shoal_trainers.moe.kernels.choice import Kernels
-from shoal_trainers.moe.trainer import MoeTrainer
 from support.gradients import BATCH, SEQ_LEN, assert_equals_reference, assert_same, programs_for
 from support.in_process import call, programs_of, random_model
 from support.jobs import moe_job
@@ -125,7 +124,7 @@ def test_no_mesh_leaves_much_of_a_trillion_parameters_on_every_device(tmp_path, 
     model = {"model_type": "kimi_k2", "n_routed_experts": 384, "n_group": 1, "topk_group": 1}
     stages = [{"name": "only", "steps": 1, "optimizer": {"lr": 0}}]
     job = shoal.Job(name="k2", stages=stages, **laid_out(mesh, model=model))
-    trainer, layout = build_trainer(MoeTrainer, job), Layout.of(job.stages[0], job.cluster, 1)
+    trainer, layout = build_trainer(job), Layout.of(job.stages[0], job.cluster, 1)
     whole = held = 0
     for path, array in jax.eval_shape(lambda: trainer.init(jax.random.key(0))).items():
         axes = layout.fit(tuple(trainer.partition(path, array.shape)), array.shape)

@@ -4,16 +4,16 @@ import jax
 import numpy as np
 
 from shoal.layout import Layout
+from shoal.planning.stage_shapes import model_shapes, shardings
 from shoal.preflight import check_job
-from shoal.trainer import build_trainer, find_trainer
+from shoal.trainer import build_trainer
 from shoal.worker.programs import Programs
-from shoal.worker.stage_shapes import model_shapes, shardings
 
 
 def programs_of(job, devices=None):
     checked = check_job(job)
     checked.prepare_data()
-    trainer = build_trainer(find_trainer(job.trainer), job)
+    trainer = build_trainer(job)
     shapes = model_shapes(trainer)
     layouts = [Layout.of(spec, job.cluster, spec.cluster.slices.min) for spec in checked.specs]
     return [
@@ -44,10 +44,10 @@ def call(programs, function, model, batch):
         return jax.device_get(jax.jit(function)(*on_mesh(programs, model, batch)))
 
 
-def train(programs, model, batches, previous=None):
+def train(programs, model, batches):
     """One step for each batch. Returns the model, the carry and each step's metrics."""
     model = jax.device_put(jax.tree.map(np.array, model), shardings(programs.model))
-    carry, rows = programs.begin(model, previous), []
+    carry, rows = programs.begin(model, None), []
     for step, batch in enumerate(batches, 1):
         _, batch = on_mesh(programs, model, batch)
         model, carry, metrics = programs.step(model, carry, (batch,), np.int32(step))

@@ -5,6 +5,7 @@ import pytest
 import tokenizers
 
 import shoal
+from shoal.data.examples import TokenExamples
 from shoal.preflight import check_job
 from support.examples import read, specs_of
 from support.jobs import moe_job
@@ -182,6 +183,22 @@ def test_a_mixture_keeps_its_weights_and_each_source_its_own_epochs_and_held_out
     assert [sorted(b[:4]), sorted(b[4:])] == [[100, 101, 102, 103]] * 2
     even = data | {"train": [{"path": "a.npy"}, {"path": "b.npy"}]}
     assert firsts(read(folder, range(9), "eval", **even)) == [8, 104]  # until one runs out
+
+
+def test_sources_are_prepared_once_and_keep_their_places_when_the_weights_change(folder):
+    np.save(folder / "a.npy", np.arange(50).repeat(5).reshape(50, 5))
+    np.save(folder / "b.npy", np.arange(100, 150).repeat(5).reshape(50, 5))
+    a, b = {"path": "a.npy"}, {"path": "b.npy"}
+    trains = [[a | {"weight": 3}, b], [b, a], [b, a], "b.npy"]
+    drawn = []
+    for spec in specs_of(folder, [{"data": {"train": train}} for train in trains], shuffle=True):
+        indices = np.arange(12) + spec.first_example
+        drawn += TokenExamples(spec, "train")(indices)["inputs"][:, 0].tolist()
+    assert len(set(drawn)) == len(drawn) == 48
+    assert [n for n in drawn if n < 100] == firsts(
+        read(folder, range(21), train="a.npy", shuffle=True)
+    )
+    assert len(list((folder / "run/cache/data").iterdir())) == 2
 
 
 def test_a_mixtures_fingerprint_follows_its_shares(folder):

@@ -100,6 +100,8 @@ def test_only_completions_carry_loss_and_a_record_that_fits_is_never_cut(folder)
         ("a.jsonl.zst", zstd(LINES)[:-9], "damaged or cut short"),
         ("a.parquet", parquet(text=["a", None]), "a.parquet, row 2: 'text' is null"),
         ("a.parquet", parquet(text=["a"])[:-9], "not readable as Parquet"),
+        ("a.jsonl-00001", LINES.encode(), "holds JSON records; end its name with .jsonl"),
+        ("a.bin", np.array([1, 65537, 2], "<u4").tobytes(), "token id 65537.*read as uint32"),
         ("a.npy.gz", b"", "unpack or convert it"),
         ("a.bin", b"\1\0\2", "its size fits no array of uint16"),
         ("a.bin", b"\1\2", "token id 513.*read as uint16"),

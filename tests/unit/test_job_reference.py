@@ -9,6 +9,7 @@ import yaml
 
 import shoal
 from shoal.job.reference import json_schema, reference_page
+from shoal.redaction import without_credentials
 from support.jobs import ROOT
 from support.processes import shoal_command
 
@@ -69,6 +70,12 @@ def test_a_ray_job_has_the_hosts_that_its_command_asks_for(kind):
     assert [n for name, n in limits.items() if name.endswith(kind)] == [cluster.devices_per_host]
     assert group.get("numOfHosts", 1) == cluster.hosts_per_slice
     assert (group["minReplicas"], group["maxReplicas"]) == (cluster.slices.min, cluster.slices.max)
+
+
+@pytest.mark.parametrize("secret", ["me:a/b+c@db/x?", "me:a@b@db/x?", "db/x?password=a/b"])
+def test_no_form_of_password_is_repeated(secret):
+    assert without_credentials(f"postgresql://{secret}").startswith("postgresql://db/x?")
+    assert "a/b" not in without_credentials(f"postgresql://{secret}")
 
 
 @pytest.mark.parametrize("key", ["run_dir", "data.train"])

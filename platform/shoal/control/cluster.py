@@ -1,4 +1,4 @@
-"""Joins a Ray cluster, or starts a private one. Ray's private API stays in here."""
+"""Joins a Ray cluster, or starts a private one. Uses Ray's private API."""
 
 import logging
 import os

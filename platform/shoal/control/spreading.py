@@ -2,7 +2,6 @@
 
 import itertools
 import pickle
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
@@ -14,11 +13,9 @@ _LOCAL_CALLS = 8  # so few are done sooner than Ray starts a worker
 _MOST_AT_ONCE = 64  # about what one process can read for
 
 
-def on_cluster(
-    stop: threading.Event, function: Callable[[Any], Any], items: Iterable[Any]
-) -> Iterator[Any]:
+def on_cluster(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
     """In order, with few items in memory. Ray repeats the calls of a node that it loses."""
-    items = _until(stop, items)
+    items = iter(items)
     first = list(itertools.islice(items, _LOCAL_CALLS + 1))
     cpus = int(ray.available_resources().get("CPU", 0)) if len(first) > _LOCAL_CALLS else 0
     if cpus < 2:
@@ -31,13 +28,6 @@ def on_cluster(
         if len(under_way) > min(2 * cpus, _MOST_AT_ONCE):
             yield ray.get(under_way.popleft())
     yield from map(ray.get, under_way)
-
-
-def _until(stop: threading.Event, items: Iterable[Any]) -> Iterator[Any]:
-    for item in items:
-        if stop.is_set():
-            raise KeyboardInterrupt
-        yield item
 
 
 def _call(function: Any, item: Any) -> Any:

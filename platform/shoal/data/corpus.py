@@ -128,13 +128,6 @@ def held_out_start(length: int, fraction: float) -> int:
     return max(1, length - max(1, round(length * fraction)))
 
 
-def parts_of(folder: Path) -> dict[Path, float]:
-    """The folders of a mixture's corpora, and their shares; or any other source's own."""
-    manifest = folder / _MANIFEST
-    shares = manifest.exists() and json.loads(manifest.read_text()).get("shares")
-    return {folder / str(n): share for n, share in enumerate(shares)} if shares else {folder: 1.0}
-
-
 def open_tokens(folder: Path, seq_len: int, stride: int) -> Corpus:
     manifest = json.loads((folder / _MANIFEST).read_text())
     if "random_below" in manifest:
@@ -146,15 +139,6 @@ def open_tokens(folder: Path, seq_len: int, stride: int) -> Corpus:
     is_prompt = np.memmap(folder / _PROMPTS, bool, mode="r") if manifest.get("prompts") else None
     kind = WholeDocuments if is_prompt is not None and stride == seq_len else Documents
     return kind(tokens, ends, range(len(tokens)), seq_len, stride, is_prompt)
-
-
-def write_mixture(folder: Path, shares: list[float]) -> list[Path]:
-    """Returns the folders for its corpora."""
-    (folder / _MANIFEST).write_text(json.dumps({"format": FORMAT, "shares": shares}))
-    places = [folder / str(number) for number in range(len(shares))]
-    for place in places:
-        place.mkdir(exist_ok=True)
-    return places
 
 
 def write_random(folder: Path, vocab_size: int) -> None:

@@ -2,12 +2,14 @@
 
 import difflib
 import json
+import re
 import reprlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from shoal.data.files import kind_of
-from shoal.errors import JobError
+from shoal.errors import JobError, first_line
 from shoal.job.data import Columns
 from shoal.storage.places import Place
 from shoal.text import open_text
@@ -28,11 +30,10 @@ class _BadRecord(Exception):
 
 def read_documents(file: Place, column: Columns | None) -> Iterator[Document]:
     """Without the empty ones."""
-    kind = kind_of(file)
-    return _text(file) if kind == "text" else _RECORDS[kind](file, column)
+    return _READERS[kind_of(file)](file, column)
 
 
-def _text(file: Place) -> Iterator[Document]:
+def _text(file: Place, column: Columns | None) -> Iterator[Document]:
     def blocks() -> Iterator[str]:
         with open_text(file) as text:
             while block := text.read(BLOCK) + text.readline(BLOCK):
@@ -41,8 +42,13 @@ def _text(file: Place) -> Iterator[Document]:
                 yield block
 
     with open_text(file) as text:
-        is_empty = not text.read(1)
-    return iter([] if is_empty else [Document(blocks())])
+        start = text.readline(BLOCK)
+    with suppress(_BadRecord):
+        _chosen(_parsed(start), column)
+        raise JobError(f"{file}: it holds JSON records; end its name with .jsonl")
+    if column and re.search(r"\.[ct]sv\b", file.name.lower()):
+        raise JobError(f"{file}: data.column reads JSON Lines and Parquet; convert it to either")
+    return iter([Document(blocks())] if start else [])
 
 
 def _json_lines(file: Place, column: Columns | None) -> Iterator[Document]:
@@ -82,7 +88,7 @@ def _parquet(file: Place, column: Columns | None) -> Iterator[Document]:
     except _BadRecord as error:
         raise JobError(f"{file}{f', row {row}' * bool(row)}: {error}") from None
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        reason = str(error).strip().partition("\n")[0][:300]
+        reason = first_line(error)
         raise JobError(f"{file}: not readable as Parquet ({reason}); copy it again") from None
 
 
@@ -120,4 +126,4 @@ def _string(name: str, value: Any) -> str:
     raise _BadRecord(f"{name!r} is {found}, where text belongs; mend or remove it")
 
 
-_RECORDS = {"json": _json_lines, "parquet": _parquet}
+_READERS = {"text": _text, "json": _json_lines, "parquet": _parquet}

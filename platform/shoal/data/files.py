@@ -73,11 +73,9 @@ def _on_disk(path: Path) -> Sequence[Place]:
 
 def _in_bucket(path: BucketPath) -> Sequence[Place]:
     """In the order that a copy on a disk would have."""
-    found: set[BucketPath] = set()
-    for match in [path] if path.exists() else path.matches():
-        if match == path or not match.name.startswith("."):
-            found.update(f for f in match.files() if "/." not in f.url.removeprefix(match.url))
-    return sorted(found, key=lambda file: file.url.split("/"))
+    found = {f for match in ([path] if path.exists() else path.matches()) for f in match.files()}
+    visible = (file for file in found if file.url.count("/.") == path.url.count("/."))
+    return sorted(visible, key=lambda file: file.url.split("/"))
 
 
 def _glob(pattern: Path) -> list[Path]:

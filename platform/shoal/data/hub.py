@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from shoal.errors import JobError, MissingInput
+from shoal.errors import JobError, MissingInput, first_line
 from shoal.job.paths import is_url
 from shoal.text import open_text
 
@@ -26,7 +26,7 @@ def local_path(key: str, name: str, patterns: Sequence[str]) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=list(patterns)))
     except Exception as error:  # the hub's client raises its own kinds and its HTTP library's
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise MissingInput(
             f"{key} = {name!r}: not a local path, and the hub did not serve it ({reason}); "
             "check the name, or download it and give the folder"

@@ -71,14 +71,19 @@ class IdFile:
 
     @classmethod
     def _raw(cls, file: Place, data: Data, vocab_size: int) -> Self:
-        """Narrow ids that are read as wider ones are far past any vocabulary."""
+        """Narrow ids that are read as wider ones are far past any vocabulary.
+
+        By the median, or one bad id would make a wide file pass for a narrow one.
+        """
         size = file.stat().st_size
         with file.open("rb") as stored:
             start = stored.read(_BLOCK)
 
         def fits(dtype: str) -> bool:
             whole = size % np.dtype(dtype).itemsize == 0
-            return whole and np.frombuffer(start, dtype).max(initial=0) < vocab_size
+            return (
+                whole and bool(start) and bool(np.median(np.frombuffer(start, dtype)) < vocab_size)
+            )
 
         widest = next(filter(fits, ("uint64", "uint32")), "uint16")
         dtype = np.dtype(data.token_dtype or widest)

@@ -7,7 +7,7 @@ from typing import Any
 import grain
 import numpy as np
 
-from shoal.data.corpus import Corpus, parts_of
+from shoal.data.corpus import Corpus
 from shoal.job.spec import Split, StageSpec
 
 
@@ -19,19 +19,21 @@ class Order:
     ) -> None:
         data = spec.data
         held_out = data.eval if isinstance(data.eval, float) else None
-        folders, parts = parts_of(spec.data_folder("train" if held_out else split)), []
-        for number, whole in enumerate(map(open_corpus, folders)):
+        draws, parts = spec.draws["train" if held_out else split], []
+        for draw in draws:
+            whole = open_corpus(spec.data_root / draw.fingerprint)
             corpus = whole.split(held_out)[split == "eval"] if held_out else whole
             if split == "train":
                 order = grain.MapDataset.range(min(len(corpus), data.limit or len(corpus)))
-                seed = (spec.seed + number) % 2**32
+                seed = (spec.seed + draw.order) % 2**32
                 order = (order.shuffle(seed) if data.shuffle else order).repeat()
+                order = order[draw.start :] if draw.start else order
             else:
                 # A fixed seed, so that runs with different seeds are scored on the same examples.
                 order = grain.MapDataset.range(len(corpus))
                 order = order.shuffle(0) if data.shuffle else order
             parts.append(order.map(corpus.example))
-        shares = list(folders.values())
+        shares = [draw.share for draw in draws]
         self._examples = grain.MapDataset.mix(parts, shares) if len(parts) > 1 else parts[0]
 
     def __call__(self, indices: np.ndarray) -> list[Any]:

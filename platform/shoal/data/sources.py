@@ -1,6 +1,5 @@
 """What `data.train` or `data.eval` stands for: files, random tokens, or a mixture."""
 
-import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from shoal.data import corpus
 from shoal.data.file_source import FileSource, Vocabulary
 from shoal.data.files import RANDOM_TOKENS, find_files, holds_ids
+from shoal.data.mixture import Mixture
 from shoal.errors import JobError
 from shoal.job.data import Data, Paths
 from shoal.job.spec import Split
@@ -15,7 +15,7 @@ from shoal.storage.places import Place
 from shoal.trainer import Source, Spread
 
 
-def token_source(data: Data, split: Split, vocabulary: Vocabulary) -> Source:
+def token_source(data: Data, split: Split, vocabulary: Vocabulary) -> Source | Mixture:
     key, sources = f"data.{split}", getattr(data, split)
     if sources is None:
         raise JobError(f"{key} is missing: give files, or sample:python-stdlib to try things out")
@@ -28,10 +28,10 @@ def token_source(data: Data, split: Split, vocabulary: Vocabulary) -> Source:
     return source_or_mixture(sources, single)
 
 
-def source_or_mixture(sources: Any, single: Callable[[Paths], Source]) -> Source:
+def source_or_mixture(sources: Any, single: Callable[[Paths], Source]) -> Source | Mixture:
     if isinstance(sources[0], str):
         return single(sources)
-    return _Mixture([single(part.path) for part in sources], [part.weight for part in sources])
+    return Mixture([single(part.path) for part in sources], [part.weight for part in sources])
 
 
 def text_files(data: Data, split: Split) -> list[Place]:
@@ -40,19 +40,6 @@ def text_files(data: Data, split: Split) -> list[Place]:
     sources = [given] if isinstance(given[0], str) else [part.path for part in given]
     found = (find_files(f"data.{split}", paths) for paths in sources if paths != RANDOM_TOKENS)
     return [file for files in found for file in files if not holds_ids(file)]
-
-
-class _Mixture:
-    def __init__(self, parts: list[Source], weights: list[float]) -> None:
-        self._parts, self._shares = parts, [weight / sum(weights) for weight in weights]
-        recipe = [part.fingerprint for part in parts], self._shares
-        self.fingerprint = hashlib.sha256(repr(recipe).encode()).hexdigest()[:20]
-
-    def prepare(self, folder: Path, spread: Spread) -> None:
-        for part, place in zip(
-            self._parts, corpus.write_mixture(folder, self._shares), strict=True
-        ):
-            part.prepare(place, spread)
 
 
 class _RandomSource:

@@ -59,8 +59,8 @@ class Data(Section):
     """In JSON Lines and Parquet: the text's column, or a prompt's and its completion's. Default:
     `text`, or `[prompt, completion]`."""
     token_dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
-    """Of `.bin` files: `uint16`, `uint32`, `int32` or `int64`. Default: the widest under which the
-    ids are in the vocabulary."""
+    """Of `.bin` files: `uint16`, `uint32`, `int32` or `int64`. Default: the widest under which
+    most ids are in the vocabulary."""
     tokenizer: str | None = None
     """`bytes`, a `tokenizer.json`, a folder with one, or a hub id. Default: the pretrained model's,
     else `bytes`."""

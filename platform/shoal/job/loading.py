@@ -14,7 +14,12 @@ from shoal.job.tree import merged, with_value
 from shoal.job.yaml_text import parse_value, read_mapping
 
 Overrides = Mapping[str, Any] | Iterable[str]
+JobOrPath = Job | str | os.PathLike[str]
 MAX_EXTENDS = 16
+
+
+def as_job(job: JobOrPath) -> Job:
+    return job if isinstance(job, Job) else load_job(job)
 
 
 def load_job(path: str | os.PathLike[str], overrides: Overrides | None = None) -> Job:

@@ -169,20 +169,13 @@ class Job(Section):
         return () if given is None else ranges
 
     @model_validator(mode="after")
-    def _check_skips(self) -> Self:
-        total = sum(stage.steps for stage in self.stages)
-        for first, last in self.skip_batches:
+    def _check_ranges(self) -> Self:
+        total, traced = sum(stage.steps for stage in self.stages), self.tracking.trace_steps
+        ranges = [("skip_batches", steps) for steps in self.skip_batches]
+        for key, (first, last) in ranges + ([("tracking.trace_steps", traced)] if traced else []):
             if first > min(last, total):
                 remedy = f"the first step should be at most the last, and at most the job's {total}"
-                raise problem("skip_batches", [first, last], remedy)
-        return self
-
-    @model_validator(mode="after")
-    def _check_trace(self) -> Self:
-        total = sum(stage.steps for stage in self.stages)
-        if (steps := self.tracking.trace_steps) and steps[0] > min(steps[1], total):
-            remedy = f"the first step should be at most the last, and at most the job's {total}"
-            raise problem("tracking.trace_steps", list(steps), remedy)
+                raise problem(key, [first, last], remedy)
         return self
 
     @field_validator("stages")

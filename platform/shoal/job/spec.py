@@ -3,9 +3,21 @@
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from shoal.job.schema import Stage
+from shoal.job.section import Section
 
 Split = Literal["train", "eval"]
+
+
+class Draw(Section):
+    """One prepared source of a split."""
+
+    fingerprint: str
+    share: float
+    order: int  # which of the seed's shuffles it has
+    start: int = 0  # the examples that it gave under earlier mixtures
 
 
 class StageSpec(Stage):
@@ -14,6 +26,7 @@ class StageSpec(Stage):
     first_step: int
     first_example: int
     fingerprints: dict[Split, str]  # of the data sources
+    draws: dict[Split, tuple[Draw, ...]] = Field(default_factory=dict)
     data_root: Path
     skip_batches: tuple[tuple[int, int], ...] = ()  # the job's ranges that begin in this stage
 
@@ -26,7 +39,7 @@ class StageSpec(Stage):
         return f"stages.{self.index}.{name}"
 
     def data_folder(self, split: Split) -> Path:
-        """Where the split's source was prepared."""
+        """Where the split's source was prepared, unless it is a mixture."""
         return self.data_root / self.fingerprints[split]
 
     def example_indices(self, step: int) -> range:

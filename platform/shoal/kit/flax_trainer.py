@@ -17,6 +17,7 @@ from shoal.job.mesh import AXES
 from shoal.job.section import Section
 from shoal.job.spec import Split, StageSpec
 from shoal.kit.gradient_stage import GradientStage
+from shoal.kit.nnx_state import by_path, dotted
 from shoal.kit.optimizer import Arrays
 from shoal.kit.parameters import Trained, match_mask
 from shoal.kit.tensor_files import SHARD_BYTES, Pending, write_shards
@@ -60,13 +61,13 @@ class FlaxTrainer(ABC):
         return jax.P(*[None] * shape.index(max(shape)), "fsdp")
 
     def init(self, key: jax.Array) -> Model:
-        return _arrays(nnx.state(self.module(nnx.Rngs(key)), nnx.Not(nnx.RngState)))
+        return by_path(nnx.state(self.module(nnx.Rngs(key)), nnx.Not(nnx.RngState)))
 
     def stage(self, spec: StageSpec, layout: Layout) -> "_FlaxStage":
         for axis in AXES if type(self).partition is FlaxTrainer.partition else ():
             if axis not in ("data", "fsdp") and (size := layout.size(axis)) > 1:
                 raise JobError(f"mesh.{axis} = {size}: override the trainer's partition to use it")
-        if statistics := _arrays(nnx.state(self._abstract, nnx.BatchStat)):
+        if statistics := by_path(nnx.state(self._abstract, nnx.BatchStat)):
             raise JobError(
                 f"the module's {min(statistics)} is a batch statistic, which would depend on the "
                 "cluster's size; use LayerNorm, GroupNorm or RMSNorm"
@@ -83,7 +84,7 @@ class FlaxTrainer(ABC):
             kind = jnp.dtype(dtype if dtype and path in parameters else kinds[path].dtype)
             return Pending(path, array.shape, kind, lambda: [array.read()])
 
-        kinds, parameters = (_arrays(nnx.state(self._abstract, k)) for k in (..., nnx.Param))
+        kinds, parameters = (by_path(nnx.state(self._abstract, k)) for k in (..., nnx.Param))
         write_shards(folder, [pending(*item) for item in stored.arrays().items()], SHARD_BYTES)
 
     @cached_property
@@ -95,14 +96,14 @@ class _FlaxStage(GradientStage):
     def __init__(
         self, spec: StageSpec, layout: Layout, trainer: FlaxTrainer, abstract: nnx.Module
     ) -> None:
-        parameters = _arrays(nnx.state(abstract, nnx.Param))
+        parameters = by_path(nnx.state(abstract, nnx.Param))
         chosen = match_mask(spec, {path: np.array(path, object) for path in parameters})
         trained = [
             Trained(p, array.shape, chosen[p]) for p, array in parameters.items() if chosen[p]
         ]
         super().__init__(spec, layout, trained, {"mean": 1.0})
         self._trainer, (self._graph, self._state) = trainer, nnx.split(abstract)
-        self._is_random = bool(_arrays(nnx.state(abstract, nnx.RngState)))
+        self._is_random = bool(by_path(nnx.state(abstract, nnx.RngState)))
         self.tokens_per_step = spec.data.batch_size * trainer.tokens_per_example(spec.data)
 
     def examples(self, split: Split, indices: np.ndarray) -> Batch:
@@ -133,13 +134,15 @@ class _FlaxStage(GradientStage):
         return {"mean": total(model, batch)}, None
 
     def _losses(self, model: Model, evaluating: bool, rows: Batch, index: Any) -> jax.Array:
-        def filled(path: Any, variable: nnx.Variable[Any]) -> nnx.Variable[Any]:
+        def filled(path: Any, variable: Any) -> Any:
+            if not isinstance(variable, nnx.Variable):
+                return model[dotted(*path)]
             blank = variable.get_value()
             if isinstance(variable, nnx.RngCount):
                 return variable.replace(jnp.zeros(blank.shape, blank.dtype))
             if isinstance(variable, nnx.RngKey):
                 return variable.replace(jax.random.split(next(keys), blank.shape))
-            return variable.replace(model[_dotted(path)])
+            return variable.replace(model[dotted(*path)])
 
         seed = jax.random.key(self.spec.seed)
         keys = (jax.random.fold_in(jax.random.fold_in(seed, index), n) for n in range(1 << 30))
@@ -152,11 +155,3 @@ class _FlaxStage(GradientStage):
                 f"{wanted}, and Shoal takes their mean"
             )
         return losses
-
-
-def _arrays(state: nnx.State) -> Model:
-    return {_dotted(path): variable.get_value() for path, variable in nnx.to_flat_state(state)}
-
-
-def _dotted(path: Any) -> str:
-    return ".".join(map(str, path))

@@ -6,9 +6,9 @@ from shoal.errors import JobError
 from shoal.hardware import capacity, readable
 from shoal.job.spec import StageSpec
 from shoal.planning.ladder import Fitting, with_rung
+from shoal.planning.stage_shapes import model_shapes
 from shoal.preflight import CheckedJob, blamed_on_trainer
-from shoal.trainer import HasBlankExamples, build_trainer, find_trainer
-from shoal.worker.stage_shapes import model_shapes
+from shoal.trainer import HasBlankExamples, build_trainer
 
 _MOST_SIZES = 32  # beyond these, only the largest is tried
 
@@ -17,7 +17,7 @@ def sizes_too_small(checked: CheckedJob) -> list[frozenset[int]]:
     """For each stage. Raises if no size will do. Temporaries are a guess, and refuse none."""
     job, room = checked.job, capacity(checked.job.cluster)
     with blamed_on_trainer(job):
-        trainer = build_trainer(find_trainer(job.trainer), job)
+        trainer = build_trainer(job)
         if not (room.device and isinstance(trainer, HasBlankExamples)):
             return [frozenset()] * len(checked.specs)
         fitting = Fitting(trainer, model_shapes(trainer), job.cluster, 1, room)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from shoal.hardware import Capacity, readable
 from shoal.job.cluster import Cluster
 from shoal.kit.offload import shard_bytes
+from shoal.planning.stage_shapes import StageShapes
 from shoal.trainer import EstimatesMemory
-from shoal.worker.stage_shapes import StageShapes
 
 
 @dataclass(frozen=True)

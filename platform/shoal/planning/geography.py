@@ -11,8 +11,8 @@ from shoal.hardware import type_of
 from shoal.job.cluster import Cluster
 from shoal.job.mesh import AXES
 from shoal.layout import Layout
-from shoal.worker.mesh import arranged
-from shoal.worker.stage_shapes import StageShapes
+from shoal.planning.mesh import arranged
+from shoal.planning.stage_shapes import StageShapes
 
 _TPU_KINDS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 lite"}
 

@@ -10,8 +10,8 @@ from shoal.job.memory import LADDER
 from shoal.job.spec import StageSpec
 from shoal.layout import Layout
 from shoal.planning.estimate import Footprint, estimate
+from shoal.planning.stage_shapes import StageShapes
 from shoal.trainer import Model, Trainer
-from shoal.worker.stage_shapes import StageShapes
 
 
 @dataclass(frozen=True)

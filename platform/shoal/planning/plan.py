@@ -5,16 +5,16 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from shoal.hardware import CHIPS, Capacity, capacity, machine_bytes, target_cluster, type_of
-from shoal.job.loading import load_job
+from shoal.job.loading import JobOrPath, as_job
 from shoal.job.schema import Job
 from shoal.job.spec import StageSpec
 from shoal.planning.estimate import Footprint
 from shoal.planning.geography import describe_mesh
 from shoal.planning.ladder import Fitting
 from shoal.planning.remedies import remedies
+from shoal.planning.stage_shapes import model_shapes
 from shoal.planning.tpu_compiler import TpuCompiler
 from shoal.preflight import blamed_on_trainer, check_job
-from shoal.sdk import JobOrPath
 from shoal.trainer import (
     HasBlankExamples,
     HasIdleParameters,
@@ -22,7 +22,6 @@ from shoal.trainer import (
     count_parameters,
     find_trainer,
 )
-from shoal.worker.stage_shapes import model_shapes
 
 
 def plan(
@@ -32,7 +31,7 @@ def plan(
 
     By default a TPU target is compiled for, and all else is estimated.
     """
-    job = job if isinstance(job, Job) else load_job(job)
+    job = as_job(job)
     job = _on_target(job, target) if target is not None else job
     if compile is None:
         compile = target is not None and CHIPS[type_of(job.cluster)].accelerator == "tpu"
@@ -43,7 +42,7 @@ def plan(
         compiler = TpuCompiler(job, checked.import_root) if compile else None
         checked.prepare_data()
         with blamed_on_trainer(job):
-            trainer = build_trainer(find_trainer(job.trainer), job)
+            trainer = build_trainer(job)
             fitting = Fitting(trainer, model_shapes(trainer), job.cluster, 1, _room(job))
             stages = [_plan_stage(fitting, spec, compiler, bool(target)) for spec in checked.specs]
     return {

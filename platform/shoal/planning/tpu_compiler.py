@@ -50,7 +50,7 @@ class TpuCompiler:
             raise JobError("compiling needs a TPU topology; give a target such as v5p-256")
         if not find_spec("libtpu"):
             raise JobError(
-                "compiling for a TPU needs libtpu: pip install 'shoal[tpu]', or pass --estimate"
+                "compiling for a TPU needs libtpu: pip install 'jax[tpu]', or pass --estimate"
             )
 
     def compile(self, spec: StageSpec, slices: int) -> CompiledBytes:
@@ -104,14 +104,14 @@ def _compile(request: _Request) -> CompiledBytes:
     import jax
 
     from shoal.kit.offload import shard_bytes
-    from shoal.trainer import build_trainer, find_trainer
+    from shoal.planning.stage_shapes import model_shapes
+    from shoal.trainer import build_trainer
     from shoal.worker.programs import Programs
-    from shoal.worker.stage_shapes import model_shapes
 
     sys.path.append(request.import_root)
     job, spec, slices = request.job, request.spec, request.slices
     trainer, layout = (
-        build_trainer(find_trainer(job.trainer), job),
+        build_trainer(job),
         Layout.of(spec, job.cluster, slices),
     )
     devices = absent_devices(job.cluster, slices)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Literal, NamedTuple
 
+from shoal.errors import first_line
 from shoal.redaction import without_credentials
 
 SCHEMES = ("s3://", "gs://")
@@ -191,4 +192,4 @@ def _refusal(error: Exception) -> int | None:
 
 
 def _reason(error: Exception) -> str:
-    return without_credentials(str(error).strip().partition("\n")[0][:300]) or type(error).__name__
+    return without_credentials(first_line(error)) or type(error).__name__

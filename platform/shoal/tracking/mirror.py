@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
@@ -40,7 +41,7 @@ def main(directory: RunDirectory, launch: int, uri: str) -> int:
             with redirect_stdout(sys.stderr):
                 runs.send(abandoned=last_round)
                 if (began := time.monotonic()) >= report_at or last_round:
-                    runs.attach("report.html", _report(directory))
+                    _attach_report(runs.attach, directory)
                     report_at = began + max(_REPORT_EVERY_S, 100 * (time.monotonic() - began))
         except Exception as error:
             print(without_credentials(traceback.format_exc()), file=sys.stderr)
@@ -56,9 +57,14 @@ def main(directory: RunDirectory, launch: int, uri: str) -> int:
         closed.wait(_SEND_EVERY_S)
 
 
-def _report(directory: RunDirectory) -> str:
-    story = Story(read_journal(directory.journal))
-    return render(story, story.history.status())
+def _attach_report(attach: Callable[[str, str], None], directory: RunDirectory) -> None:
+    try:
+        story = Story(read_journal(directory.journal))
+        page = render(story, story.history.status())
+    except Exception:  # no fault of MLflow's, and no reason to say that it lacks anything
+        traceback.print_exc()
+    else:
+        attach("report.html", page)
 
 
 def _set_at_end_of_input(closed: threading.Event) -> None:

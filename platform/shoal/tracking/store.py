@@ -21,7 +21,7 @@ def tracking_uri(job: Job) -> str:
     if uri.startswith("file:") or not (is_url(uri) or uri == "databricks"):
         key = "tracking.uri" if job.tracking.uri else "MLFLOW_TRACKING_URI"
         raise JobError(
-            f"{key} = {uri!r}: MLflow needs a server or a database; "
+            f"{key} = {without_credentials(uri)!r}: MLflow needs a server or a database; "
             f"write http://host:5000 or {SQLITE}path/to/{LOCAL_NAME}"
         )
     return anchored(uri, Path.cwd(), "tracking.uri")

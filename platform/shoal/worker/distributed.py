@@ -1,4 +1,4 @@
-"""Joins the workers of a generation into one JAX program. JAX's private API stays in here."""
+"""Joins the workers of a generation into one JAX program. Uses JAX's private API."""
 
 import itertools
 import json

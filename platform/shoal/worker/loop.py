@@ -14,6 +14,7 @@ from shoal.layout import Layout
 from shoal.messages import Assignment, Attempting, Noticed
 from shoal.planning.geography import describe_mesh
 from shoal.planning.ladder import Fitting
+from shoal.planning.stage_shapes import model_shapes, shardings
 from shoal.rundir.directory import RunDirectory
 from shoal.tracking.events import Measured, StageStarted
 from shoal.trainer import (
@@ -23,7 +24,6 @@ from shoal.trainer import (
     Trainer,
     build_trainer,
     count_parameters,
-    find_trainer,
 )
 from shoal.worker import distributed
 from shoal.worker.channel import Channel, exhausted_memory
@@ -36,7 +36,6 @@ from shoal.worker.programs import Programs
 from shoal.worker.reporter import StepReporter
 from shoal.worker.save_clock import SaveClock
 from shoal.worker.stage_memory import StageMemory
-from shoal.worker.stage_shapes import model_shapes, shardings
 from shoal.worker.tracing import Tracer
 
 
@@ -46,7 +45,7 @@ def rehearse(job: Job) -> Model:
 
     jax.config.update("jax_platforms", "none")  # a device would not survive the fork
     host_flops()
-    return model_shapes(build_trainer(find_trainer(job.trainer), job))
+    return model_shapes(build_trainer(job))
 
 
 def train(assignment: Assignment, shapes: Model | None, channel: Channel) -> None:
@@ -55,7 +54,7 @@ def train(assignment: Assignment, shapes: Model | None, channel: Channel) -> Non
     on_notice(lambda: channel.send(Noticed()))
     channel.enter("restore", assignment.restore_step)
     # Made anew, since it may hold files or connections.
-    trainer = build_trainer(find_trainer(assignment.job.trainer), assignment.job)
+    trainer = build_trainer(assignment.job)
     _Generation(assignment, trainer, shapes or model_shapes(trainer), channel).run()
 
 
@@ -230,8 +229,8 @@ class _Generation:
         return attempts[given.climbs.count(spec.index) :] or attempts[-1:]
 
     def _bring_data(self, spec: StageSpec) -> None:
-        for fingerprint in spec.fingerprints.values():
-            self._directory.bring_data(fingerprint)
+        for draw in (draw for draws in spec.draws.values() for draw in draws):
+            self._directory.bring_data(draw.fingerprint)
 
     def _programs(self, spec: StageSpec) -> Programs:
         self._bring_data(spec)

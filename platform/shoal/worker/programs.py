@@ -14,12 +14,12 @@ from shoal.errors import RunFailed
 from shoal.job.spec import StageSpec
 from shoal.kit.offload import placed
 from shoal.layout import Layout
+from shoal.planning.mesh import make_mesh
+from shoal.planning.stage_shapes import StageShapes, shardings
 from shoal.trainer import Batch, Carry, LoadsWeights, Model, Refills, Trainer
 from shoal.worker.batches import Batches
 from shoal.worker.compiler_options import compiler_options
 from shoal.worker.executables import Executables
-from shoal.worker.mesh import make_mesh
-from shoal.worker.stage_shapes import StageShapes, shardings
 
 
 class Programs(StageShapes):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from shoal.kit.nnx_state import by_path, dotted
 from shoal_trainers.embedding.config import ModelConfig
 from shoal_trainers.embedding.layers.embed import PipelinedSparseCoreEmbed, SparseCoreEmbed
 from shoal_trainers.embedding.layers.table import Table
@@ -48,13 +49,12 @@ class Network(nnx.Module):
 
 def arrays(network: Network, kinds: Any) -> dict[str, Any]:
     """By dotted path, without a pipeline's empty places."""
-    state = nnx.to_flat_state(nnx.state(network, kinds))
-    return {_dotted(path): v.get_value() for path, v in state if v.get_value().size}
+    return {path: array for path, array in by_path(nnx.state(network, kinds)).items() if array.size}
 
 
 def assembled(abstract: Network, given: Mapping[str, jax.Array]) -> Network:
     def filled(path: Any, kind: nnx.Variable[Any]) -> nnx.Variable[Any]:
-        blank, key = kind.get_value(), _dotted(path)
+        blank, key = kind.get_value(), dotted(*path)
         return kind.replace(given[key] if key in given else jnp.zeros(blank.shape, blank.dtype))
 
     graph, state = nnx.split(abstract)
@@ -63,7 +63,3 @@ def assembled(abstract: Network, given: Mapping[str, jax.Array]) -> Network:
 
 def table_path(name: str) -> str:
     return f"embed.tables.{name}.weight"
-
-
-def _dotted(path: Any) -> str:
-    return ".".join(map(str, path))

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from shoal.data.mixture import Mixture
 from shoal.job.data import Data
 from shoal.job.spec import Split, StageSpec
 from shoal.trainer import Batch, Source
@@ -26,7 +27,7 @@ class Task(Protocol):
     def check(self, data: Data) -> None:
         """Refuses the settings that it would ignore."""
 
-    def source(self, data: Data, split: Split) -> Source: ...
+    def source(self, data: Data, split: Split) -> Source | Mixture: ...
 
     def companions(self) -> dict[str, bytes]: ...
 

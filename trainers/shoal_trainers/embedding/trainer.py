@@ -5,6 +5,7 @@ from pathlib import Path
 import jax
 from flax import nnx
 
+from shoal.data.mixture import Mixture
 from shoal.errors import JobError
 from shoal.job.data import Data
 from shoal.job.mesh import AXES
@@ -55,7 +56,7 @@ class EmbeddingTrainer:
     def blank_example(self, data: Data) -> Batch:
         return self.task.blank_example()
 
-    def source(self, data: Data, split: Split) -> Source:
+    def source(self, data: Data, split: Split) -> Source | Mixture:
         return self.task.source(data, split)
 
     def companions(self, data: Data) -> dict[str, bytes]:

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from shoal.job.memory import Savings
+from shoal.kit.nnx_state import dotted
 from shoal_trainers.moe.config import DeepseekConfig, ModelConfig, Qwen3Config, Stack, runs
 from shoal_trainers.moe.context import Context, Readings
 from shoal_trainers.moe.experts import MixtureOfExperts
@@ -98,10 +99,6 @@ class Decoder(nnx.Module):
         name = "lm_head" if self.lm_head else "embed_tokens"
         matrix = _changed(getattr(self, name), name, placement.gathered)
         return matrix.weight[...].astype(self.config.dtype)
-
-
-def dotted(*parts: object) -> str:
-    return ".".join(map(str, parts))
 
 
 def _changed(module: _Module, name: str, change: Callable[[str, jax.Array], jax.Array]) -> _Module:

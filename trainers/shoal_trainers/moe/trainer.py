@@ -9,18 +9,20 @@ from flax import nnx
 
 from shoal.data import tokenizers
 from shoal.data.file_source import Vocabulary
+from shoal.data.mixture import Mixture
 from shoal.data.packing import pack
 from shoal.data.sources import text_files, token_source
 from shoal.errors import JobError
 from shoal.job.data import Data
 from shoal.job.spec import Split, StageSpec
+from shoal.kit.nnx_state import by_path, dotted
 from shoal.layout import Layout
 from shoal.mesh_check import Division
 from shoal.stored_model import StoredModel
 from shoal.trainer import Batch, Model, Source
 from shoal_trainers.moe import sharding
 from shoal_trainers.moe.config import ModelConfig, MoeConfig
-from shoal_trainers.moe.decoder import Decoder, dotted
+from shoal_trainers.moe.decoder import Decoder
 from shoal_trainers.moe.hub.export import export
 from shoal_trainers.moe.pretrained import Pretrained
 from shoal_trainers.moe.stage import MoeStage
@@ -32,10 +34,10 @@ class MoeTrainer:
     def __init__(self, model: ModelConfig) -> None:
         self.config = model
         self._graph, self._state = nnx.split(nnx.eval_shape(lambda: Decoder(model, nnx.Rngs(0))))
-        self._abstract = _arrays(self._state)
+        self._abstract = by_path(self._state)
 
     def init(self, key: jax.Array) -> Model:
-        return _arrays(nnx.state(Decoder(self.config, nnx.Rngs(key))))
+        return by_path(nnx.state(Decoder(self.config, nnx.Rngs(key))))
 
     def partition(self, path: str, shape: tuple[int, ...]) -> jax.sharding.PartitionSpec:
         return sharding.partition(path, len(shape), self.config)
@@ -64,7 +66,7 @@ class MoeTrainer:
     def blank_example(self, data: Data) -> Batch:
         return pack(*np.zeros((2, 1, data.seq_len + 1), np.int32))
 
-    def source(self, data: Data, split: Split) -> Source:
+    def source(self, data: Data, split: Split) -> Source | Mixture:
         vocabulary = Vocabulary(self.config.vocab_size, self._tokenizer, self.config.eos_token_id)
         other = self._pretrained_files.keys() & tokenizers.OTHER_KINDS
         if other and not (data.tokenizer or self._tokenizer) and text_files(data, split):
@@ -106,7 +108,3 @@ class MoeTrainer:
     def _assemble(self, model: Model) -> Decoder:
         state = nnx.map_state(lambda path, kind: kind.replace(model[dotted(*path)]), self._state)
         return nnx.merge(self._graph, state)
-
-
-def _arrays(state: nnx.State) -> Model:
-    return {dotted(*path): variable.get_value() for path, variable in nnx.to_flat_state(state)}

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from shoal.errors import JobError
+from shoal.errors import JobError, first_line
 from shoal.storage.places import Place
 from shoal.text import encoding_of, open_bytes
 
@@ -25,7 +25,7 @@ def read_columns(key: str, file: Place, names: Sequence[str]) -> Iterator[list[p
             is_parquet = start.read(4) == b"PAR1" or file.name.lower().endswith(".parquet")
         yield from (_parquet if is_parquet else _csv)(file, names)
     except (_BadHeader, pa.ArrowException, OSError, UnicodeError, csv.Error) as error:
-        reason = str(error).strip().partition("\n")[0][:300]
+        reason = first_line(error)
         remedy = "" if isinstance(error, _BadHeader) else "; give Parquet, or CSV in UTF-8"
         raise JobError(f"{key} = {str(file)!r}: {reason}{remedy}") from None
 

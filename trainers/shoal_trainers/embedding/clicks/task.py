@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from shoal.data.mixture import Mixture
 from shoal.data.sources import source_or_mixture
 from shoal.errors import JobError
 from shoal.job.data import Data
@@ -44,7 +45,7 @@ class Clicks:
                     f"data.{key} = {value!r}: model.task = clicks reads no text; remove it"
                 )
 
-    def source(self, data: Data, split: Split) -> Source:
+    def source(self, data: Data, split: Split) -> Source | Mixture:
         from shoal_trainers.embedding.clicks.source import ClickSource  # workers need no PyArrow
 
         if (sources := getattr(data, split)) is None:

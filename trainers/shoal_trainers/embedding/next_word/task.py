@@ -11,6 +11,7 @@ import numpy as np
 from shoal.data import tokenizers
 from shoal.data.corpus import Window, open_tokens
 from shoal.data.file_source import Vocabulary
+from shoal.data.mixture import Mixture
 from shoal.data.sources import text_files, token_source
 from shoal.errors import JobError
 from shoal.job.data import Data
@@ -40,7 +41,7 @@ class NextWord:
                 f"{self._context} words long; set that instead"
             )
 
-    def source(self, data: Data, split: Split) -> Source:
+    def source(self, data: Data, split: Split) -> Source | Mixture:
         """The first text that is asked for gives the vocabulary of every stage."""
         self._tokenizer = data.tokenizer
         if not (data.tokenizer or self._words) and (files := text_files(data, split)):

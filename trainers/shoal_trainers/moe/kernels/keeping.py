@@ -7,6 +7,7 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from shoal.job.memory import Remat, Savings
+from shoal.kit.offload import ON_HOST
 
 _Tree = TypeVar("_Tree")
 Kind = Literal["input", "attention", "product", "small", "weights"]
@@ -30,7 +31,7 @@ def keeping(savings: Savings, layer: Callable[..., Any]) -> Callable[..., Any]:
         names_which_can_be_saved=_ON_DEVICE + activations * (not savings.offload_activations),
         names_which_can_be_offloaded=activations * savings.offload_activations,
         offload_src="device",
-        offload_dst="pinned_host",
+        offload_dst=ON_HOST,
     )
     # The compiler unrolls a loop over one layer, and would then merge the two computations.
     return jax.checkpoint(layer, policy=policy, prevent_cse=savings.remat != "none")

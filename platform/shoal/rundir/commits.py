@@ -46,9 +46,13 @@ def withdraw(checkpoints: Place, kept: Collection[int]) -> list[Place]:
     for folder in places.entries(checkpoints):
         number = re.fullmatch(r"(\d+)(\.orbax-checkpoint-tmp.*)?", folder.name)
         if number and (step := int(number[1])) not in kept:
-            (folder / _MARKER).unlink(missing_ok=True)
+            unmark(folder)
             unwanted += [folder] if step < max(kept) else []
     return unwanted
+
+
+def unmark(folder: Place) -> None:
+    (folder / _MARKER).unlink(missing_ok=True)
 
 
 def delete(folders: list[Place]) -> None:

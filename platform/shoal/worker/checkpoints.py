@@ -80,6 +80,9 @@ class Checkpoints:
             for name, tree in _items(model, carry).items()
         }
         # A folder that is already there is unfinished or damaged, or this step would not have run.
+        # Orbax fails to clear it if the coordinator takes its marker away just then.
+        if jax.process_index() == 0:
+            commits.unmark(folder)
         self._orbax.save(str(folder), args=ocp.args.Composite(**items), force=True)
         once_copied()  # before `Saved`, after which this process may be ended
 

@@ -49,9 +49,9 @@ ui: $(READY)
 test: $(READY)
 	$(BIN)/pytest -m 'not long' --numprocesses=2 --dist=loadfile $(ARGS)
 
-# Two parts at once: a fault test spends much of its time waiting.
+# All at once: a fault test spends much of its time waiting, and the model's tests fill that in.
 test-long: $(READY)
-	$(MAKE) --jobs=2 --no-print-directory test-runs test-faults test-model
+	$(MAKE) --jobs=3 --no-print-directory test-runs test-faults test-model
 
 test-faults: $(READY)
 	$(BIN)/pytest -m long $(FAULT_TESTS) $(ARGS)
@@ -60,7 +60,7 @@ test-runs: $(READY) $(MINIO)
 	$(BIN)/pytest -m long $(addprefix --ignore=,$(FAULT_TESTS) $(MODEL_TESTS)) $(ARGS)
 
 test-model: $(READY) $(TORCH) $(LIBTPU)
-	$(BIN)/pytest -m long $(MODEL_TESTS) $(ARGS)
+	nice -n 19 $(BIN)/pytest -m long $(MODEL_TESTS) $(ARGS)
 
 test-all: test test-long
 

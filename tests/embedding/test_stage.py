@@ -113,6 +113,23 @@ def test_stages_freeze_tables_or_the_dense_part_on_a_mesh_that_divides_no_batch(
     follow(tmp_path, "rowwise_adam", True, stages, **layout)
 
 
+@long
+def test_a_stage_that_is_extended_goes_on_as_if_it_had_been_longer(tmp_path):
+    short, longer = (
+        programs_of(clicks_job(tmp_path, stages=[{"name": "a", "steps": steps}]))[0]
+        for steps in (2, 3)
+    )
+
+    def last_of(programs):
+        model = programs.initial_model()
+        return [*steps_of(programs, model, programs.begin(model, None))][-1]
+
+    model, carry, _ = last_of(short)
+    carry = longer.refill(model, carry, 3)
+    metrics = longer.step(model, carry, next(longer.batches.windows(3)), np.int32(3))[2]
+    assert metrics["loss"] == pytest.approx(last_of(longer)[2]["loss"], rel=1e-6)
+
+
 def test_evaluation_gives_the_log_loss_and_auc_of_the_held_out_rows(tmp_path):
     data = {"eval": 0.5, "batch_size": 64}
     [programs] = programs_of(clicks_job(tmp_path, data=data, cluster={"devices_per_host": 2}))

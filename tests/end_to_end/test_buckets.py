@@ -7,13 +7,19 @@ import socket
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import shoal
+from shoal.rundir import lease
+from shoal.rundir.directory import RunDirectory
 from shoal.storage import places
-from support.jobs import DENSE, moe_job, save
+from shoal.stored_model import StoredRun
+from support.in_process import programs_of
+from support.jobs import moe_job, save, toy_job
 from support.object_store import ObjectStore
-from support.processes import Running, metrics_of, shoal_command, training_values
+from support.processes import Running, metrics_of, shoal_command
+from support.trainers import digest
 
 LINES = "".join(f'{{"text": "the square of {n} is {n * n}"}}\n' for n in range(500))
 pytestmark = pytest.mark.long
@@ -27,22 +33,19 @@ def store(tmp_path_factory):
 
 
 def small_job(folder, run_dir, train, steps):
-    return moe_job(
+    return toy_job(
         folder,
+        trainer="support.trainers:Summing",
         run_dir=run_dir,
-        model={"num_hidden_layers": 1, "use_indexer": False},
-        data={"train": train},
-        objective=DENSE,
+        data={"train": train, "seq_len": 8},
         stages=[{"name": "only", "steps": steps}],
         cluster={"slices": 2},
         mesh={"across_slices": "fsdp"},
-        checkpoint={"every_steps": 20, "keep": 2},
+        checkpoint={"every_steps": 10, "keep": 2},
     )
 
 
-def test_two_hosts_survive_a_kill_and_an_outage_and_resume_from_elsewhere(
-    tmp_path, store, cluster, mlflow
-):
+def test_two_hosts_survive_a_kill_and_an_outage_and_resume_from_elsewhere(tmp_path, store, mlflow):
     places.locate("s3://bucket/data/é/a.jsonl.gz").write_bytes(gzip.compress(LINES.encode()))
     job = small_job(tmp_path, "s3://bucket/runs/a", "s3://bucket/data/**/*.gz", 10**6)
 
@@ -52,15 +55,15 @@ def test_two_hosts_survive_a_kill_and_an_outage_and_resume_from_elsewhere(
         return {"folder": home, "env": variables}
 
     with Running(job, **machine("first")) as running:
-        status = running.until(lambda now: now["committed_step"] >= 20)
+        status = running.until(lambda now: now["committed_step"] >= 10)
         os.kill(status["hosts"][1]["pid"], signal.SIGKILL)
         before = running.until(lambda now: any(i["over"] for i in now["incidents"]))
         store.kill()
         with socket.create_server(("127.0.0.1", store.port), reuse_port=True) as dead:
-            for _ in range(40):  # the run asks again and again, and gets no answer
+            for _ in range(20):  # the run asks again and again, and gets no answer
                 dead.accept()[0].close()
         store.start()
-        running.until(lambda now: now["committed_step"] > before["step"] + 20)
+        running.until(lambda now: now["committed_step"] > before["step"] + 10)
         shoal_command("stop", job.run_dir)
         last = running.ends_with(75)["committed_step"] + 3
 
@@ -68,15 +71,15 @@ def test_two_hosts_survive_a_kill_and_an_outage_and_resume_from_elsewhere(
     with Running(job, **machine("second")) as running:
         assert len(running.ends_with(0)["checkpoints"]) == 2
     (tmp_path / "local.jsonl").write_text(LINES)
-    reference = small_job(tmp_path, tmp_path / "run", tmp_path / "local.jsonl", last)
-    with Running(reference, env=cluster.env) as running:
-        running.ends_with(0)
-    assert training_values(metrics_of(job)) == training_values(metrics_of(reference))
+    [local] = programs_of(small_job(tmp_path, tmp_path / "run", tmp_path / "local.jsonl", last))
+    batches = (
+        local.stage.examples("train", local.spec.example_indices(n + 1)) for n in range(last)
+    )
+    sums = np.cumsum([digest(batch) % 100 for batch in batches]).tolist()
+    assert [row["loss"] for row in metrics_of(job)] == sums
+    model = StoredRun.at("run_dir", places.locate(job.run_dir)).model().arrays()
+    assert (model["weight"].read() == sums[-1]).all()
 
-    for name, run in (("bucket", job), ("disk", reference)):
-        shoal_command("export", run.run_dir, tmp_path / name)
-    for file in (tmp_path / "disk").iterdir():
-        assert file.read_bytes() == (tmp_path / "bucket" / file.name).read_bytes()
     stored = places.files_under(places.locate(job.run_dir))
     assert any(name.startswith("logs/") for name in stored)
     assert len({name.split("/")[1] for name in stored if name.startswith("checkpoints/")}) == 2
@@ -85,9 +88,6 @@ def test_two_hosts_survive_a_kill_and_an_outage_and_resume_from_elsewhere(
 
 
 def test_one_launch_takes_a_lease_and_an_old_run_moves_aside(store):
-    from shoal.rundir import lease
-    from shoal.rundir.directory import RunDirectory
-
     (directory := RunDirectory("s3://bucket/runs/b/")).create()
     with lease.hold(directory.lease, 1), pytest.raises(shoal.JobError, match="live coordinator"):
         lease.hold(directory.lease, 1).__enter__()

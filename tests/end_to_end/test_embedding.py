@@ -76,9 +76,7 @@ def test_one_host_goes_on_from_two_to_rounding(tmp_path, cluster, reference):
         assert row == pytest.approx(other | {"devices": 1}, rel=1e-4)
 
 
-def test_an_export_has_the_pending_update_and_a_longer_stage_fills_up_again(
-    tmp_path, cluster, reference
-):
+def test_an_export_has_the_pending_update(tmp_path, cluster, reference):
     shutil.copytree(Path(reference.run_dir).parent, tmp_path, dirs_exist_ok=True)
     frozen = {"name": "third", "steps": 1, "trainable_parameters_mask": ["dense"]}
     drained = stored(trained(staged(tmp_path, stages=[*STAGES, frozen]), cluster), 15)
@@ -89,11 +87,6 @@ def test_an_export_has_the_pending_update_and_a_longer_stage_fills_up_again(
         np.testing.assert_allclose(exported[path], drained[path][:rows], atol=1e-6)
         assert not np.allclose(exported[path], stored(reference, 14)[path][:rows])
     np.testing.assert_equal(exported["dense.0.kernel"], stored(reference, 14)["dense.0.kernel"])
-
-    for steps in (3, 8):
-        job = trained(staged(tmp_path / "longer", stages=[STAGES[0] | {"steps": steps}]), cluster)
-    losses = [[row["loss"] for row in metrics_of(j)[:8]] for j in (job, reference)]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-6)
 
 
 def test_the_shakespeare_example_memorises_its_windows(tmp_path, cluster):

@@ -73,6 +73,22 @@ class DigestingStage(PeekingStage):
         return model, carry, {"loss": digest(batches[0])}
 
 
+class Summing(Digesting):
+    """Its weights, and its loss, are the sum of the digests so far."""
+
+    def init(self, key):
+        return {"weight": jnp.zeros((self.width, self.width))}
+
+    def stage(self, spec, layout):
+        return gated(SummingStage(spec), spec)
+
+
+class SummingStage(DigestingStage):
+    def step(self, model, carry, batches, key):
+        weight = model["weight"] + digest(batches[0]) % 100
+        return {"weight": weight}, carry, {"loss": weight.max()}
+
+
 def digest(batch):
     """Changes with any value and its place, and not with empty rows at the end."""
     values = (

@@ -37,4 +37,4 @@ class Order:
         self._examples = grain.MapDataset.mix(parts, shares) if len(parts) > 1 else parts[0]
 
     def __call__(self, indices: np.ndarray) -> list[Any]:
-        return [self._examples[index] for index in indices[indices < len(self._examples)].tolist()]
+        return [self._examples[int(index)] for index in indices if index < len(self._examples)]

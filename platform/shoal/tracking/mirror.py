@@ -60,11 +60,9 @@ def main(directory: RunDirectory, launch: int, uri: str) -> int:
 def _attach_report(attach: Callable[[str, str], None], directory: RunDirectory) -> None:
     try:
         story = Story(read_journal(directory.journal))
-        page = render(story, story.history.status())
-    except Exception:  # no fault of MLflow's, and no reason to say that it lacks anything
-        traceback.print_exc()
-    else:
-        attach("report.html", page)
+        attach("report.html", render(story, story.history.status()))
+    except Exception:  # the points are there, so this is no reason to warn
+        print(without_credentials(traceback.format_exc()), file=sys.stderr)
 
 
 def _set_at_end_of_input(closed: threading.Event) -> None:

@@ -60,7 +60,7 @@ test-runs: $(READY) $(MINIO)
 	$(BIN)/pytest -m long $(addprefix --ignore=,$(FAULT_TESTS) $(MODEL_TESTS)) $(ARGS)
 
 test-model: $(READY) $(TORCH) $(LIBTPU)
-	nice -n 19 $(BIN)/pytest -m long $(MODEL_TESTS) $(ARGS)
+	$(BIN)/pytest -m long $(MODEL_TESTS) $(ARGS)
 
 test-all: test test-long
 

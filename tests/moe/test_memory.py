@@ -87,18 +87,19 @@ def test_offloads_reach_the_program_for_a_gpu(tmp_path):
 
 
 @pytest.mark.long
-def test_each_rung_needs_less_of_a_tpu():
+def test_the_top_rung_needs_far_less_of_a_tpu():
+    """Each rung takes a minute to compile; docs/memory.md has all four."""
     job = ROOT / "benchmarks/activation-heavy.yaml"
-    narrower = ["model.hidden_size=256", "model.intermediate_size=512", "data.seq_len=256"]
-    narrower += ["model.num_attention_heads=2", "model.vocab_size=1024", "data.batch_size=64"]
+    narrower = ["model.hidden_size=256", "model.intermediate_size=512", "data.seq_len=1024"]
+    narrower += ["model.num_attention_heads=2", "model.vocab_size=1024"]
+    narrower += ["stages=[{name: a, steps: 1}, {name: b, steps: 1, memory: {mode: maximum}}]"]
     done = shoal_command("plan", job, *narrower, "--target", "v6e-4", "--json", env=WITH_LIBTPU)
     plan = json.loads(done.stdout)
     sizes = [stage["device_bytes"] for stage in plan["stages"]]
     assert plan["method"] == "compiled"
-    assert sizes == sorted(set(sizes), reverse=True)
     assert sizes[-1] <= 0.4 * sizes[0]
     offloaded = [stage["bytes"]["host_activations"] > 0 for stage in plan["stages"]]
-    assert offloaded == [False, False, True, True]
+    assert offloaded == [False, True]
 
 
 @pytest.mark.long

@@ -24,6 +24,7 @@ def train(job_file: str, with_checkpoints: bool) -> None:
 
     from shoal.job.spec import StageSpec
     from shoal.layout import Layout
+    from shoal.planning.stage_shapes import model_shapes
     from shoal.trainer import build_trainer
     from shoal.worker import distributed
     from shoal.worker.channel import Channel
@@ -38,7 +39,7 @@ def train(job_file: str, with_checkpoints: bool) -> None:
     peers = distributed.Peers(Channel(Path(os.devnull).open("w")))  # noqa: SIM115
     programs = Programs(
         trainer,
-        jax.eval_shape(lambda: trainer.init(jax.random.key(0))),
+        model_shapes(trainer),
         spec,
         Layout.of(spec, job.cluster, hosts),
         jax.devices(),

@@ -39,7 +39,6 @@ class Progress:
     """A rank entered a phase, or is about to wait for its peers. All send the same sequence."""
 
     phase: Phase
-    step: int
 
 
 @dataclass(frozen=True)

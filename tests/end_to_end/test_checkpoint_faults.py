@@ -34,7 +34,7 @@ def flip_a_bit(file):
     file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
 
 
-def test_c1_a_kill_during_a_save_resumes_from_the_save_before(tmp_path, cluster, toy_reference):
+def test_a_kill_during_a_save_resumes_from_the_save_before(tmp_path, cluster, toy_reference):
     job = toy_job(tmp_path, cluster={"slices": 2})
     hold(job, "save-10", "checksums-15")
     with Running(job, env=cluster.env) as running:
@@ -50,7 +50,7 @@ def test_c1_a_kill_during_a_save_resumes_from_the_save_before(tmp_path, cluster,
     assert {path.name for path in Path(job.run_dir, "checkpoints").iterdir()} == {"10", "15", "20"}
 
 
-def test_c2_damaged_checkpoints_are_skipped_and_never_replaced_by_step_0(
+def test_damaged_checkpoints_are_skipped_and_never_replaced_by_step_0(
     tmp_path, cluster, toy_reference
 ):
     job = toy_job(tmp_path, cluster={"slices": 2}, checkpoint={"every_steps": 3, "keep": 4})
@@ -74,7 +74,7 @@ def test_c2_damaged_checkpoints_are_skipped_and_never_replaced_by_step_0(
     assert snapshot(job.run_dir) == before
 
 
-def test_c3_a_save_that_fails_is_reported_and_the_run_is_not_finished(
+def test_a_save_that_fails_is_reported_and_the_run_is_not_finished(
     tmp_path, cluster, toy_reference
 ):
     job = toy_job(tmp_path, cluster={"slices": 2, "max_failures": 1}, checkpoint={"keep": 1})
@@ -99,7 +99,7 @@ def test_c3_a_save_that_fails_is_reported_and_the_run_is_not_finished(
     assert training_values(metrics_of(job)) == toy_reference
 
 
-def test_c4_c5_kills_around_stage_changes_and_evaluations_change_nothing(tmp_path, cluster, mlflow):
+def test_kills_around_stage_changes_and_evaluations_change_nothing(tmp_path, cluster, mlflow):
     def staged(folder):
         stages = [{"name": name, "steps": 8} for name in "ab"]
         optimizer = {"schedule": "cosine", "warmup_steps": 3}
@@ -124,7 +124,7 @@ def test_c4_c5_kills_around_stage_changes_and_evaluations_change_nothing(tmp_pat
     assert {run.info.status for run in tracked.stages.values()} == {"FINISHED"}
 
 
-def test_c6_t1_a_run_goes_on_in_a_new_and_smaller_cluster(tmp_path, cluster, mlflow, toy_reference):
+def test_a_run_goes_on_in_a_new_and_smaller_cluster(tmp_path, cluster, mlflow, toy_reference):
     job = toy_job(tmp_path, cluster={"slices": 2})
     hold(job, 15)
     with (
@@ -150,7 +150,7 @@ def test_c6_t1_a_run_goes_on_in_a_new_and_smaller_cluster(tmp_path, cluster, mlf
     assert tracked.parent.info.status == "FINISHED"
 
 
-def test_m7_bad_steps_are_skipped_until_there_are_too_many_and_never_saved(tmp_path, cluster):
+def test_bad_steps_are_skipped_until_there_are_too_many_and_never_saved(tmp_path, cluster):
     def saved_values(job):
         for step in sound_checkpoints(job):
             folder = Path(job.run_dir, "checkpoints", str(step))

@@ -21,9 +21,7 @@ def report_of(job):
     return Path(shoal_command("report", job.run_dir).stdout.strip())
 
 
-def test_t3_a_live_run_has_a_report_and_every_metric_that_grafana_asks_for(
-    tmp_path, cluster, mlflow
-):
+def test_a_live_run_has_a_report_and_every_metric_that_grafana_asks_for(tmp_path, cluster, mlflow):
     job = moe_job(
         tmp_path,
         name=NAME,

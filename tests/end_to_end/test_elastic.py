@@ -26,7 +26,7 @@ def summary(status):
     return [(incident["category"], incident["steps_lost"] > 0) for incident in status["incidents"]]
 
 
-def test_h9_from_two_nodes_to_one_and_back_every_batch_is_the_same(tmp_path, nodes):
+def test_from_two_nodes_to_one_and_back_every_batch_is_the_same(tmp_path, nodes):
     for name, words in (("a", 9), ("b", 4)):
         (tmp_path / name).mkdir()
         for n in range(7):
@@ -64,7 +64,7 @@ def test_h9_from_two_nodes_to_one_and_back_every_batch_is_the_same(tmp_path, nod
     assert [row["loss"] for row in rows] == [digest(batch) for batch in batches]
 
 
-def test_h3_a_slice_goes_as_a_whole_and_the_run_waits_visibly_for_another(tmp_path, nodes):
+def test_a_slice_goes_as_a_whole_and_the_run_waits_visibly_for_another(tmp_path, nodes):
     job = toy_job(tmp_path, cluster={"hosts_per_slice": 2, "max_failures": 0})
     _, doomed = nodes.add_node(), nodes.add_node()
     hold(job, 8)
@@ -88,7 +88,7 @@ def test_h3_a_slice_goes_as_a_whole_and_the_run_waits_visibly_for_another(tmp_pa
     assert "Waiting: Ray has 0 of the 1 slices needed, each 2 hosts" in running.output
 
 
-def test_h7_a_drain_loses_no_step_and_workers_hear_of_the_live_slices_only(tmp_path, nodes):
+def test_a_drain_loses_no_step_and_workers_hear_of_the_live_slices_only(tmp_path, nodes):
     stale = {"MEGASCALE_COORDINATOR_ADDRESS": "stale", "MEGASCALE_NUM_SLICES": "9"}
     stale |= {"MEGASCALE_SLICE_ID": "8", "MEGASCALE_PORT": "7"}
     by_id = {node.id: node for node in [nodes.add_node(stale) for _ in range(3)]}

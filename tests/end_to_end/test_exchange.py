@@ -31,7 +31,7 @@ def test_a_checkpoint_resumes_under_other_layouts(tmp_path, cluster):
     assert found == pytest.approx(wanted, rel=1e-4)
 
 
-def test_m6_a_small_step_of_the_bias_survives_bfloat16_export_and_import(tmp_path, cluster):
+def test_a_small_step_of_the_bias_survives_bfloat16_export_and_import(tmp_path, cluster):
     def export_of_one_step(name, pretrained, rate):
         job = shoal.load_job(
             CONFORMANCE / "kimi-k2/job.yaml",

@@ -40,7 +40,7 @@ def processes_of_hosts(status):
     return [process for worker in workers for process in (worker, *worker.parents()[:2])]
 
 
-def test_h1_the_watchdog_names_the_rank_and_phase_that_hang(tmp_path, cluster, toy_reference):
+def test_the_watchdog_names_the_rank_and_phase_that_hang(tmp_path, cluster, toy_reference):
     job = toy_job(tmp_path, cluster={"slices": 2, "hang_timeout_s": HANG_S})
     hold(job, 8, "restore-5", 13)
     with Running(job, env=cluster.env) as running:
@@ -55,7 +55,7 @@ def test_h1_the_watchdog_names_the_rank_and_phase_that_hang(tmp_path, cluster, t
     assert training_values(metrics_of(job)) == toy_reference
 
 
-def test_h1_h4_a_long_compile_and_a_slow_last_rank_are_no_hang(tmp_path, cluster):
+def test_a_long_compile_and_a_slow_last_rank_are_no_hang(tmp_path, cluster):
     job = toy_job(tmp_path, cluster={"slices": 2, "hang_timeout_s": HANG_S})
     slow = ("compile", "checksums-20")
     for point in slow:
@@ -70,7 +70,7 @@ def test_h1_h4_a_long_compile_and_a_slow_last_rank_are_no_hang(tmp_path, cluster
     assert (status["incidents"], status["committed_step"]) == ([], 20)
 
 
-def test_h2_notice_to_either_worker_loses_no_step_and_uses_no_budget(tmp_path, cluster):
+def test_notice_to_either_worker_loses_no_step_and_uses_no_budget(tmp_path, cluster):
     budgets = {"slices": 2, "max_failures": 0, "max_preemptions": 0}
     job = toy_job(tmp_path, stages=ENDLESS, cluster=budgets, checkpoint={"every_steps": 10**6})
     with Running(job, env=cluster.env) as running:
@@ -91,7 +91,7 @@ def test_h2_notice_to_either_worker_loses_no_step_and_uses_no_budget(tmp_path, c
     assert status["replays"]["compared"] == 0
 
 
-def test_h5_a_paused_coordinator_loses_its_hosts_and_writes_nothing_more(
+def test_a_paused_coordinator_loses_its_hosts_and_writes_nothing_more(
     tmp_path, cluster, toy_reference
 ):
     job = toy_job(tmp_path, cluster={"slices": {"min": 2, "max": 3}})  # one request stays pending
@@ -117,7 +117,7 @@ def test_h5_a_paused_coordinator_loses_its_hosts_and_writes_nothing_more(
     assert training_values(metrics_of(job)) == toy_reference
 
 
-def test_h6_a_killed_coordinator_leaves_nothing_and_is_replaced_at_once(
+def test_a_killed_coordinator_leaves_nothing_and_is_replaced_at_once(
     tmp_path, cluster, toy_reference
 ):
     job = toy_job(tmp_path, cluster={"slices": 2})
@@ -148,7 +148,7 @@ def test_h6_a_killed_coordinator_leaves_nothing_and_is_replaced_at_once(
         ("raise", "compile", "ZeroDivisionError in step: told to fail", 1),
     ],
 )
-def test_h8_an_error_that_would_keep_coming_back_ends_the_run(
+def test_an_error_that_would_keep_coming_back_ends_the_run(
     tmp_path, cluster, mlflow, action, point, error, tries
 ):
     job = toy_job(tmp_path, cluster={"slices": 2 if tries > 1 else 1})

@@ -85,7 +85,7 @@ def test_a_private_cluster_dies_with_a_killed_coordinator(tmp_path):
 
 
 @pytest.mark.long
-def test_c7_the_same_command_resumes_extends_refuses_or_starts_afresh(tmp_path, cluster, mlflow):
+def test_the_same_command_resumes_extends_refuses_or_starts_afresh(tmp_path, cluster, mlflow):
     job = toy_job(tmp_path)
 
     def run(*arguments, **options):

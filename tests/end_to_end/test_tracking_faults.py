@@ -1,4 +1,4 @@
-"""T2: an MLflow server in trouble costs one warning, and no step waits for it."""
+"""An MLflow server in trouble costs one warning, and no step waits for it."""
 
 import pytest
 
@@ -24,7 +24,7 @@ def has_caught_up(job, mlflow, steps):
     return not any(read_journal(RunDirectory(job.run_dir).journal, sent))
 
 
-def test_t2_points_reach_a_server_that_was_down_for_the_whole_run(tmp_path, cluster, mlflow):
+def test_points_reach_a_server_that_was_down_for_the_whole_run(tmp_path, cluster, mlflow):
     job = toy_job(tmp_path)
     nobody = f"tracking.uri=http://127.0.0.1:{free_port()}"
     output = shoal_command("run", save(job), nobody, env=cluster.env).stdout
@@ -34,7 +34,7 @@ def test_t2_points_reach_a_server_that_was_down_for_the_whole_run(tmp_path, clus
     assert Tracked(job, mlflow).points("loss") == points_of(job)
 
 
-def test_t2_training_goes_on_while_the_server_fails_in_each_way(tmp_path, cluster, mlflow):
+def test_training_goes_on_while_the_server_fails_in_each_way(tmp_path, cluster, mlflow):
     troubles = {"403": "--allowed-hosts", "down": "closed connection", "silent": "timed out"}
     with Relay(mlflow, "up") as relay:
         job = toy_job(tmp_path, tracking={"uri": relay.uri}, cluster={"hang_timeout_s": 600})

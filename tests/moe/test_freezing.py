@@ -22,7 +22,7 @@ def trained_names(programs):
     return {name for name, trains in by_hub_name(chosen, config).items() if trains}
 
 
-def test_m4_the_warm_up_touches_the_indexer_alone_whatever_top_k_is(tmp_path):
+def test_the_warm_up_touches_the_indexer_alone_whatever_top_k_is(tmp_path):
     losses = []
     for topk in (2, 12):
         job = moe_job(

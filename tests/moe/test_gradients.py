@@ -19,7 +19,7 @@ long = functools.partial(pytest.param, marks=pytest.mark.long)
 @pytest.mark.parametrize(
     ("accumulation", "sparse"), [(1, True), (2, True), (4, True), long(4, False)]
 )
-def test_m2_accumulation_equals_the_single_batch(tmp_path, accumulation, sparse):
+def test_accumulation_equals_the_single_batch(tmp_path, accumulation, sparse):
     programs = programs_for(tmp_path, sparse, data={"microbatch_size": 4 // accumulation})
     assert programs.layout.microbatches == accumulation
     assert_equals_reference(programs, random_model(programs))
@@ -35,7 +35,7 @@ def test_m2_accumulation_equals_the_single_batch(tmp_path, accumulation, sparse)
         ),
     ],
 )
-def test_m5_no_token_is_dropped_when_all_choose_the_same_experts(tmp_path, changes):
+def test_no_token_is_dropped_when_all_choose_the_same_experts(tmp_path, changes):
     programs = programs_for(tmp_path, **changes)
     model = random_model(programs)
     model[BIAS] = np.zeros_like(model[BIAS])
@@ -52,7 +52,7 @@ def test_m5_no_token_is_dropped_when_all_choose_the_same_experts(tmp_path, chang
 
 
 @pytest.mark.parametrize(("sparse", "seq_len"), [(False, 20), (True, 20), (True, 40)])
-def test_m1_a_document_is_untouched_by_the_one_before_it(tmp_path, sparse, seq_len):
+def test_a_document_is_untouched_by_the_one_before_it(tmp_path, sparse, seq_len):
     job = moe_job(
         tmp_path, objective={"indexer_sparse_training": sparse}, data={"seq_len": seq_len}
     )

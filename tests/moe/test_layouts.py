@@ -1,4 +1,4 @@
-"""Scenario M3: every layout gives each raw gradient as the reference does."""
+"""Every layout gives each raw gradient as the reference does."""
 
 import functools
 import math
@@ -61,14 +61,14 @@ def shown(value):
     ],
     ids=shown,
 )
-def test_m3_every_mesh_gives_the_same_gradients(tmp_path, mesh):
+def test_every_mesh_gives_the_same_gradients(tmp_path, mesh):
     programs = programs_for(tmp_path, **laid_out(mesh))
     assert_equals_reference(programs, random_model(programs))
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("sparse", [False, True])
-def test_m3_in_causal_tiles_over_three_slices(tmp_path, monkeypatch, sparse):
+def test_in_causal_tiles_over_three_slices(tmp_path, monkeypatch, sparse):
     monkeypatch.setattr(Kernels, "tile", lambda *_: 16)
     monkeypatch.setattr(Kernels, "gathers", lambda *_: False)
     mesh = {"context": 2, "tensor": 2, "across_slices": "fsdp", "expert_axes": ["fsdp", "context"]}
@@ -77,7 +77,7 @@ def test_m3_in_causal_tiles_over_three_slices(tmp_path, monkeypatch, sparse):
 
 
 @pytest.mark.long
-def test_m3_for_qwen3_with_key_heads_that_the_devices_do_not_divide(tmp_path):
+def test_for_qwen3_with_key_heads_that_the_devices_do_not_divide(tmp_path):
     def gradients(mesh):
         model = {"model_type": "qwen3_moe", "use_sliding_window": True, "sliding_window": 40}
         settings = {"data": {"seq_len": SEQ_LEN}, "objective": {"balance_loss_weight": 0.3}}

@@ -12,7 +12,7 @@ from support.in_process import call, programs_of
 from support.jobs import moe_job
 
 WEIGHTS = {"lm": 1.0, "indexer": 0.7, "balance": 0.3}
-# M2: rows with 3, 60 and 0 real tokens. 68 positions leave the kernels a part-filled chunk.
+# Rows with 3, 60 and 0 real tokens. 68 positions leave the kernels a part-filled chunk.
 SEQ_LEN = 68
 BATCH = packed([3], [25, 4, 31], [], [SEQ_LEN + 1], seq_len=SEQ_LEN)
 

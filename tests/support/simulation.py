@@ -117,13 +117,13 @@ class Simulation:
         everyone = range(workers.ranks)
         if not workers.restored:
             workers.restored = True
-            self.report(messages.Progress("restore", workers.step), everyone)
+            self.report(messages.Progress("restore"), everyone)
             if workers.step in self.damaged:
                 workers.stuck = self.fell_back = True
                 self.report(messages.Damaged(workers.step, "flipped"))
             return
         step = workers.step = workers.step + 1
-        self.report(messages.Progress("step", step), everyone)
+        self.report(messages.Progress("step"), everyone)
         self.report(events.Stepped(step, "a", {"step_time_s": 1.0}), [0])
         last = workers.stuck = workers.stopping or step == workers.launch.last_step
         if last or step in self.ends or step % self.job.checkpoint.every_steps == 0:

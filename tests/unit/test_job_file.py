@@ -29,7 +29,7 @@ def load(tmp_path, monkeypatch):
     return load
 
 
-def test_t4_numbers_are_numbers(load):
+def test_numbers_are_numbers(load):
     first, second = load().stages
     assert (first.steps, first.optimizer.lr, first.data.seq_len) == (2000, 0.001, 10_000)
     assert (second.steps, second.optimizer.lr) == (10, 7.3e-6)
@@ -38,7 +38,7 @@ def test_t4_numbers_are_numbers(load):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_t4_byte_order_marks_and_line_ends_make_no_difference(load, encoding, newline):
+def test_byte_order_marks_and_line_ends_make_no_difference(load, encoding, newline):
     assert load(JOB.replace("\n", newline), encoding=encoding) == load()
 
 
@@ -58,7 +58,7 @@ def test_t4_byte_order_marks_and_line_ends_make_no_difference(load, encoding, ne
         ("name: no stages\n", "stages is missing"),
     ],
 )
-def test_t4_a_broken_file_names_its_line(load, text, message):
+def test_a_broken_file_names_its_line(load, text, message):
     with pytest.raises(shoal.JobError, match=message):
         load(text)
 

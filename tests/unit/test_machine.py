@@ -61,7 +61,7 @@ class Script:
         return range(len(self.state.generation.watchdog.ranks))
 
     def step(self, step, **values):
-        self.report(Progress("step", step), self.ranks)
+        self.report(Progress("step"), self.ranks)
         return self.report(Stepped(step, "only", {"step_time_s": 1.0} | values), after=1)
 
     def save(self, step, last=False):
@@ -84,7 +84,7 @@ def test_a_killed_worker_restarts_all_from_the_checkpoint_and_is_accounted_for()
     commands = run.report(Exited(-9), [1])
     assert commands.index(Kill()) < commands.index(Launch(2, (0, 1), 5, 20))
     assert run.tell(Reported(1, 0, Exited(-6)), Reported(1, 0, Saved(7, True))) == []  # stale
-    run.report(Progress("restore", 5), after=0.5)
+    run.report(Progress("restore"), after=0.5)
     run.step(6)
     incident = run.last(Incident)
     assert (incident.step, incident.steps_lost, incident.downtime_s) == (7, 2, 1.5)
@@ -183,11 +183,11 @@ def test_retention_keeps_the_newest_the_milestones_and_each_stages_last():
 
 def test_the_watchdog_names_the_laggard_but_spares_slow_work():
     run = Script(cluster={"hang_timeout_s": 10})
-    run.report(Progress("compile", 0), run.ranks)
+    run.report(Progress("compile"), run.ranks)
     for _ in range(100):
         assert run.report(Vitals(busy=True, suspended=False), after=5) == run.tell(Tick()) == []
     run.step(1)
-    run.report(Progress("step", 2), [0])
+    run.report(Progress("step"), [0])
     run.report(Vitals(busy=True, suspended=False), after=11)  # spinning in a collective
     run.tell(Tick())
     assert run.last(Incident).cause == "rank 1 hung in step for 10 s"
@@ -195,7 +195,7 @@ def test_the_watchdog_names_the_laggard_but_spares_slow_work():
 
 def test_a_rank_that_spins_in_an_evaluation_does_not_hide_a_stuck_one():
     run = Script(cluster={"hang_timeout_s": 10})
-    run.report(Progress("evaluate", 1), run.ranks)
+    run.report(Progress("evaluate"), run.ranks)
     run.report(Vitals(busy=True, suspended=False), after=11), run.tell(Tick())
     assert "rank 0 and 1 more hung in evaluate" in run.last(Incident).cause
 
@@ -252,7 +252,7 @@ def test_growth_that_is_soon_undone_waits_longer_each_time():
         run.step(next(step)), run.arrive(number)
         arrived = run.now
         while not run.state.generation.interrupted:
-            run.report(Progress("step", 0), after=1), run.tell(Tick())
+            run.report(Progress("step"), after=1), run.tell(Tick())
         waits.append(run.now - arrived)
         run.save(run.state.generation.step, last=True)
         run.tell(SliceLost(number, "gone"), after=lifetime)
@@ -287,7 +287,7 @@ def test_a_slice_with_notice_is_left_out_if_the_run_can_do_without_it(minimum, u
 
 def test_a_busy_rank_that_is_ahead_does_not_hide_one_that_is_stuck():
     run = Script(cluster={"hang_timeout_s": 10})
-    run.report(Progress("restore", 5), run.ranks), run.report(Progress("restore", 5), [0])
+    run.report(Progress("restore"), run.ranks), run.report(Progress("restore"), [0])
     run.report(Vitals(busy=True, suspended=False), after=11), run.tell(Tick())
     assert run.last(Incident).cause == "rank 1 hung in restore for 10 s"
 
@@ -301,7 +301,7 @@ def test_the_coordinators_own_pause_is_no_hang():
 
 def test_being_busy_in_one_place_excuses_an_hour_at_most():
     run = Script(cluster={"hang_timeout_s": 100})
-    run.report(Progress("save", 5), run.ranks)
+    run.report(Progress("save"), run.ranks)
     while not run.state.incidents:
         run.report(Vitals(busy=True, suspended=False), after=50), run.tell(Tick())
     assert 3600 < run.now < 3800

@@ -9,7 +9,7 @@ import shoal
 from shoal.preflight import check_job
 from support.jobs import DENSE, ROOT, moe_job, save
 
-T5 = {
+BAD_INPUTS = {
     "experts": (
         ["model.n_routed_experts=12", "mesh.expert=8", "cluster.devices_per_host=8"],
         ["mesh.expert = 8", "model.n_routed_experts = 12", "'mesh.fsdp=2 mesh.expert=4' or"],
@@ -30,9 +30,9 @@ WITHOUT_RAY = "import sys; sys.modules['ray'] = None; from shoal.cli import main
 V5P = {"accelerator": "tpu", "type": "v5p"}
 
 
-@pytest.mark.parametrize("case", T5)
-def test_t5_bad_input_exits_2_before_ray_starts(tmp_path, case):
-    overrides, fragments = T5[case]
+@pytest.mark.parametrize("case", BAD_INPUTS)
+def test_bad_input_exits_2_before_ray_starts(tmp_path, case):
+    overrides, fragments = BAD_INPUTS[case]
     np.save(tmp_path / "tokens.npy", np.array([1, 2, 300, 4]))
     path = save(moe_job(tmp_path))
     command = [sys.executable, "-c", WITHOUT_RAY, "run", path, *overrides]

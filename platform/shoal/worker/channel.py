@@ -17,7 +17,7 @@ class Channel:
     def __init__(self, pipe: TextIO) -> None:
         self._pipe = pipe
         self._lock = threading.Lock()
-        self._progress = Progress("start", 0)
+        self._progress = Progress("start")
 
     def send(self, report: Report) -> None:
         line = json.dumps(tagged.to_json(report)) + "\n"
@@ -25,8 +25,8 @@ class Channel:
             self._pipe.write(line)
             self._pipe.flush()
 
-    def enter(self, phase: Phase, step: int) -> None:
-        self._progress = Progress(phase, step)
+    def enter(self, phase: Phase) -> None:
+        self._progress = Progress(phase)
         self.mark()
 
     def mark(self) -> None:

@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from jax._src.lib import hlo
 
+from shoal.worker.hlo_text import COMPUTATION
+
 _COLLECTIVE = re.compile(r"all-.*|reduce-scatter|collective-.*")
 _CONTROL_FLOW = ("while", "conditional", "call")
-_COMPUTATION = re.compile(r"^(?:ENTRY )?(%\S+) .*\{\n((?:.+\n)+?)\}", re.MULTILINE)
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%\S+) = (.+?) ([\w-]+)\((%[^,)]+)?")
 
 
@@ -28,7 +29,7 @@ def order_collectives(scheduled_module: bytes) -> bytes | None:
     options = hlo.HloPrintOptions()
     options.print_large_constants = True
     text = hlo.HloModule.from_serialized_hlo_module_proto(scheduled_module).to_string(options)
-    ordered = _COMPUTATION.sub(_Ordering().of_computation, text)
+    ordered = COMPUTATION.sub(_Ordering().of_computation, text)
     if ordered == text:
         return None
     return hlo.hlo_module_from_text(ordered).as_serialized_hlo_module_proto()

@@ -49,10 +49,10 @@ def rehearse(job: Job) -> Model:
 
 
 def train(assignment: Assignment, shapes: Model | None, channel: Channel) -> None:
-    channel.enter("connect", assignment.restore_step)
+    channel.enter("connect")
     distributed.connect(assignment)
     on_notice(lambda: channel.send(Noticed()))
-    channel.enter("restore", assignment.restore_step)
+    channel.enter("restore")
     # Made anew, since it may hold files or connections.
     trainer = build_trainer(assignment.job)
     _Generation(assignment, trainer, shapes or model_shapes(trainer), channel).run()
@@ -110,7 +110,7 @@ class _Generation:
         with StepReporter(programs, channel, peak_flops(job.cluster)) as reporter:
             tracer = Tracer(job.tracking.trace_steps, self._directory, reporter.drain)
             for step in range(first, spec.last_step + 1):
-                channel.enter("step", step)
+                channel.enter("step")
                 tracer.before(step)
                 started_at = time.perf_counter()
                 batches = next(windows)
@@ -142,7 +142,7 @@ class _Generation:
         if self._step >= spec.first_step:
             self._bring_state(programs)
             if isinstance(programs.stage, Refills):
-                self._channel.enter("compile", self._step)
+                self._channel.enter("compile")
                 self._carry = programs.refill(self._model, self._carry, self._step + 1)
         elif spec.index == 0:
             self._model = programs.initial_model()
@@ -154,7 +154,7 @@ class _Generation:
             before = before.model_copy(update={"mesh": spec.mesh, "memory": memory})
             ending = self._programs(self._attempts(before)[0])
             self._bring_state(ending)
-            self._channel.enter("compile", self._step)
+            self._channel.enter("compile")
             self._model = ending.finish(self._model, self._carry)
             self._carry = programs.begin(self._model, self._carry)
 
@@ -170,7 +170,7 @@ class _Generation:
             self._model, self._carry = jax.tree.unflatten(tree, arrays)
 
     def _compile(self, programs: Programs) -> None:
-        self._channel.enter("compile", self._step)
+        self._channel.enter("compile")
         if jax.process_index() == 0:
             parameters = count_parameters(self._trainer, programs.model)
             trained, spec = programs.stage.trainable_parameters, programs.spec
@@ -185,10 +185,10 @@ class _Generation:
         release_freed()
 
     def _evaluate(self, programs: Programs) -> None:
-        self._channel.enter("compile", self._step)
+        self._channel.enter("compile")
         program, parts = programs.evaluate, []
         for number in range(programs.spec.data.eval_batches):
-            self._channel.enter("evaluate", self._step)
+            self._channel.enter("evaluate")
             parts.append(jax.device_get(program(self._model, programs.batches.eval(number))))
         sums = jax.tree.map(lambda *arrays: np.sum(arrays, 0, dtype=np.float64), *parts)
         if jax.process_index() == 0:
@@ -196,7 +196,7 @@ class _Generation:
             self._channel.send(Measured(self._step, programs.spec.name, values))
 
     def _save(self, programs: Programs, last: bool, once_copied: Callable[[], None]) -> None:
-        self._channel.enter("save", self._step)
+        self._channel.enter("save")
         if not programs.is_sound(self._model, self._carry):
             self._checkpoints.wait()
             raise RunFailed(
@@ -222,7 +222,7 @@ class _Generation:
         if spec.memory.mode != "auto":
             return [spec]
         given, cluster = self._assignment, self._assignment.job.cluster
-        self._channel.enter("compile", self._step)
+        self._channel.enter("compile")
         self._bring_data(spec)
         room = room_on_every_host(cluster, given.node, self._peers)
         attempts = Fitting(self._trainer, self._shapes, cluster, given.slices, room).attempts(spec)

@@ -11,9 +11,9 @@ from jax.stages import Compiled
 
 from shoal.hardware import readable
 from shoal.kit.offload import shard_bytes
+from shoal.worker.hlo_text import COMPUTATION
 
 _SHOWN = 8
-_COMPUTATION = re.compile(r"^(?:ENTRY )?(%\S+) .*\{\n((?:.+\n)+?)\}", re.MULTILINE)
 _OPERATION = re.compile(
     r" = (([a-z]+)(\d*)\w*\[([\d,]*)\])(\S*) ([\w-]+)\(.*?(?:op_name=\"(.*?)\"|$)"
 )
@@ -51,7 +51,7 @@ def _arrays(state: Mapping[str, Any]) -> Iterable[tuple[str, int]]:
 
 def _temporaries(program: str) -> Iterable[tuple[str, int]]:
     fused = set(re.findall(r" fusion\(.*?calls=(%[\w.-]+)", program))
-    for name, body in _COMPUTATION.findall(program):
+    for name, body in COMPUTATION.findall(program):
         for found in map(_OPERATION.search, () if name in fused else body.splitlines()):
             if not found:
                 continue

@@ -15,7 +15,7 @@ from shoal.errors import JobError
 from shoal.kit import tensor_files
 from shoal.trainer import Model
 from shoal_trainers.moe.config import ModelConfig
-from shoal_trainers.moe.hub.config import block_size
+from shoal_trainers.moe.hub.config import KEY, block_size
 from shoal_trainers.moe.hub.names import layer_of, tensor_names
 
 _SCALE = "_scale_inv"  # the suffix of an FP8 weight's scales, which multiply it
@@ -24,10 +24,10 @@ _REMEDY = "remove the job's model keys that change shapes, or fetch the checkpoi
 
 class HubWeights:
     def __init__(self, pretrained: str, config: ModelConfig) -> None:
-        self._about, self._config = f"model.pretrained = {pretrained!r}", config
-        folder = local_path("model.pretrained", pretrained, ["config.json", tensor_files.INDEX])
+        self._about, self._config = f"{KEY} = {pretrained!r}", config
+        folder = local_path(KEY, pretrained, ["config.json", tensor_files.INDEX])
         shards = self._shards(folder)
-        folder = local_path("model.pretrained", pretrained, shards)
+        folder = local_path(KEY, pretrained, shards)
         self._published = read_json(folder / "config.json")
         self._block = block_size(self._published)
         self._paths = [folder / shard for shard in shards]

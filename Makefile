@@ -59,7 +59,9 @@ test-faults: $(READY)
 test-runs: $(READY) $(MINIO)
 	$(BIN)/pytest -m long $(addprefix --ignore=,$(FAULT_TESTS) $(MODEL_TESTS)) $(ARGS)
 
-test-model: $(READY) $(TORCH) $(LIBTPU)
+# libtpu is built for Linux on x86-64 alone, and not every package mirror serves it.
+test-model: $(READY) $(TORCH)
+	@$(MAKE) --no-print-directory $(LIBTPU) || echo 'warning: no libtpu, so NOTHING IS COMPILED FOR TPUS'
 	$(BIN)/pytest -m long $(MODEL_TESTS) $(ARGS)
 
 test-all: test test-long

@@ -10,7 +10,7 @@ from jax.interpreters import partial_eval
 
 from support.clicks import CLICKS, clicks_job
 from support.in_process import programs_of
-from support.processes import WITH_LIBTPU
+from support.processes import WITH_LIBTPU, needs_libtpu
 from support.traced import traced_step
 
 
@@ -60,6 +60,7 @@ def test_no_temporary_has_a_tables_size(tmp_path, optimizer, pipelined, devices)
 
 
 @pytest.mark.long
+@needs_libtpu
 def test_a_v5p_looks_up_and_updates_on_its_sparse_core(tmp_path):
     command = [sys.executable, "-m", "support.sparse_core", tmp_path]
     temporaries, on_the_table = json.loads(subprocess.check_output(command, env=WITH_LIBTPU))

@@ -13,7 +13,7 @@ from shoal.worker.compiler_options import compiler_options
 from support.gradients import assert_equals_reference, programs_for
 from support.in_process import programs_of, random_model
 from support.jobs import ROOT, moe_job
-from support.processes import WITH_LIBTPU, shoal_command
+from support.processes import WITH_LIBTPU, needs_libtpu, shoal_command
 from support.traced import equations, traced_step
 
 TWELVE = {"cluster": {"devices_per_host": 12}, "mesh": {"context": 2}}
@@ -87,6 +87,7 @@ def test_offloads_reach_the_program_for_a_gpu(tmp_path):
 
 
 @pytest.mark.long
+@needs_libtpu
 def test_the_top_rung_needs_far_less_of_a_tpu():
     """Each rung takes a minute to compile; docs/memory.md has all four."""
     job = ROOT / "benchmarks/activation-heavy.yaml"
@@ -103,6 +104,7 @@ def test_the_top_rung_needs_far_less_of_a_tpu():
 
 
 @pytest.mark.long
+@needs_libtpu
 def test_buckets_and_prefetching_change_a_tpus_program(tmp_path):
     command = [sys.executable, "-m", "support.fsdp_controls", tmp_path]
     (small, waiting), (large, early) = json.loads(subprocess.check_output(command, env=WITH_LIBTPU))

@@ -10,7 +10,7 @@ import pytest
 
 from support.in_process import programs_of
 from support.jobs import DENSE, WARMUP, moe_job
-from support.processes import WITH_LIBTPU
+from support.processes import WITH_LIBTPU, needs_libtpu
 from support.traced import traced_step
 
 LENGTH, VOCABULARY = 8192, 4099
@@ -68,6 +68,7 @@ def test_no_product_of_a_float32_model_is_rounded_on_an_accelerator(tmp_path):
 
 
 @pytest.mark.long
+@needs_libtpu
 @pytest.mark.parametrize(("chip", "stage"), [("v5p", "dense"), ("v6e", "sparse")])
 def test_the_step_compiles_for_tpus_with_their_kernels(tmp_path, chip, stage):
     command = [sys.executable, "-m", "support.for_tpu", chip, stage, tmp_path]

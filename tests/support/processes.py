@@ -12,13 +12,18 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 import shoal
 from support.jobs import ROOT, save
 
 BIN = Path(sys.executable).parent
 PATIENCE_S = int(os.environ.get("SHOAL_TEST_PATIENCE_S", 600))
-WITH_LIBTPU = os.environ | {"PYTHONPATH": f"{ROOT / 'tests'}:{Path(sys.prefix, 'libtpu')}"}
+LIBTPU = Path(sys.prefix, "libtpu")
+WITH_LIBTPU = os.environ | {"PYTHONPATH": f"{ROOT / 'tests'}:{LIBTPU}"}
+needs_libtpu = pytest.mark.skipif(
+    not (LIBTPU / ".ready").exists(), reason="`make test-model` has not installed libtpu"
+)
 
 
 def until(condition, what=""):

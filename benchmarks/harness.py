@@ -63,8 +63,11 @@ class Training:
         return self
 
     def __exit__(self, *_: object) -> None:
+        running = self.process.poll() is None
+        helpers = psutil.Process(self.process.pid).children(recursive=True) if running else []
         self.process.kill()
         self.process.wait()
+        psutil.wait_procs(helpers, timeout=30)  # they write to the run's folder until they notice
 
     def refresh(self) -> None: ...
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from safetensors.numpy import load_file
 
 import shoal
 from support.jobs import ROOT, save, toy_job
@@ -39,3 +40,12 @@ def test_a_trainer_with_hidden_state_does_not(tmp_path, cluster):
     job = toy_job(tmp_path, trainer="support.trainers:Forgetful")
     done = shoal_command("check", save(job), env=cluster.env, check=False)
     assert (done.returncode, "after a resume, loss at step 3" in done.stderr) == (1, True)
+
+
+def test_a_linen_module_learns_and_a_bare_array_stays(tmp_path, cluster):
+    changes = ["trainer=support.bridged:Bridged", "stages.0.steps=60", "run_dir=run"]
+    shoal_command("run", EXAMPLE, *changes, cwd=tmp_path, env=cluster.env)
+    rows = shoal.Run(tmp_path / "run").metrics()
+    assert rows[-1]["eval/loss"] < rows[0]["loss"] / 10
+    shoal_command("export", "run", "out", cwd=tmp_path, env=cluster.env)
+    assert load_file(tmp_path / "out/model.safetensors")["scale"].tolist() == [1, 0.5]

@@ -61,7 +61,7 @@ class FlaxTrainer(ABC):
         return jax.P(*[None] * shape.index(max(shape)), "fsdp")
 
     def init(self, key: jax.Array) -> Model:
-        return by_path(nnx.state(self.module(nnx.Rngs(key)), nnx.Not(nnx.RngState)))
+        return by_path(nnx.state(self._built(nnx.Rngs(key)), nnx.Not(nnx.RngState)))
 
     def stage(self, spec: StageSpec, layout: Layout) -> "_FlaxStage":
         for axis in AXES if type(self).partition is FlaxTrainer.partition else ():
@@ -89,7 +89,16 @@ class FlaxTrainer(ABC):
 
     @cached_property
     def _abstract(self) -> nnx.Module:
-        return nnx.eval_shape(lambda: self.module(nnx.Rngs(0)))
+        return nnx.eval_shape(lambda: self._built(nnx.Rngs(0)))
+
+    def _built(self, rngs: nnx.Rngs) -> nnx.Module:
+        """While tracing, Flax takes an array outside any variable for a static value."""
+        module = self.module(rngs)
+        for _, part in list(nnx.iter_modules(module)):
+            for name, value in list(vars(part).items()):
+                if isinstance(value, jax.core.Tracer):
+                    setattr(part, name, nnx.data(value))
+        return module
 
 
 class _FlaxStage(GradientStage):

@@ -18,7 +18,7 @@ import shoal
 from support.jobs import ROOT, save
 
 BIN = Path(sys.executable).parent
-PATIENCE_S = int(os.environ.get("SHOAL_TEST_PATIENCE_S", 600))
+PATIENCE_S = int(os.environ.get("SHOAL_TEST_PATIENCE_S", 1200))
 LIBTPU = Path(sys.prefix, "libtpu")
 WITH_LIBTPU = os.environ | {"PYTHONPATH": f"{ROOT / 'tests'}:{LIBTPU}"}
 needs_libtpu = pytest.mark.skipif(

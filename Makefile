@@ -8,7 +8,7 @@ TORCH := .venv-torch/.ready
 MINIO := .venv-minio/bin/minio
 LIBTPU := $(VENV)/libtpu/.ready
 FAULT_TESTS := $(wildcard tests/end_to_end/test_*_faults.py) tests/end_to_end/test_elastic.py
-MODEL_TESTS := tests/moe tests/embedding
+MODEL_TESTS := tests/unit/lm tests/unit/embedding
 
 .PHONY: install run drill ui test test-long test-faults test-runs test-model test-all lint pins
 

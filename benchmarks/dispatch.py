@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal_trainers.moe.groups import Group
-from shoal_trainers.moe.kernels.choice import Kernels
-from shoal_trainers.moe.kernels.dispatch import through_experts
-from shoal_trainers.moe.kernels.rounds import Experts
+from shoal_trainers.lm.kernels.select import Kernels
+from shoal_trainers.lm.parallel.collectives import Group
+from shoal_trainers.lm.parallel.expert.dispatch import through_experts
+from shoal_trainers.lm.parallel.expert.rounds import Experts
 
 PRESETS = {
     "qwen3": {"hidden": 2048, "experts": 128, "top_k": 8},

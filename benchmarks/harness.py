@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import psutil
 
 import shoal
-from shoal.preflight import check_job
+from shoal.driver.preflight import check_job
 from shoal.rundir.directory import RunDirectory
 from shoal.tracking import events
 from shoal.tracking.history import History

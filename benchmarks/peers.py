@@ -22,15 +22,15 @@ def train(job_file: str, with_checkpoints: bool) -> None:
     import numpy as np
     import orbax.checkpoint as ocp
 
+    from shoal.compilation.abstract_stage import model_shapes
+    from shoal.compilation.cache import Executables
+    from shoal.compilation.programs import Programs
     from shoal.job.spec import StageSpec
-    from shoal.layout import Layout
-    from shoal.planning.stage_shapes import model_shapes
+    from shoal.parallel.layout import Layout
     from shoal.trainer import build_trainer
     from shoal.worker import distributed
     from shoal.worker.channel import Channel
-    from shoal.worker.executables import Executables
-    from shoal.worker.gloo import use_gloo
-    from shoal.worker.programs import Programs
+    from shoal.worker.cpu.gloo import use_gloo
 
     use_gloo("127.0.0.1")
     job, folder = shoal.load_job(job_file), Path(job_file).parent

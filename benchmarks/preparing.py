@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from harness import ShoalRun, small_moe
-from shoal.data.files import PYTHON_STDLIB, find_files
+from shoal.data.ingest.files import PYTHON_STDLIB, find_files
 from shoal.data.tokenizers import load_tokenizer
 
 

@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.table import Table
 
 from harness import PeerRun, ShoalRun, Step, Training, send, small_moe
-from shoal.control.cluster import PrivateCluster, private_cluster
+from shoal.control.ray.cluster import PrivateCluster, private_cluster
 
 # Ray Train with its waits cut and its optional helpers off. Shoal runs on Ray's defaults.
 RAY_TRAIN_TUNING = {

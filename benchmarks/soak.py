@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from harness import ShoalRun, send, small_moe
-from shoal.control.cluster import PrivateCluster, private_cluster
+from shoal.control.ray.cluster import PrivateCluster, private_cluster
 
 SETTINGS = {"cluster.hang_timeout_s": 5}
 

@@ -24,11 +24,11 @@ from rich.table import Table
 
 import shoal
 from harness import FOLDER, ShoalRun
-from shoal.layout import Layout
-from shoal.planning.stage_shapes import model_shapes
-from shoal.preflight import check_job
+from shoal.compilation.abstract_stage import model_shapes
+from shoal.compilation.programs import Programs
+from shoal.driver.preflight import check_job
+from shoal.parallel.layout import Layout
 from shoal.trainer import build_trainer
-from shoal.worker.programs import Programs
 
 SHAPES: dict[str, dict[str, Any]] = {
     "S": {},

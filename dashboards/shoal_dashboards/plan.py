@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from shoal.hardware import readable
 from shoal_dashboards.mesh_picture import mesh_picture
+from shoal_dashboards.units import format_bytes
 
 _METHODS = {
     "estimate": "an estimate from shapes",
@@ -48,7 +48,7 @@ def show_plan(plan: dict[str, Any]) -> None:
     for stage in (stage for stage in stages if not stage["fits"]):
         say(f"\nStage {stage['name']} does not fit. By estimate:", "bold red")
         for remedy in stage["remedies"]:
-            device, host = (readable(remedy[f"{place}_bytes"]) for place in ("device", "host"))
+            device, host = (format_bytes(remedy[f"{place}_bytes"]) for place in ("device", "host"))
             verdict = "fits" if remedy["fits"] else "is not enough"
             say(f"  {' '.join(remedy['overrides'])} {verdict}: {device} a device, {host} a host")
         if not any(remedy["fits"] for remedy in stage["remedies"]):
@@ -66,17 +66,21 @@ def _memory_table(plan: dict[str, Any]) -> Table:
         table.add_row(title, *map(Text, cells), style=style)
 
     def of(limit: int | None) -> str:
-        return f", of {readable(limit)}" if limit else ""
+        return f", of {format_bytes(limit)}" if limit else ""
 
     for title, key in (("Parameters", ""), ("  active", "active_"), ("  trainable", "trainable_")):
         row(title, (f"{stage[f'{key}parameters']:,}" for stage, _ in columns))
     row("Mode", (size["memory"].replace(" (", "\n(").replace(", ", ",\n") for _, size in columns))
     row("Rows at a time", (str(size["microbatch_size"]) for _, size in columns))
     for key, title in _PARTS.items():
-        row(title, (readable(size["bytes"][key]) for _, size in columns))
+        row(title, (format_bytes(size["bytes"][key]) for _, size in columns))
     device, host = of(plan["device_limit_bytes"]), of(plan["host_limit_bytes"])
-    row(f"A device{device}", (readable(size["device_bytes"]) for _, size in columns), "bold")
-    row(f"A host{host}", (readable(size["host_bytes"]) for _, size in columns))
+    row(
+        f"A device{device}",
+        (format_bytes(size["device_bytes"]) for _, size in columns),
+        "bold",
+    )
+    row(f"A host{host}", (format_bytes(size["host_bytes"]) for _, size in columns))
     row("Fits", ("yes" if size["fits"] else "NO" for _, size in columns), "bold")
     return table
 

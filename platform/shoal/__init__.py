@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from shoal.errors import JobError, RunFailed, ShoalError
 
 if TYPE_CHECKING:
-    from shoal.equivalence import check_trainer
     from shoal.job.loading import load_job
     from shoal.job.schema import Job
-    from shoal.planning.plan import plan
-    from shoal.sdk import Run, run
-    from shoal.submission import submit
+    from shoal.sdk.check import check_trainer
+    from shoal.sdk.plan import plan
+    from shoal.sdk.ray_jobs import submit
+    from shoal.sdk.runs import Run, run
 
 __all__ = [
     "Job",
@@ -28,13 +28,13 @@ __all__ = [
 
 # Loaded on first use, so that each kind of process imports only what it needs.
 _MODULES = {
-    "check_trainer": "equivalence",
+    "check_trainer": "sdk.check",
     "Job": "job.schema",
     "load_job": "job.loading",
-    "plan": "planning.plan",
+    "plan": "sdk.plan",
     "Run": "sdk",
     "run": "sdk",
-    "submit": "submission",
+    "submit": "sdk.ray_jobs",
 }
 
 

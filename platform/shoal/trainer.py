@@ -8,38 +8,36 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
+from shoal.data.types import Batch as Batch
+from shoal.data.types import ParallelMap as ParallelMap
+from shoal.data.types import Source as Source
 from shoal.errors import JobError, MissingInput, ShoalError
 from shoal.job.section import explained
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterable, Sequence
 
     import jax
     import numpy as np
     from pydantic import BaseModel
 
+    from shoal.checkpoint.reader import StoredModel
     from shoal.data.mixture import Mixture
     from shoal.job.data import Data
     from shoal.job.schema import Job
     from shoal.job.spec import Split, StageSpec
-    from shoal.layout import Layout
-    from shoal.mesh_check import Division
-    from shoal.stored_model import StoredModel
+    from shoal.parallel.layout import Layout
+    from shoal.parallel.validate import Division
 
 Model: TypeAlias = dict[str, Any]  # arrays by dotted path
 Carry: TypeAlias = dict[str, Any]  # any tree of arrays
-Batch: TypeAlias = dict[str, Any]  # arrays with one row an example; a row of zeros is no example
-Metrics: TypeAlias = dict[
-    str, Any
-]  # scalars by name; a matrix is recorded at evaluations and saves
-Spread: TypeAlias = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
+Metrics: TypeAlias = dict[str, Any]  # scalars; a matrix is recorded at evaluations and saves
 
 BUILT_IN = {
-    "moe": "shoal_trainers.moe.trainer:MoeTrainer",
+    "moe": "shoal_trainers.lm.trainer:MoeTrainer",
     "embedding": "shoal_trainers.embedding.trainer:EmbeddingTrainer",
 }
 
@@ -91,6 +89,14 @@ class CountsFlops(Protocol):
     flops_per_step: float
 
 
+@runtime_checkable
+class ChecksSettings(Protocol):
+    """Optional: a stage that can tell which of the job's settings will not do what they say."""
+
+    def notices(self) -> Iterable[str]:
+        """Returns warnings to show before training. Equal ones from several stages show once."""
+
+
 class StepBytes(NamedTuple):
     """What a step needs for one device, beside the model and the carry."""
 
@@ -124,15 +130,6 @@ class Trainer(Protocol):
         """Raises `JobError` for settings that it cannot train. Reads no data."""
 
 
-class Source(Protocol):
-    """Data that has been checked but not yet prepared."""
-
-    fingerprint: str  # equal for sources that give equal examples; names a folder
-
-    def prepare(self, folder: Path, spread: Spread) -> None:
-        """`spread` is `map` on the cluster, for calls that each take a second or so."""
-
-
 @runtime_checkable
 class ReadsData(Protocol):
     """Optional: a trainer whose `data.train` and `data.eval` are checked and prepared up front."""
@@ -157,7 +154,7 @@ class CountsParameters(Protocol):
 
 
 @runtime_checkable
-class HasIdleParameters(Protocol):
+class CountsActiveParameters(Protocol):
     """Optional: a model of which one token uses only a part."""
 
     @property
@@ -199,6 +196,11 @@ class Exports(Protocol):
 
     def export(self, stored: StoredModel, data: Data, folder: Path, dtype: str | None) -> None:
         """The checkpoint is as a step left it: `finish` has not drained its carry."""
+
+
+# Released names.
+Spread = ParallelMap
+HasIdleParameters = CountsActiveParameters
 
 
 def find_trainer(name: str) -> type[Trainer]:

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import shoal
+from shoal.checkpoint.reader import StoredRun
 from shoal.rundir import lease
 from shoal.rundir.directory import RunDirectory
-from shoal.storage import places
-from shoal.stored_model import StoredRun
+from shoal.storage import paths
 from support.in_process import programs_of
 from support.jobs import moe_job, save, toy_job
 from support.object_store import ObjectStore
@@ -46,7 +46,7 @@ def small_job(folder, run_dir, train, steps):
 
 
 def test_two_hosts_survive_a_kill_and_an_outage_and_resume_from_elsewhere(tmp_path, store, mlflow):
-    places.locate("s3://bucket/data/é/a.jsonl.gz").write_bytes(gzip.compress(LINES.encode()))
+    paths.as_path("s3://bucket/data/é/a.jsonl.gz").write_bytes(gzip.compress(LINES.encode()))
     job = small_job(tmp_path, "s3://bucket/runs/a", "s3://bucket/data/**/*.gz", 10**6)
 
     def machine(name):
@@ -77,13 +77,13 @@ def test_two_hosts_survive_a_kill_and_an_outage_and_resume_from_elsewhere(tmp_pa
     )
     sums = np.cumsum([digest(batch) % 100 for batch in batches]).tolist()
     assert [row["loss"] for row in metrics_of(job)] == sums
-    model = StoredRun.at("run_dir", places.locate(job.run_dir)).model().arrays()
+    model = StoredRun.at("run_dir", paths.as_path(job.run_dir)).model().arrays()
     assert (model["weight"].read() == sums[-1]).all()
 
-    stored = places.files_under(places.locate(job.run_dir))
+    stored = paths.files_under(paths.as_path(job.run_dir))
     assert any(name.startswith("logs/") for name in stored)
     assert len({name.split("/")[1] for name in stored if name.startswith("checkpoints/")}) == 2
-    for file in (*stored.values(), *places.files_under(tmp_path).values()):
+    for file in (*stored.values(), *paths.files_under(tmp_path).values()):
         assert store.secret.encode() not in file.read_bytes()
 
 
@@ -92,7 +92,7 @@ def test_one_launch_takes_a_lease_and_an_old_run_moves_aside(store):
     with lease.hold(directory.lease, 1), pytest.raises(shoal.JobError, match="live coordinator"):
         lease.hold(directory.lease, 1).__enter__()
     aside = directory.move_aside()
-    assert [*places.files_under(aside)] == ["lease/000001.json", "shoal-run.json"]
+    assert [*paths.files_under(aside)] == ["lease/000001.json", "shoal-run.json"]
     assert not directory.root.exists()
 
 

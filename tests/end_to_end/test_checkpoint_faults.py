@@ -9,7 +9,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from shoal.rundir import commits
+from shoal.checkpoint import commits
 from support.gates import await_hold, gate, hold, kill_at
 from support.jobs import ENDLESS, save, toy_job
 from support.mlflow_store import Tracked

@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 import shoal
-from shoal.stored_model import StoredRun
+from shoal.checkpoint.reader import StoredRun
 from support.clicks import clicks_job
 from support.gates import gate, hold
 from support.jobs import ROOT

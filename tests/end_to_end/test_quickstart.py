@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import shoal
-from shoal.data.files import PYTHON_STDLIB, find_files
+from shoal.data.ingest.files import PYTHON_STDLIB, find_files
 from support.isolation import run_isolated
 from support.jobs import ROOT
 from support.processes import BIN

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 import shoal
-from shoal.job.tree import merged
+from shoal.job.overrides import merged
 
 BAG = {"column": "seen", "table": "items", "max_ids": 4, "weights": "seconds"}
 CLICKS = {

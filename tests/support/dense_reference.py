@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal_trainers.moe import rope
-from shoal_trainers.moe.hub.names import tensor_names
+from shoal_trainers.lm.hf.names import tensor_names
+from shoal_trainers.lm.model import rope
 
 
 def by_hub_name(model, config):
@@ -18,12 +18,12 @@ def by_hub_name(model, config):
 
 def losses(model, batch, config, sparse):
     """Each term of the objective, and the routed layers' loads."""
-    rows = {name: batch[name] for name in ("inputs", "segments", "positions")}
+    rows = {name: batch[name] for name in ("inputs", "segment_ids", "positions")}
     logits, (kl, _), balance, load = jax.vmap(lambda row: forward(model, row, config, sparse))(rows)
     picked = jnp.take_along_axis(jax.nn.log_softmax(logits), batch["targets"][..., None], -1)
-    real = batch["segments"] > 0
+    real = batch["segment_ids"] > 0
     return {
-        "lm": -jnp.mean(picked[..., 0], where=batch["scored"]),
+        "lm": -jnp.mean(picked[..., 0], where=batch["loss_mask"]),
         "indexer": jnp.mean(kl.mean(1), where=real),
         "balance": jnp.mean(balance.mean(1), where=real.any(1)),
     }, load.sum(0)
@@ -31,14 +31,14 @@ def losses(model, batch, config, sparse):
 
 def recall(model, batch, config):
     """In a dense stage."""
-    rows = {name: batch[name] for name in ("inputs", "segments", "positions")}
+    rows = {name: batch[name] for name in ("inputs", "segment_ids", "positions")}
     mass = jax.vmap(lambda row: forward(model, row, config, False)[1][1])(rows)
-    return jnp.mean(mass.mean(1), where=batch["segments"] > 0)
+    return jnp.mean(mass.mean(1), where=batch["segment_ids"] > 0)
 
 
 def forward(model, row, c, sparse):
     weights = by_hub_name(model, c)
-    segments = row["segments"]
+    segments = row["segment_ids"]
     visible = jnp.tril(segments[:, None] == segments[None])
     cos, sin = rope.Rotation.at(row["positions"], c)
     x, kls, routing = weights["model.embed_tokens.weight"][row["inputs"]], [], []

@@ -3,7 +3,7 @@
 import numpy as np
 
 from shoal.data.examples import TokenExamples
-from shoal.preflight import check_job
+from shoal.driver.preflight import check_job
 from support.jobs import moe_job
 
 

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from shoal.hardware import target_cluster
+from shoal.planning.hardware import target_cluster
 from shoal.planning.tpu_compiler import absent_devices, offline_environment
 
 

@@ -1,4 +1,4 @@
-from shoal_trainers.moe.trainer import MoeTrainer
+from shoal_trainers.lm.trainer import MoeTrainer
 from support.gates import gated
 
 

@@ -9,9 +9,9 @@ import orbax.checkpoint as ocp
 import safetensors.numpy
 
 import shoal
-from shoal import resume
-from shoal.preflight import check_job
-from shoal.rundir import commits
+from shoal.checkpoint import commits
+from shoal.driver import resume
+from shoal.driver.preflight import check_job
 from shoal.rundir.directory import RunDirectory
 from shoal.tracking.history import History
 from shoal.tracking.journal import JournalWriter
@@ -71,7 +71,7 @@ def run_holding(job, *models):
     directory, checked = RunDirectory(job.run_dir), check_job(job)
     start = resume.starting_point(checked, History(), directory)
     directory.create()
-    checked.keep_companions()
+    checked.store_tokenizer_files()
     journal = JournalWriter(directory.journal, lambda: None)
     journal.add(start.launched(1, "sqlite:///unused"))
     journal.flush()

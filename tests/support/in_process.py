@@ -3,11 +3,11 @@
 import jax
 import numpy as np
 
-from shoal.layout import Layout
-from shoal.planning.stage_shapes import model_shapes, shardings
-from shoal.preflight import check_job
+from shoal.compilation.abstract_stage import model_shapes, shardings
+from shoal.compilation.programs import Programs
+from shoal.driver.preflight import check_job
+from shoal.parallel.layout import Layout
 from shoal.trainer import build_trainer
-from shoal.worker.programs import Programs
 
 
 def programs_of(job, devices=None):

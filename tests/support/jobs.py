@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import shoal
-from shoal.job.tree import merged
+from shoal.job.overrides import merged
 
 ROOT = Path(__file__).parents[2]
 CONFORMANCE = ROOT / "tests/conformance"

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from shoal.control.local_node import LocalNode
+from shoal.control.ray.local_node import LocalNode
 from support.processes import BIN, end_family, free_port, until
 
 _ASK = """

@@ -6,12 +6,12 @@ from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
-from shoal import messages
-from shoal.control import signals
-from shoal.control.machine import decide
-from shoal.control.rules import Rules
-from shoal.control.state import State
+from shoal.control.policy import messages
+from shoal.control.policy.rules import Rules
+from shoal.control.policy.state import State
+from shoal.control.policy.state_machine import decide
 from shoal.tracking import events
+from shoal.worker import protocol
 from support.jobs import toy_job
 
 FAULTS = (
@@ -22,7 +22,7 @@ FAULTS = (
 
 @dataclass
 class Workers:
-    launch: signals.Launch
+    launch: messages.Launch
     ranks: int
     step: int
     restored: bool = False
@@ -69,7 +69,7 @@ class Simulation:
         for _ in range(min(heard, len(self.news))):
             self.tell(self.news.popleft())
         if not self.news:
-            self.tell(signals.Tick())
+            self.tell(messages.Tick())
         self.place()
         if self.workers and not self.workers.stuck:
             self.work(self.workers)
@@ -79,65 +79,65 @@ class Simulation:
         if fault == "capacity":
             self.capacity = dice.randint(0, self.job.cluster.slices.max)
         elif fault == "resize":
-            self.news.append(signals.ResizeRequested(dice.randint(1, self.job.cluster.slices.max)))
+            self.news.append(messages.ResizeRequested(dice.randint(1, self.job.cluster.slices.max)))
         elif fault == "damage" and self.committed:
             self.damaged.add(self.committed[-1])
         elif fault == "drain" and held:
             self.draining.add(number := dice.choice(held))
-            self.news.append(signals.SliceDraining(number, "drained"))
+            self.news.append(messages.SliceDraining(number, "drained"))
         elif fault.startswith("lose") and held:
             number = dice.choice(held)
             if workers and number in workers.launch.slices:
                 workers.stuck = True
                 if fault == "lose_after_its_workers":
-                    self.report(messages.Exited(-9))
+                    self.report(protocol.Exited(-9))
             self.give_up(number)
             self.lost.add(number)
-            self.news.append(signals.SliceLost(number, "lost"))
+            self.news.append(messages.SliceLost(number, "lost"))
         elif fault == "notice" and workers:
             workers.stopping = True
-            self.report(messages.Noticed())
+            self.report(protocol.Noticed())
         elif fault in ("kill", "crash", "raise", "hang") and workers:
             workers.stuck = True
             if fault == "raise":
-                self.report(messages.Raised("flaky", permanent=False))
+                self.report(protocol.Raised("flaky", permanent=False))
             elif fault != "hang":
-                self.report(messages.Exited(-9 if fault == "kill" else -6))
+                self.report(protocol.Exited(-9 if fault == "kill" else -6))
 
     def place(self):
         for number in sorted(self.warming):
             if self.dice.random() < 0.7:
                 self.warming.remove(number), self.ready.add(number)
-                self.news.append(signals.SliceReady(number))
+                self.news.append(messages.SliceReady(number))
         for _ in range(min(self.reserved, self.capacity) - len(self.warming) - len(self.ready)):
             self.warming.add(number := next(self.numbers))
-            self.news.append(signals.SliceGranted(number))
+            self.news.append(messages.SliceGranted(number))
 
     def work(self, workers):
         everyone = range(workers.ranks)
         if not workers.restored:
             workers.restored = True
-            self.report(messages.Progress("restore"), everyone)
+            self.report(protocol.Progress("restore"), everyone)
             if workers.step in self.damaged:
                 workers.stuck = self.fell_back = True
-                self.report(messages.Damaged(workers.step, "flipped"))
+                self.report(protocol.Damaged(workers.step, "flipped"))
             return
         step = workers.step = workers.step + 1
-        self.report(messages.Progress("step"), everyone)
+        self.report(protocol.Progress("step"), everyone)
         self.report(events.Stepped(step, "a", {"step_time_s": 1.0}), [0])
         last = workers.stuck = workers.stopping or step == workers.launch.last_step
         if last or step in self.ends or step % self.job.checkpoint.every_steps == 0:
             torn = self.dice.random() < 0.05  # one rank never finishes
             workers.stuck |= torn
             self.report(
-                messages.Saved(step, last), self.dice.sample(everyone, workers.ranks - torn)
+                protocol.Saved(step, last), self.dice.sample(everyone, workers.ranks - torn)
             )
             if not torn:
                 self.written.add((workers.launch.generation, step))
 
     def report(self, report, ranks=None):
         ranks = [self.dice.randrange(self.workers.ranks)] if ranks is None else ranks
-        self.news += (signals.Reported(self.workers.launch.generation, r, report) for r in ranks)
+        self.news += (messages.Reported(self.workers.launch.generation, r, report) for r in ranks)
 
     def give_up(self, number):
         self.warming.discard(number), self.ready.discard(number)
@@ -150,14 +150,14 @@ class Simulation:
     def obey(self, command):
         workers = self.workers
         match command:
-            case signals.Reserve(count):
+            case messages.Reserve(count):
                 self.reserved = count
-            case signals.Release(number):
+            case messages.Release(number):
                 assert not (workers and number in workers.launch.slices)
                 healthy = (self.warming | self.ready | self.lost) - self.draining
                 assert number in self.draining or len(healthy) > self.reserved or self.draining
                 self.give_up(number)
-            case signals.Launch(_, slices, restore_step):
+            case messages.Launch(_, slices, restore_step):
                 assert workers is None, "two live generations"
                 size = self.job.stages[restore_step >= self.ends[0]].cluster.slices
                 assert size.min <= len(set(slices)) == len(slices) <= size.max
@@ -170,12 +170,12 @@ class Simulation:
                 self.workers = Workers(command, ranks, restore_step)
                 self.workers.stuck = bool(self.lost & set(slices))
                 self.last_heard_step = restore_step
-            case signals.Interrupt():
+            case messages.Interrupt():
                 workers.stopping = True
-                self.report(messages.Noticed(), [0])
-            case signals.Kill():
+                self.report(protocol.Noticed(), [0])
+            case messages.Kill():
                 self.workers = None
-            case signals.Commit(step, hosts, kept):
+            case messages.Commit(step, hosts, kept):
                 assert (workers.launch.generation, step) in self.written
                 assert (hosts, kept[-1]) == (workers.ranks, step)
                 assert step > max(self.committed, default=0)

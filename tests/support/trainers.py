@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from shoal.data.examples import TokenExamples
-from shoal.data.file_source import Vocabulary
-from shoal.data.sources import token_source
+from shoal.data.ingest.file_source import Vocabulary
+from shoal.data.ingest.sources import token_source
 from support.gates import gated
 from support.regression import Regression
 
@@ -92,7 +92,7 @@ class SummingStage(DigestingStage):
 def digest(batch):
     """Changes with any value and its place, and not with empty rows at the end."""
     values = (
-        batch["inputs"] + 257 * batch["segments"] + 1031 * batch["positions"] + batch["targets"]
+        batch["inputs"] + 257 * batch["segment_ids"] + 1031 * batch["positions"] + batch["targets"]
     )
     places = np.arange(1, values.size + 1, dtype=np.int32).reshape(values.shape)
     return (values * places).sum()

@@ -27,5 +27,5 @@ def test_the_package_and_its_help_load_no_heavy_library(arguments):
 
 
 def test_a_worker_needs_neither_ray_nor_mlflow():
-    modules = "shoal.worker.loop, shoal.data.examples, shoal_trainers.moe.trainer"
+    modules = "shoal.worker.loop, shoal.data.examples, shoal_trainers.lm.trainer"
     assert imported_by("-c", f"import {modules}") & {"ray", "mlflow", "jax"} == {"jax"}

@@ -6,10 +6,10 @@ from typing import Any
 
 import jinja2
 
-from shoal.hardware import readable
 from shoal_dashboards.report import charts
 from shoal_dashboards.report.charts import Chart, Series, Span
 from shoal_dashboards.report.story import ACTIVITIES, Story
+from shoal_dashboards.units import format_bytes
 
 _CURVES = {
     "indexer/recall": "Indexer recall",
@@ -35,7 +35,11 @@ def render(story: Story, status: dict[str, Any]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"bytes": readable, "duration": _duration, "number": _number}
+    pages.filters |= {
+        "bytes": format_bytes,
+        "duration": _duration,
+        "number": _number,
+    }
     return pages.get_template("page.html").render(
         story=story,
         status=status,

@@ -1,1 +1,1 @@
-"""The coordinator, its decisions, and the Ray actors that own hosts. No JAX."""
+"""The coordinator: its policy, and the Ray actors that carry the policy out. It imports no JAX."""

@@ -9,19 +9,20 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from shoal.control import signals
-from shoal.control.gauges import Gauges
-from shoal.control.machine import decide
-from shoal.control.pool import SlicePool
-from shoal.control.state import State
+from shoal.checkpoint import commits
+from shoal.control.policy import messages
+from shoal.control.policy.state import State
+from shoal.control.policy.state_machine import decide
+from shoal.control.ray.pool import SlicePool
+from shoal.control.ray.prometheus import Gauges
 from shoal.job.schema import Job
 from shoal.job.spec import StageSpec
-from shoal.messages import Assignment
-from shoal.rundir import commits, requests
+from shoal.rundir import requests
 from shoal.rundir.directory import RunDirectory
-from shoal.rundir.lease import Tenure
+from shoal.rundir.lease import Lease
 from shoal.tracking import events
 from shoal.tracking.recorder import Recorder
+from shoal.worker.protocol import Assignment
 
 _TICK_S = 0.2
 _BUCKET_TICK_S = 1.0  # requests are slow, and paid for
@@ -33,22 +34,22 @@ class Coordinator:
         self,
         job: Job,
         specs: list[StageSpec],
-        tenure: Tenure,
+        lease: Lease,
         recorder: Recorder,
         pool: SlicePool,
         stop: threading.Event,
     ) -> None:
-        self._tenure, self._recorder, self._pool, self._stop = tenure, recorder, pool, stop
+        self._tenure, self._recorder, self._pool, self._stop = lease, recorder, pool, stop
         self._directory = RunDirectory(job.run_dir)
         self._assignment: Callable[..., Assignment] = partial(
-            Assignment, job=job, specs=specs, tenure=tenure, launch_token=secrets.token_hex(16)
+            Assignment, job=job, specs=specs, lease=lease, launch_token=secrets.token_hex(16)
         )
         self._gauges = Gauges(job.name)
         self._ticked_at = self._visited_at = time.monotonic()
         self._pruner = ThreadPoolExecutor(1)  # deleting terabytes must not hold up a recovery
         self._pruning_below = 0
 
-    def run(self, state: State, earlier: Iterable[signals.Observation]) -> None:
+    def run(self, state: State, earlier: Iterable[messages.Observation]) -> None:
         earlier = iter(earlier)
         while not state.ended:
             for observation in chain(earlier, self._observations()):
@@ -58,7 +59,7 @@ class Coordinator:
         self._recorder.flush()
         self._pruner.shutdown()
 
-    def _observations(self) -> Iterator[signals.Observation]:
+    def _observations(self) -> Iterator[messages.Observation]:
         yield from self._pool.observe(_TICK_S)
         if (interval_s := time.monotonic() - self._ticked_at) < _TICK_S:
             return
@@ -67,13 +68,13 @@ class Coordinator:
         # With the visit, or an outage of the storage would pass for a hang.
         if (away_s := interval_s + time.monotonic() - self._ticked_at) > _PAUSE_S:
             self._ticked_at = time.monotonic()
-            yield signals.Paused(away_s)
+            yield messages.Paused(away_s)
         self._gauges.update(self._recorder.history)
         if self._stop.is_set():
-            yield signals.StopRequested()
+            yield messages.StopRequested()
         for size in (request.get("resize") for request in received):
-            yield signals.ResizeRequested(size) if size else signals.StopRequested()
-        yield signals.Tick()
+            yield messages.ResizeRequested(size) if size else messages.StopRequested()
+        yield messages.Tick()
 
     def _visit_storage(self) -> list[dict[str, Any]]:
         """Writes the journal out, and returns the requests that have come."""
@@ -84,33 +85,37 @@ class Coordinator:
         self._recorder.flush()
         return requests.receive(self._directory.requests, self._tenure.number)
 
-    def _execute(self, command: signals.Command) -> None:
+    def _execute(self, command: messages.Command) -> None:
         match command:
-            case signals.Reserve(slices):
+            case messages.Reserve(slices):
                 self._pool.reserve(slices)
-            case signals.Release(number):
+            case messages.Release(number):
                 self._pool.release(number)
-            case signals.Launch(generation, slices, restore_step, last_step, climbs):
-                self._tenure.hand_to(generation)
+            case messages.Launch(generation, slices, restore_step, last_step, oom_retries):
+                self._tenure.fence(generation)
                 if restore_step < self._pruning_below:  # after damage, those steps are saved anew
                     self._pruner.submit(lambda: None).result()
-                steps = {"restore_step": restore_step, "last_step": last_step, "climbs": climbs}
+                steps = {
+                    "restore_step": restore_step,
+                    "last_step": last_step,
+                    "oom_retries": oom_retries,
+                }
                 assign = partial(
                     self._assignment, generation=generation, slices=len(slices), **steps
                 )
                 hosts = self._pool.launch(slices, assign)
                 self._recorder.record(events.HostsAssigned(hosts))
-            case signals.Interrupt():
+            case messages.Interrupt():
                 self._pool.interrupt()
-            case signals.Kill():
+            case messages.Kill():
                 self._pool.kill()
                 self._recorder.record(events.HostsAssigned([]))
-            case signals.Commit():
+            case messages.Commit():
                 self._commit(command)
             case event:
                 self._recorder.record(event)
 
-    def _commit(self, commit: signals.Commit) -> None:
+    def _commit(self, commit: messages.Commit) -> None:
         # Metrics first: the steps up to a committed checkpoint never run again.
         self._recorder.flush()
         self._tenure.check()

@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 
-from shoal.data.corpus import open_tokens
-from shoal.data.order import Order
 from shoal.data.packing import pack
+from shoal.data.sampler import Order
+from shoal.data.token_cache import open_tokens
+from shoal.data.types import Batch
 from shoal.job.spec import Split, StageSpec
-from shoal.trainer import Batch
 
 
 class TokenExamples:
@@ -25,4 +25,4 @@ class TokenExamples:
             segments[row, : len(ids)] = documents - documents[0] + 1
             prompts[row, : len(ids)] = is_prompt
         batch = pack(tokens, segments)
-        return batch | {"scored": batch["scored"] & ~prompts[:, 1:]}
+        return batch | {"loss_mask": batch["loss_mask"] & ~prompts[:, 1:]}

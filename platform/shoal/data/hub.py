@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from shoal.errors import JobError, MissingInput, first_line
-from shoal.job.paths import is_url
-from shoal.text import open_text
+from shoal.job.path_keys import is_url
+from shoal.storage.text_io import open_text
 
 
 def local_path(key: str, name: str, patterns: Sequence[str]) -> Path:

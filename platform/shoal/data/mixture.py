@@ -3,8 +3,8 @@
 import hashlib
 import math
 
-from shoal.job.spec import Draw, StageSpec
-from shoal.trainer import Source
+from shoal.data.types import Source
+from shoal.job.spec import SourceCursor, StageSpec
 
 
 class Mixture:
@@ -18,13 +18,15 @@ def parts_of(source: Source | Mixture) -> list[Source]:
     return source.parts if isinstance(source, Mixture) else [source]
 
 
-def draws_of(source: Source | Mixture) -> tuple[Draw, ...]:
+def cursors_of(source: Source | Mixture) -> tuple[SourceCursor, ...]:
     shares = source.shares if isinstance(source, Mixture) else [1.0]
     pairs = enumerate(zip(parts_of(source), shares, strict=True))
-    return tuple(Draw(fingerprint=p.fingerprint, share=share, order=n) for n, (p, share) in pairs)
+    return tuple(
+        SourceCursor(fingerprint=p.fingerprint, share=share, order=n) for n, (p, share) in pairs
+    )
 
 
-def carried_on(spec: StageSpec, before: StageSpec) -> StageSpec:
+def continue_from(spec: StageSpec, before: StageSpec) -> StageSpec:
     """With the place in the data where the stage before it ends.
 
     That is counted in tokens, so that a stage with longer sequences goes on from the same place.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shoal.trainer import Batch
+from shoal.data.types import Batch
 
 
 def pack(tokens: np.ndarray, segments: np.ndarray) -> Batch:
@@ -13,7 +13,7 @@ def pack(tokens: np.ndarray, segments: np.ndarray) -> Batch:
     return {
         "inputs": tokens[:, :-1],
         "targets": tokens[:, 1:],
-        "segments": here,
+        "segment_ids": here,
         "positions": places - np.maximum.accumulate(starts, axis=1),
-        "scored": (here > 0) & (here == following),
+        "loss_mask": (here > 0) & (here == following),
     }

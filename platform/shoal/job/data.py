@@ -17,7 +17,7 @@ Paths = str | tuple[str, ...]
 Columns = str | tuple[str, str]
 
 
-class Ingredient(Section):
+class MixtureComponent(Section):
     """One source of a mixture."""
 
     path: Paths
@@ -31,7 +31,7 @@ class Ingredient(Section):
         return _checked_paths(path)
 
 
-Sources = Paths | tuple[Ingredient, ...]
+Sources = Paths | tuple[MixtureComponent, ...]
 
 
 def _checked_paths(given: Any) -> Any:
@@ -41,7 +41,7 @@ def _checked_paths(given: Any) -> Any:
     return given
 
 
-_MIXTURE = pydantic.TypeAdapter(tuple[Ingredient, ...])
+_MIXTURE = pydantic.TypeAdapter(tuple[MixtureComponent, ...])
 
 
 class Data(Section):

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from shoal.errors import JobError
-from shoal.job.paths import anchored, holds_path
+from shoal.job.overrides import merged, with_value
+from shoal.job.path_keys import anchored, holds_path
 from shoal.job.schema import Job
-from shoal.job.tree import merged, with_value
-from shoal.job.yaml_text import parse_value, read_mapping
+from shoal.job.yaml_loader import parse_value, read_mapping
 
 Overrides = Mapping[str, Any] | Iterable[str]
 JobOrPath = Job | str | os.PathLike[str]

@@ -9,18 +9,18 @@ from shoal.job.section import Section
 Remat = Literal["none", "selective", "full"]
 
 
-class Savings(NamedTuple):
+class MemoryPolicy(NamedTuple):
     remat: Remat
     offload_activations: bool
     offload_optimizer: bool
 
 
 # From the fastest to the smallest.
-LADDER = {
-    "minimal": Savings("none", False, False),
-    "balanced": Savings("selective", False, False),
-    "aggressive": Savings("full", True, False),
-    "maximum": Savings("full", True, True),
+MODES = {
+    "minimal": MemoryPolicy("none", False, False),
+    "balanced": MemoryPolicy("selective", False, False),
+    "aggressive": MemoryPolicy("full", True, False),
+    "maximum": MemoryPolicy("full", True, True),
 }
 
 
@@ -45,14 +45,19 @@ class Memory(Section):
     """Show [where a stage's memory goes](memory.md#measuring)."""
 
     @property
-    def savings(self) -> Savings:
+    def policy(self) -> MemoryPolicy:
         """The mode's, but for those given singly. `auto` starts at the foot of the ladder."""
-        given = {key: getattr(self, key) for key in Savings._fields}
-        rung = LADDER.get(self.mode, LADDER["minimal"])
+        given = {key: getattr(self, key) for key in MemoryPolicy._fields}
+        rung = MODES.get(self.mode, MODES["minimal"])
         return rung._replace(**{key: value for key, value in given.items() if value is not None})
 
+    @property
+    def savings(self) -> MemoryPolicy:
+        """The released name of `policy`."""
+        return self.policy
+
     def __str__(self) -> str:
-        remat, activations, optimizer = self.savings
+        remat, activations, optimizer = self.policy
         parts = [f"{remat} remat"] * (remat != "none")
         parts += ["activations on the host"] * activations + ["optimizer on the host"] * optimizer
         return f"{self.mode} ({', '.join(parts)})" if parts else self.mode

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, get_args
 
-from shoal.job.schema import Job, Stage
+from shoal.job.schema import Job, StageConfig
 from shoal.job.section import Section
 
 _PAGE = """\
@@ -51,10 +51,10 @@ def reference_page() -> str:
     def section_of(key: str) -> type[Section]:
         return next(_sections_in(Job.model_fields[key].annotation))
 
-    own = [key for key in Stage.model_fields if key not in Job.model_fields]
+    own = [key for key in StageConfig.model_fields if key not in Job.model_fields]
     tables = {
         "Top level": _table(Job, [key for key in Job.model_fields if key not in _BLOCKS]),
-        "Each of `stages`": _table(Stage, ["name", *own]),
+        "Each of `stages`": _table(StageConfig, ["name", *own]),
     } | {f"`{key}`": _table(section_of(key), [*section_of(key).model_fields]) for key in _BLOCKS}
     return "\n\n".join([_PAGE, *(f"## {title}\n\n{table}" for title, table in tables.items())])
 
@@ -78,7 +78,7 @@ def _descriptions(section: type[Section]) -> dict[str, str]:
             match pair:
                 case ast.AnnAssign(ast.Name(key)), ast.Expr(ast.Constant(str(text))):
                     found[key] = " ".join(text.split())
-    return _descriptions(Job) | found if section is Stage else found
+    return _descriptions(Job) | found if section is StageConfig else found
 
 
 def _sections(root: type[Section]) -> set[type[Section]]:

@@ -20,11 +20,11 @@ from shoal.job.data import Data
 from shoal.job.memory import Memory
 from shoal.job.mesh import Mesh
 from shoal.job.optimizer import Optimizer, OptimizerDefaults
-from shoal.job.paths import anchored, is_url
+from shoal.job.overrides import beyond, merged
+from shoal.job.path_keys import anchored, is_url
 from shoal.job.section import Section, explained, problem
-from shoal.job.tree import beyond, merged
 from shoal.storage.bucket import SCHEMES
-from shoal.storage.places import locate
+from shoal.storage.paths import as_path
 
 Steps = Annotated[int, Field(gt=0, lt=2**31)]
 
@@ -91,7 +91,7 @@ Mask = Annotated[
 ]
 
 
-class Stage(Section):
+class StageConfig(Section):
     """One stage, with all that it inherits from the job's top level filled in."""
 
     name: Name
@@ -142,7 +142,7 @@ class Job(Section):
     """Begin at a kept step of another run."""
     skip_batches: tuple[tuple[Steps, Steps], ...] = ()
     """`[first, last]`, or a list of such ranges of steps."""
-    stages: Annotated[list[Stage], Field(min_length=1)]
+    stages: Annotated[list[StageConfig], Field(min_length=1)]
     """A list, run in order."""
 
     def __init__(self, /, **keys: Any) -> None:
@@ -157,7 +157,7 @@ class Job(Section):
     def _check_run_dir(cls, run_dir: str) -> str:
         if is_url(run_dir) and not run_dir.startswith(SCHEMES):
             raise ValueError(f"should be a folder, or begin with {' or '.join(SCHEMES)}")
-        return str(locate(run_dir))
+        return str(as_path(run_dir))
 
     @field_validator("skip_batches", mode="before")
     @classmethod
@@ -180,7 +180,7 @@ class Job(Section):
 
     @field_validator("stages")
     @classmethod
-    def _check_names(cls, stages: list[Stage]) -> list[Stage]:
+    def _check_names(cls, stages: list[StageConfig]) -> list[StageConfig]:
         names = [stage.name for stage in stages]
         for index, name in enumerate(names):
             if name in names[:index]:

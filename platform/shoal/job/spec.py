@@ -5,13 +5,13 @@ from typing import Literal
 
 from pydantic import Field
 
-from shoal.job.schema import Stage
+from shoal.job.schema import StageConfig
 from shoal.job.section import Section
 
 Split = Literal["train", "eval"]
 
 
-class Draw(Section):
+class SourceCursor(Section):
     """One prepared source of a split."""
 
     fingerprint: str
@@ -20,13 +20,13 @@ class Draw(Section):
     start: int = 0  # the examples that it gave under earlier mixtures
 
 
-class StageSpec(Stage):
+class StageSpec(StageConfig):
     index: int
     seed: int
     first_step: int
     first_example: int
     fingerprints: dict[Split, str]  # of the data sources
-    draws: dict[Split, tuple[Draw, ...]] = Field(default_factory=dict)
+    draws: dict[Split, tuple[SourceCursor, ...]] = Field(default_factory=dict)
     data_root: Path
     skip_batches: tuple[tuple[int, int], ...] = ()  # the job's ranges that begin in this stage
 

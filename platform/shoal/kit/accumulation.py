@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from shoal.layout import Layout
+from shoal.parallel.layout import Layout
 from shoal.trainer import Batch
 
 

@@ -11,6 +11,8 @@ import numpy as np
 import pydantic
 from flax import nnx
 
+from shoal.checkpoint.reader import StoredModel
+from shoal.checkpoint.safetensors import SHARD_BYTES, Pending, write_shards
 from shoal.errors import JobError
 from shoal.job.data import Data
 from shoal.job.mesh import AXES
@@ -18,11 +20,9 @@ from shoal.job.section import Section
 from shoal.job.spec import Split, StageSpec
 from shoal.kit.gradient_stage import GradientStage
 from shoal.kit.nnx_state import by_path, dotted
-from shoal.kit.optimizer import Arrays
+from shoal.kit.optim.adamw import Arrays
 from shoal.kit.parameters import Trained, match_mask
-from shoal.kit.tensor_files import SHARD_BYTES, Pending, write_shards
-from shoal.layout import Layout
-from shoal.stored_model import StoredModel
+from shoal.parallel.layout import Layout
 from shoal.trainer import Batch, Model
 
 __all__ = ["Data", "FlaxTrainer", "Section"]

@@ -11,10 +11,10 @@ import optax
 
 from shoal.job.spec import StageSpec
 from shoal.kit.accumulation import accumulate
-from shoal.kit.offload import shard_bytes
-from shoal.kit.optimizer import AdamW, Arrays, learning_rate, norm
+from shoal.kit.optim.adamw import AdamW, Arrays, learning_rate, norm
 from shoal.kit.parameters import Trained
-from shoal.layout import Layout
+from shoal.parallel.layout import Layout
+from shoal.parallel.memory_spaces import shard_bytes
 from shoal.trainer import Batch, Carry, Metrics, Model, StepBytes
 
 
@@ -38,7 +38,7 @@ class GradientStage(ABC):
         self.spec, self.layout, self.trained = spec, layout, trained
         self.loss_weights = loss_weights
         self.trainable_parameters = sum(part.size for part in trained)
-        offloads = spec.memory.savings.offload_optimizer
+        offloads = spec.memory.policy.offload_optimizer
         self._optimizer = AdamW(spec.optimizer, trained, offloads, layout.accelerator)
 
     @abstractmethod

@@ -12,7 +12,7 @@ import numpy as np
 
 from shoal.errors import JobError
 from shoal.job.spec import StageSpec
-from shoal.layout import dividing
+from shoal.parallel.layout import dividing
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from shoal.hardware import Capacity, readable
+from shoal.compilation.abstract_stage import AbstractStage
 from shoal.job.cluster import Cluster
-from shoal.kit.offload import shard_bytes
-from shoal.planning.stage_shapes import StageShapes
+from shoal.parallel.memory_spaces import shard_bytes
+from shoal.planning.hardware import Capacity
 from shoal.trainer import EstimatesMemory
+from shoal_dashboards.units import format_bytes
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryEstimate:
     """Bytes on one device, and last those that its host holds for it."""
 
     weights: int
@@ -30,9 +31,9 @@ class Footprint:
 
     def __str__(self) -> str:
         parts = ("weights", "gradients", "optimizer_state", "temporaries")
-        return ", ".join(f"{readable(getattr(self, p))} {p.replace('_', ' ')}" for p in parts)
+        return ", ".join(f"{format_bytes(getattr(self, p))} {p.replace('_', ' ')}" for p in parts)
 
-    def as_compiled(self, device: int, host_temporaries: int | None) -> "Footprint":
+    def as_compiled(self, device: int, host_temporaries: int | None) -> "MemoryEstimate":
         """The compiler has one figure for gradients and temporaries together."""
         working = max(0, device - self.weights - self.optimizer_state)
         gradients = min(self.gradients, working)
@@ -53,12 +54,12 @@ class Footprint:
         return all(have is None or need <= have for need, have in zip(needs, room, strict=True))
 
 
-def estimate(shapes: StageShapes) -> Footprint:
+def estimate(shapes: AbstractStage) -> MemoryEstimate:
     stage, gradients, temporaries, offloaded = shapes.stage, 0, 0, 0
     if isinstance(stage, EstimatesMemory):
         with shapes.on_mesh():
             gradients, temporaries, offloaded = stage.step_bytes(shapes.model)
-    return Footprint(
+    return MemoryEstimate(
         weights=shard_bytes(shapes.model),
         gradients=gradients,
         optimizer_state=shard_bytes(shapes.carry, on_host=False),

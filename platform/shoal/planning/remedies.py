@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from shoal.errors import JobError
-from shoal.hardware import CHIPS, capacity, name_of, target_cluster, type_of
-from shoal.job.memory import LADDER
+from shoal.job.memory import MODES
+from shoal.job.overrides import with_value
 from shoal.job.section import explained
 from shoal.job.spec import StageSpec
-from shoal.job.tree import with_value
-from shoal.mesh_check import check_mesh
-from shoal.planning.estimate import Footprint
-from shoal.planning.ladder import Fitting
+from shoal.parallel.validate import check_mesh
+from shoal.planning.auto_memory import MemoryPlanner
+from shoal.planning.estimate import MemoryEstimate
+from shoal.planning.hardware import CHIPS, capacity, name_of, target_cluster, type_of
 from shoal.trainer import LimitsMesh
 
 Changes = dict[str, Any]  # by key, within the stage or `cluster`
@@ -21,29 +21,29 @@ _MOST_SHOWN = 4
 
 
 def remedies(
-    fitting: Fitting, spec: StageSpec, found: Footprint, by_target: bool
+    planner: MemoryPlanner, spec: StageSpec, found: MemoryEstimate, by_target: bool
 ) -> list[dict[str, Any]]:
     """Those that would make it fit, and if there are few, those that would help most."""
-    beyond_estimate = found.device - fitting.estimate(spec).device
-    host_is_full = not found.fits(fitting.cluster, fitting.room._replace(device=None))
+    beyond_estimate = found.device - planner.estimate(spec).device
+    host_is_full = not found.fits(planner.cluster, planner.room._replace(device=None))
 
     def tried(changes: Changes) -> dict[str, Any] | None:
         try:
-            changed, changed_spec = _applied(fitting, spec, changes)
+            changed, changed_spec = _applied(planner, spec, changes)
             after = changed.estimate(changed_spec)
         except JobError:
             return None
         after = replace(after, temporaries=max(0, after.temporaries + beyond_estimate))
         fits, host = after.fits(changed.cluster, changed.room), after.host(changed.cluster)
-        share = host / found.host(fitting.cluster) if host_is_full else after.device / found.device
+        share = host / found.host(planner.cluster) if host_is_full else after.device / found.device
         words = [_override(spec, *change) for change in changes.items()]
-        if by_target and changed.cluster != fitting.cluster:  # which would drop such an override
+        if by_target and changed.cluster != planner.cluster:  # which would drop such an override
             words[0] = f"--target={name_of(changed.cluster)}"
         remedy = {"overrides": words, "device_bytes": after.device, "host_bytes": host}
         return remedy | {"fits": fits} if fits or share < 0.98 else None
 
     chosen: list[dict[str, Any]] = []
-    for group in _candidates(fitting, spec):
+    for group in _candidates(planner, spec):
         best = None
         for best in filter(None, map(tried, group)):  # from the mildest on
             if best["fits"]:
@@ -53,17 +53,17 @@ def remedies(
     return chosen[:_MOST_SHOWN]
 
 
-def _candidates(fitting: Fitting, spec: StageSpec) -> Iterator[list[Changes]]:
-    layout, cluster = fitting.layout(spec), fitting.cluster
+def _candidates(planner: MemoryPlanner, spec: StageSpec) -> Iterator[list[Changes]]:
+    layout, cluster = planner.layout(spec), planner.cluster
     one_row: Changes = {"data.microbatch_size": 1} if layout.microbatch_size > 1 else {}
-    modes: list[Changes] = [{"memory.mode": mode} for mode in LADDER if mode != spec.memory.mode]
+    modes: list[Changes] = [{"memory.mode": mode} for mode in MODES if mode != spec.memory.mode]
     yield [*modes, *(mode | one_row for mode in modes if one_row)]
     if one_row:
         rows = layout.microbatch_size
         yield [{"data.microbatch_size": rows >> n} for n in range(1, rows.bit_length())]
     if spec.memory.reshard_after_forward is not True:
         yield [{"memory.reshard_after_forward": True}]
-    if fitting.slices > 1 and spec.mesh.across_slices == "data":
+    if planner.slices > 1 and spec.mesh.across_slices == "data":
         yield [{"mesh.across_slices": "fsdp"}]
     if spec.mesh.fsdp == -1:
         yield [{"mesh.data": 1}] * (spec.mesh.data > 1)
@@ -85,8 +85,10 @@ def _candidates(fitting: Fitting, spec: StageSpec) -> Iterator[list[Changes]]:
     yield [changes for more in larger for changes in (more, more | frugal)]
 
 
-def _applied(fitting: Fitting, spec: StageSpec, changes: Changes) -> tuple[Fitting, StageSpec]:
-    stage, cluster = spec.model_dump(), fitting.cluster.model_dump()
+def _applied(
+    planner: MemoryPlanner, spec: StageSpec, changes: Changes
+) -> tuple[MemoryPlanner, StageSpec]:
+    stage, cluster = spec.model_dump(), planner.cluster.model_dump()
     for key, value in changes.items():
         if key == "cluster.topology":
             del cluster["hosts_per_slice"], cluster["devices_per_host"]
@@ -95,13 +97,13 @@ def _applied(fitting: Fitting, spec: StageSpec, changes: Changes) -> tuple[Fitti
         else:
             stage = with_value(stage, key, value)
     with explained():
-        spec, on = StageSpec.model_validate(stage), type(fitting.cluster).model_validate(cluster)
+        spec, on = StageSpec.model_validate(stage), type(planner.cluster).model_validate(cluster)
     divisions = (
-        fitting.trainer.divisions(spec.data) if isinstance(fitting.trainer, LimitsMesh) else ()
+        planner.trainer.divisions(spec.data) if isinstance(planner.trainer, LimitsMesh) else ()
     )
     check_mesh(spec.mesh, on, divisions, "mesh")
     return replace(
-        fitting, cluster=on, room=fitting.room if on.accelerator == "cpu" else capacity(on)
+        planner, cluster=on, room=planner.room if on.accelerator == "cpu" else capacity(on)
     ), spec
 
 

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from shoal.errors import JobError, ShoalError
-from shoal.hardware import CHIPS, type_of
 from shoal.job.cluster import Cluster
 from shoal.job.schema import Job
 from shoal.job.spec import StageSpec
-from shoal.layout import Layout
+from shoal.parallel.layout import Layout
+from shoal.planning.hardware import CHIPS, type_of
 
 _TOO_LARGE = re.compile(r"(?:Used|temporaries \()\s*([\d.]+)([KMGT])")
 
@@ -103,10 +103,10 @@ def absent_devices(cluster: Cluster, slices: int) -> list[Any]:
 def _compile(request: _Request) -> CompiledBytes:
     import jax
 
-    from shoal.kit.offload import shard_bytes
-    from shoal.planning.stage_shapes import model_shapes
+    from shoal.compilation.abstract_stage import model_shapes
+    from shoal.compilation.programs import Programs
+    from shoal.parallel.memory_spaces import shard_bytes
     from shoal.trainer import build_trainer
-    from shoal.worker.programs import Programs
 
     sys.path.append(request.import_root)
     job, spec, slices = request.job, request.spec, request.slices

@@ -6,10 +6,9 @@ import os
 from pathlib import Path
 
 from shoal.errors import JobError
-from shoal.rundir import records
-from shoal.storage import places
+from shoal.storage import json_files, paths
 from shoal.storage.bucket import BucketPath
-from shoal.storage.places import Named, Place
+from shoal.storage.paths import AnyPath, AnyPathLike
 
 FORMAT = 1
 _FOLDERS = ("checkpoints", "journal", "lease", "requests", "companions", "cache", "logs")
@@ -19,8 +18,8 @@ _READY = "ready.json"
 class RunDirectory:
     """Logs and prepared data must be on a disk. For a bucket, each machine keeps its own copy."""
 
-    def __init__(self, root: Named) -> None:
-        self.root = places.locate(root)
+    def __init__(self, root: AnyPathLike) -> None:
+        self.root = paths.as_path(root)
         self.checkpoints, self.journal, self.lease, self.requests, self.companions = (
             self.root / name for name in _FOLDERS[:5]
         )
@@ -37,7 +36,7 @@ class RunDirectory:
         return os.path.exists(self._stamp)  # noqa: PTH110 (never raises)
 
     def check_format(self) -> None:
-        stamp = records.read(self._stamp) if self.exists() else None
+        stamp = json_files.read(self._stamp) if self.exists() else None
         if stamp and stamp["format"] > FORMAT:
             raise JobError(
                 f"{self.root} has format {stamp['format']}, and this Shoal reads up to {FORMAT}; "
@@ -48,7 +47,7 @@ class RunDirectory:
         about = f"run_dir = {str(self.root)!r}"
         if complaint := _why_unusable(self.root):
             raise JobError(f"{about}: {complaint}")
-        foreign = [name for name in _FOLDERS[:-1] if places.entries(self.root / name)]
+        foreign = [name for name in _FOLDERS[:-1] if paths.entries(self.root / name)]
         if foreign and not self.exists():
             raise JobError(
                 f"{about}: it is not a Shoal run, and its {foreign[0]}/ would be overwritten; "
@@ -56,41 +55,41 @@ class RunDirectory:
             )
 
     def create(self) -> None:
-        if records.read(self._stamp) is None:
-            records.write(self._stamp, {"format": FORMAT})
+        if json_files.read(self._stamp) is None:
+            json_files.write(self._stamp, {"format": FORMAT})
 
-    def move_aside(self) -> Place:
+    def move_aside(self) -> AnyPath:
         """Moves the run to a new sibling folder. Other files in this one stay."""
         names = (self.root.parent / f"{self.root.name}.old-{n}" for n in itertools.count(1))
         aside = next(path for path in names if not path.exists())
         RunDirectory(aside).create()
         for name in _FOLDERS:
             if (self.root / name).exists():
-                places.move_tree(self.root / name, aside / name)
+                paths.move_tree(self.root / name, aside / name)
         self._stamp.unlink()
         return aside
 
     def publish(self, path: Path) -> None:
         """Copies a file or folder of `on_disk` to the bucket, if there is one."""
         if self.in_bucket:
-            copy = places.copy_tree if path.is_dir() else places.copy_file
+            copy = paths.copy_tree if path.is_dir() else paths.copy_file
             copy(path, self.root / path.relative_to(self.on_disk).as_posix())
 
     def fetched(self, name: str) -> Path:
         """One of the run's folders, on this machine's disk."""
         if self.in_bucket:
-            places.copy_tree(self.root / name, self.on_disk / name, but=[_READY])
+            paths.copy_tree(self.root / name, self.on_disk / name, but=[_READY])
         return self.on_disk / name
 
     def has_data(self, fingerprint: str) -> bool:
-        return bool(records.read(self.root / f"cache/data/{fingerprint}/{_READY}"))
+        return bool(json_files.read(self.root / f"cache/data/{fingerprint}/{_READY}"))
 
     def seal_data(self, fingerprint: str) -> None:
         """Once a source is prepared in `data`."""
         (self.data / fingerprint / _READY).unlink(missing_ok=True)
         self.publish(self.data / fingerprint)
         for root in {self.root, self.on_disk}:
-            records.write(root / f"cache/data/{fingerprint}/{_READY}", True)
+            json_files.write(root / f"cache/data/{fingerprint}/{_READY}", True)
 
     def bring_data(self, fingerprint: str) -> None:
         """Into `data`, once for all the hosts of this machine."""
@@ -100,17 +99,17 @@ class RunDirectory:
         if self.in_bucket:
             self.data.mkdir(parents=True, exist_ok=True)
             with FileLock(self.data / f"{fingerprint}.lock"):
-                if not records.read(ready):
+                if not json_files.read(ready):
                     self.fetched(f"cache/data/{fingerprint}")
-                    records.write(ready, True)
+                    json_files.write(ready, True)
 
 
 def _copy_of(root: BucketPath) -> Path:
     digest = hashlib.sha256(root.url.encode()).hexdigest()[:12]
-    return places.machine_cache() / "runs" / f"{root.name[:40]}-{digest}"
+    return paths.machine_cache() / "runs" / f"{root.name[:40]}-{digest}"
 
 
-def _why_unusable(root: Place) -> str | None:
+def _why_unusable(root: AnyPath) -> str | None:
     if isinstance(root, BucketPath):
         return _why_no_bucket(root)
     try:

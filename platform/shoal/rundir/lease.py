@@ -16,16 +16,15 @@ from typing import Any
 import psutil
 
 from shoal.errors import JobError, LeaseLost
-from shoal.rundir import records
-from shoal.storage import places
-from shoal.storage.places import Place
+from shoal.storage import json_files, paths
+from shoal.storage.paths import AnyPath
 
 RENEW_S, EXPIRE_S = 2.0, 30.0
 _GENERATION = "generation.json"
 
 
 @dataclass(frozen=True)
-class Tenure:
+class Lease:
     """One launch's right to write. Its hosts and workers carry a copy."""
 
     place: str  # as text, which travels
@@ -33,40 +32,43 @@ class Tenure:
     holder: dict[str, Any]
 
     @property
-    def folder(self) -> Place:
-        return places.locate(self.place)
+    def folder(self) -> AnyPath:
+        return paths.as_path(self.place)
 
-    def hand_to(self, generation: int) -> None:
+    def fence(self, generation: int) -> None:
         """Workers that were given up for lost may live on, and must not save over their heirs."""
         self.check()
-        records.write(self.folder / _GENERATION, [self.number, generation])
+        json_files.write(self.folder / _GENERATION, [self.number, generation])
 
     def check_generation(self, generation: int) -> None:
         self.check()
-        if records.read(self.folder / _GENERATION) not in (None, [self.number, generation]):
+        if json_files.read(self.folder / _GENERATION) not in (None, [self.number, generation]):
             raise LeaseLost("newer workers have taken over")
 
     def check(self) -> None:
         """Call before every write to the run directory."""
         path = _path(self.folder, self.number)
-        mine = path.exists() and records.read(path) in (None, self.holder)  # None: being rewritten
+        mine = path.exists() and json_files.read(path) in (
+            None,
+            self.holder,
+        )  # None: being rewritten
         if not mine or _path(self.folder, self.number + 1).exists():
             raise LeaseLost(f"another coordinator took over {self.folder.parent}; this one ends")
 
 
 @contextmanager
-def hold(folder: Place, number: int) -> Iterator[Tenure]:
+def hold(folder: AnyPath, number: int) -> Iterator[Lease]:
     holder = {"machine": _machine(), "pid": os.getpid(), "born": _born(os.getpid())}
-    tenure, released = Tenure(str(folder), number, holder), threading.Event()
+    lease, released = Lease(str(folder), number, holder), threading.Event()
     try:
-        records.write(_path(folder, number), holder, exclusive=True)
+        json_files.write(_path(folder, number), holder, exclusive=True)
     except FileExistsError:
         raise _refusal(folder, number) from None
 
     def rewrite(content: dict[str, Any]) -> None:
         with suppress(OSError, LeaseLost):
-            tenure.check()
-            records.overwrite(_path(folder, number), content)
+            lease.check()
+            json_files.overwrite(_path(folder, number), content)
 
     def renew() -> None:
         while not released.wait(RENEW_S):
@@ -75,25 +77,25 @@ def hold(folder: Place, number: int) -> Iterator[Tenure]:
     renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()
     try:
-        yield tenure
+        yield lease
     finally:
         released.set()
         renewer.join()
         rewrite(holder | {"released": True})
 
 
-def latest_number(folder: Place) -> int:
-    return max((int(p.stem) for p in places.entries(folder) if p.stem.isdecimal()), default=0)
+def latest_number(folder: AnyPath) -> int:
+    return max((int(p.stem) for p in paths.entries(folder) if p.stem.isdecimal()), default=0)
 
 
-def is_held(folder: Place, number: int) -> bool:
-    holder, renewed = records.read(_path(folder, number)) or {}, _renewed(folder, number)
+def is_held(folder: AnyPath, number: int) -> bool:
+    holder, renewed = json_files.read(_path(folder, number)) or {}, _renewed(folder, number)
     if holder.get("released") or time.time() - renewed > EXPIRE_S:
         return False
     return not _is_local(holder) or _born(holder["pid"]) == holder["born"]
 
 
-def await_vacancy(folder: Place, is_leaving: Callable[[], bool] = lambda: False) -> int:
+def wait_until_free(folder: AnyPath, is_leaving: Callable[[], bool] = lambda: False) -> int:
     """The number of the next lease. Refuses if the run has a live coordinator that is staying.
 
     Whether one on another machine lives shows only in time: its lease is renewed or it expires.
@@ -101,7 +103,7 @@ def await_vacancy(folder: Place, is_leaving: Callable[[], bool] = lambda: False)
     number = latest_number(folder)
     first_seen = _renewed(folder, number)
     while is_held(folder, number):
-        holder = records.read(_path(folder, number)) or {}
+        holder = json_files.read(_path(folder, number)) or {}
         lives = _is_local(holder) or _renewed(folder, number) != first_seen
         if lives and not is_leaving() and is_held(folder, number):
             raise _refusal(folder, number)
@@ -109,8 +111,8 @@ def await_vacancy(folder: Place, is_leaving: Callable[[], bool] = lambda: False)
     return number + 1
 
 
-def _refusal(folder: Place, number: int) -> JobError:
-    holder = records.read(_path(folder, number))
+def _refusal(folder: AnyPath, number: int) -> JobError:
+    holder = json_files.read(_path(folder, number))
     who = f" (process {holder['pid']} on {holder['machine'][0]})" if holder else ""
     return JobError(
         f"run_dir = {str(folder.parent)!r} has a live coordinator{who}; "
@@ -118,11 +120,11 @@ def _refusal(folder: Place, number: int) -> JobError:
     )
 
 
-def _path(folder: Place, number: int) -> Place:
+def _path(folder: AnyPath, number: int) -> AnyPath:
     return folder / f"{number:06}.json"
 
 
-def _renewed(folder: Place, number: int) -> float:
+def _renewed(folder: AnyPath, number: int) -> float:
     try:
         return _path(folder, number).stat().st_mtime
     except FileNotFoundError:

@@ -4,21 +4,20 @@ import time
 import uuid
 from typing import Any
 
-from shoal.rundir import records
-from shoal.storage import places
-from shoal.storage.places import Place
+from shoal.storage import json_files, paths
+from shoal.storage.paths import AnyPath
 
 
-def send(folder: Place, launch: int, request: dict[str, Any]) -> None:
+def send(folder: AnyPath, launch: int, request: dict[str, Any]) -> None:
     """Addressed to one launch, so that a request which comes too late never stops the next."""
     name = f"{launch:06}-{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
-    records.write(folder / name, request)
+    json_files.write(folder / name, request)
 
 
-def receive(folder: Place, launch: int) -> list[dict[str, Any]]:
+def receive(folder: AnyPath, launch: int) -> list[dict[str, Any]]:
     received = []
-    for path in places.entries(folder):
-        if path.name.startswith(f"{launch:06}-") and (request := records.read(path)) is not None:
+    for path in paths.entries(folder):
+        if path.name.startswith(f"{launch:06}-") and (request := json_files.read(path)) is not None:
             received.append(request)
             path.unlink(missing_ok=True)
     return received

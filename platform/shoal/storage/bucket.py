@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from shoal.errors import first_line
-from shoal.redaction import without_credentials
+from shoal.storage.redaction import without_credentials
 
 SCHEMES = ("s3://", "gs://")
 OUTAGE_S = 600.0

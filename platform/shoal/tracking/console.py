@@ -9,9 +9,9 @@ import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
-from shoal.hardware import readable
 from shoal.tracking import events
 from shoal.tracking.journal import Entry
+from shoal_dashboards.units import format_bytes
 
 _LINE_EVERY_S = 10.0
 _HOSTS_SHOWN = 8
@@ -106,9 +106,9 @@ class Console:
         if not self._memory_to_show:
             return
         sizes = {name: values.get(f"memory/{key}_bytes") for key, name in _MEMORY.items()}
-        figures = ", ".join(f"{readable(size)} {name}" for name, size in sizes.items() if size)
+        figures = ", ".join(f"{format_bytes(size)} {name}" for name, size in sizes.items() if size)
         each = (values.get(f"memory/host_{rank}/active_bytes") for rank in range(_HOSTS_SHOWN))
-        if by_host := ", ".join(map(readable, filter(None, each))):
+        if by_host := ", ".join(map(format_bytes, filter(None, each))):
             figures += f"; active by host: {by_host}{', ...' * (self._hosts > _HOSTS_SHOWN)}"
         self.say(f"Memory, {self._memory_to_show}: {figures}", "dim")
         self._memory_to_show = ""

@@ -8,7 +8,7 @@ from typing import Any
 
 from shoal.tracking import events
 from shoal.tracking.journal import Entry
-from shoal.tracking.replays import Replays
+from shoal.tracking.replay_check import Replays
 
 
 class History:

@@ -9,15 +9,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from shoal import tagged
-from shoal.rundir import records
-from shoal.storage import places
-from shoal.storage.places import Place
+from shoal.storage import json_files, paths
+from shoal.storage.paths import AnyPath
+from shoal.tracking import codec
 from shoal.tracking.events import Event
 
 _MERGE_EVERY = 32
 _MERGE_LEVELS = 2  # so that no merge holds the coordinator up for long
-_decode = tagged.Decoder(Event)
+_decode = codec.Decoder(Event)
 
 
 class Entry(NamedTuple):
@@ -29,11 +28,11 @@ class Entry(NamedTuple):
 class _Segment(NamedTuple):
     first: int
     last: int
-    path: Place
+    path: AnyPath
 
 
 class JournalWriter:
-    def __init__(self, folder: Place, before_write: Callable[[], None]) -> None:
+    def __init__(self, folder: AnyPath, before_write: Callable[[], None]) -> None:
         self._folder, self._before_write = folder, before_write
         self._count = max((segment.last for segment in _segments(folder)), default=0)
         self._pending: list[list[object]] = []
@@ -42,7 +41,7 @@ class JournalWriter:
     def add(self, event: Event) -> Entry:
         self._count += 1
         entry = Entry(self._count, round(time.time(), 3), event)
-        self._pending.append([entry.number, entry.time, tagged.to_json(event)])
+        self._pending.append([entry.number, entry.time, codec.to_json(event)])
         return entry
 
     def flush(self) -> None:
@@ -54,18 +53,20 @@ class JournalWriter:
         self._before_write()
         first, last = self._count - len(rows) + 1, self._count
         segment = _Segment(first, last, self._folder / f"{first:010}-{last:010}.json")
-        records.write(segment.path, rows)
+        json_files.write(segment.path, rows)
         if level == _MERGE_LEVELS:
             return
         self._levels[level].append(segment)
         if len(self._levels[level]) == _MERGE_EVERY:
             parts, self._levels[level] = self._levels[level], []
-            self._write([row for part in parts for row in records.read(part.path) or ()], level + 1)
+            self._write(
+                [row for part in parts for row in json_files.read(part.path) or ()], level + 1
+            )
             for part in parts:
                 part.path.unlink(missing_ok=True)
 
 
-def read_journal(folder: Place, after: int = 0) -> Iterator[Entry]:
+def read_journal(folder: AnyPath, after: int = 0) -> Iterator[Entry]:
     """The entries with numbers above `after`, in order."""
     gap_confirmed = False
     while True:
@@ -74,7 +75,7 @@ def read_journal(folder: Place, after: int = 0) -> Iterator[Entry]:
                 continue
             if segment.first > after + 1 and not gap_confirmed:
                 break
-            for number, when, event in records.read(segment.path) or ():
+            for number, when, event in json_files.read(segment.path) or ():
                 if number > after:
                     after, gap_confirmed = number, False
                     yield Entry(number, when, _decode(event))
@@ -85,7 +86,7 @@ def read_journal(folder: Place, after: int = 0) -> Iterator[Entry]:
         gap_confirmed = True
 
 
-def _segments(folder: Place) -> list[_Segment]:
-    named = ((re.fullmatch(r"(\d+)-(\d+)\.json", p.name), p) for p in places.entries(folder))
+def _segments(folder: AnyPath) -> list[_Segment]:
+    named = ((re.fullmatch(r"(\d+)-(\d+)\.json", p.name), p) for p in paths.entries(folder))
     segments = (_Segment(int(name[1]), int(name[2]), path) for name, path in named if name)
     return sorted(segments, key=lambda segment: (segment.first, -segment.last))

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Self
 
 from shoal.errors import LeaseLost, ShoalError
-from shoal.tracking import replays
+from shoal.tracking import replay_check
 from shoal.tracking.console import Console
 from shoal.tracking.events import Event, HostsAssigned, Notice, StateChanged
 from shoal.tracking.history import History
@@ -22,7 +22,7 @@ class Recorder:
             known = len(differences := self.history.replays.differences)
             self.history.apply(entry)
             self._console.show(entry)
-            self.record(*(Notice(replays.describe(new)) for new in differences[known:]))
+            self.record(*(Notice(replay_check.describe(new)) for new in differences[known:]))
 
     def flush(self) -> None:
         self._journal.flush()

@@ -19,9 +19,9 @@ from contextlib import suppress
 from typing import NoReturn
 
 from shoal.job.schema import Job
-from shoal.messages import FORK_ANSWER, Assignment
 from shoal.trainer import Model
 from shoal.worker.channel import Channel
+from shoal.worker.protocol import FORK_ANSWER, Assignment
 
 _PR_SET_PDEATHSIG = 1
 
@@ -34,9 +34,9 @@ def serve(import_root: str) -> None:
     sys.path.append(import_root)
     job, shapes = Job.model_validate_json(sys.stdin.buffer.readline()), None
     with suppress(Exception):  # the worker does the same work, and reports any error
-        from shoal.worker.loop import rehearse
+        from shoal.worker.loop import preload
 
-        shapes = rehearse(job)
+        shapes = preload(job)
     gc.freeze()  # or each worker's collector would walk, and so copy, all that is imported
 
     host = socket.socket(fileno=sys.stdin.fileno())

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
-from shoal import tagged
 from shoal.errors import ShoalError
-from shoal.messages import Memory, Phase, Progress, Raised, Report
+from shoal.tracking import codec
+from shoal.worker.protocol import MemoryKind, Phase, Progress, Raised, Report
 
 
 class Channel:
@@ -20,7 +20,7 @@ class Channel:
         self._progress = Progress("start")
 
     def send(self, report: Report) -> None:
-        line = json.dumps(tagged.to_json(report)) + "\n"
+        line = json.dumps(codec.to_json(report)) + "\n"
         with self._lock:
             self._pipe.write(line)
             self._pipe.flush()
@@ -48,7 +48,7 @@ class Channel:
             self.send(Raised("\n".join([text[:1000], *notes]), ours or bool(exhausted), exhausted))
 
 
-def exhausted_memory(error: BaseException) -> Memory | None:
+def exhausted_memory(error: BaseException) -> MemoryKind | None:
     said = str(error).lower()
     if isinstance(error, MemoryError):
         return "host"

@@ -15,9 +15,9 @@ from jax._src import distributed
 from jax.experimental import multihost_utils
 
 from shoal.job.cluster import Cluster
-from shoal.messages import Assignment
 from shoal.worker.channel import Channel
-from shoal.worker.gloo import use_gloo
+from shoal.worker.cpu.gloo import use_gloo
+from shoal.worker.protocol import Assignment
 
 _PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 _PLACEMENT = re.compile(r"MEGASCALE_.*|TPU_(NAME|WORKER_ID|VISIBLE_CHIPS)|CUDA_VISIBLE_DEVICES")

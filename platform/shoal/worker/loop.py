@@ -7,39 +7,32 @@ from functools import partial
 import jax
 import numpy as np
 
+from shoal.checkpoint.timer import SaveClock
+from shoal.compilation.abstract_stage import model_shapes, shardings
+from shoal.compilation.cache import Executables
+from shoal.compilation.programs import Programs
 from shoal.errors import RunFailed
 from shoal.job.schema import Job
 from shoal.job.spec import StageSpec
-from shoal.layout import Layout
-from shoal.messages import Assignment, Attempting, Noticed
-from shoal.planning.geography import describe_mesh
-from shoal.planning.ladder import Fitting
-from shoal.planning.stage_shapes import model_shapes, shardings
+from shoal.parallel.layout import Layout
+from shoal.planning.auto_memory import MemoryPlanner
+from shoal.planning.mesh_summary import describe_mesh
 from shoal.rundir.directory import RunDirectory
 from shoal.tracking.events import Measured, StageStarted
-from shoal.trainer import (
-    Carry,
-    Model,
-    Refills,
-    Trainer,
-    build_trainer,
-    count_parameters,
-)
+from shoal.trainer import Carry, Model, Refills, Trainer, build_trainer, count_parameters
 from shoal.worker import distributed
 from shoal.worker.channel import Channel, exhausted_memory
-from shoal.worker.checkpoints import Checkpoints
-from shoal.worker.executables import Executables
-from shoal.worker.memory import release_freed, release_programs, room_on_every_host
-from shoal.worker.notice import on_notice
-from shoal.worker.peak import host_flops, peak_flops
-from shoal.worker.programs import Programs
+from shoal.worker.checkpointer import Checkpoints
+from shoal.worker.memory.meter import release_freed, release_programs, room_on_every_host
+from shoal.worker.memory.report import StageMemory
+from shoal.worker.peak_flops import host_flops, peak_flops
+from shoal.worker.preemption import on_notice
+from shoal.worker.profiler import Tracer
+from shoal.worker.protocol import Assignment, Attempting, Noticed
 from shoal.worker.reporter import StepReporter
-from shoal.worker.save_clock import SaveClock
-from shoal.worker.stage_memory import StageMemory
-from shoal.worker.tracing import Tracer
 
 
-def rehearse(job: Job) -> Model:
+def preload(job: Job) -> Model:
     """What a fork server can do ahead for its workers. Returns the model's shapes."""
     import shoal.data.examples  # noqa: F401
 
@@ -65,7 +58,7 @@ class _Generation:
         self._assignment, self._trainer, self._channel = assignment, trainer, channel
         directory = self._directory = RunDirectory(assignment.job.run_dir)
         peers = self._peers = distributed.Peers(channel)
-        check_turn = partial(assignment.tenure.check_generation, assignment.generation)
+        check_turn = partial(assignment.lease.check_generation, assignment.generation)
         self._checkpoints = Checkpoints(directory.checkpoints, check_turn, channel, peers)
         self._executables = Executables(directory.executables, assignment.launch_token, peers)
         self._clock = SaveClock(assignment.job.checkpoint.every_seconds, peers.from_rank_0)
@@ -87,7 +80,7 @@ class _Generation:
 
     def _run_stage(self, spec: StageSpec) -> bool:
         attempts = self._attempts(spec)
-        self._channel.send(Attempting(spec.index, may_climb=len(attempts) > 1))
+        self._channel.send(Attempting(spec.index, has_fallback=len(attempts) > 1))
         programs = self._programs(attempts[0])
         memory = StageMemory(programs, self._channel, self._peers)
         try:
@@ -197,7 +190,7 @@ class _Generation:
 
     def _save(self, programs: Programs, last: bool, once_copied: Callable[[], None]) -> None:
         self._channel.enter("save")
-        if not programs.is_sound(self._model, self._carry):
+        if not programs.all_finite(self._model, self._carry):
             self._checkpoints.wait()
             raise RunFailed(
                 f"the state after step {self._step} is not finite, so it is not saved; "
@@ -225,8 +218,10 @@ class _Generation:
         self._channel.enter("compile")
         self._bring_data(spec)
         room = room_on_every_host(cluster, given.node, self._peers)
-        attempts = Fitting(self._trainer, self._shapes, cluster, given.slices, room).attempts(spec)
-        return attempts[given.climbs.count(spec.index) :] or attempts[-1:]
+        attempts = MemoryPlanner(self._trainer, self._shapes, cluster, given.slices, room).attempts(
+            spec
+        )
+        return attempts[given.oom_retries.count(spec.index) :] or attempts[-1:]
 
     def _bring_data(self, spec: StageSpec) -> None:
         for draw in (draw for draws in spec.draws.values() for draw in draws):

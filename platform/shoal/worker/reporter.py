@@ -8,10 +8,10 @@ from typing import Self
 
 import jax
 
+from shoal.compilation.programs import Programs
 from shoal.tracking.events import Stepped, Tabulated
 from shoal.trainer import CountsFlops, CountsTokens, Metrics
 from shoal.worker.channel import Channel
-from shoal.worker.programs import Programs
 
 _STEPS_AHEAD = 1  # enough to keep the devices busy; more would only delay a stop
 

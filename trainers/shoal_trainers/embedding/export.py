@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from shoal.kit.tensor_files import SHARD_BYTES, Pending, write_shards
-from shoal.stored_model import StoredArray, StoredModel
+from shoal.checkpoint.reader import StoredArray, StoredModel
+from shoal.checkpoint.safetensors import SHARD_BYTES, Pending, write_shards
 from shoal_trainers.embedding.config import ModelConfig, TableConfig
 from shoal_trainers.embedding.layers.embed import SparseCoreEmbed
 from shoal_trainers.embedding.layers.features import Bag

@@ -11,9 +11,9 @@ from flax import nnx
 from shoal.errors import JobError
 from shoal.job.spec import Split, StageSpec
 from shoal.kit.gradient_stage import GradientStage, is_finite
-from shoal.kit.optimizer import Arrays, learning_rate, norm
+from shoal.kit.optim.adamw import Arrays, learning_rate, norm
 from shoal.kit.parameters import Trained, match_mask
-from shoal.layout import Layout
+from shoal.parallel.layout import Layout
 from shoal.trainer import Batch, Carry, Metrics, Model, StepBytes
 from shoal_trainers.embedding.config import EmbeddingConfig
 from shoal_trainers.embedding.layers import placement

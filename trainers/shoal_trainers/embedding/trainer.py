@@ -5,13 +5,13 @@ from pathlib import Path
 import jax
 from flax import nnx
 
+from shoal.checkpoint.reader import StoredModel
 from shoal.data.mixture import Mixture
 from shoal.errors import JobError
 from shoal.job.data import Data
 from shoal.job.mesh import AXES
 from shoal.job.spec import Split, StageSpec
-from shoal.layout import Layout
-from shoal.stored_model import StoredModel
+from shoal.parallel.layout import Layout
 from shoal.trainer import Batch, Model, Source
 from shoal_trainers.embedding.clicks.task import Clicks
 from shoal_trainers.embedding.config import ClicksConfig, EmbeddingConfig, NextWordConfig

@@ -1,1 +1,1 @@
-"""The DeepSeek-V3.2 mixture-of-experts language model, and its staged training."""
+"""The released import path of the language-model trainer, which lives in `shoal_trainers.lm`."""

@@ -10,15 +10,15 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from shoal.errors import JobError, first_line
-from shoal.storage.places import Place
-from shoal.text import encoding_of, open_bytes
+from shoal.storage.paths import AnyPath
+from shoal.storage.text_io import encoding_of, open_bytes
 
 _BATCH_ROWS = 1 << 16
 _BLOCK_BYTES = 16 << 20  # also the longest row
 _DELIMITERS = ",\t;"
 
 
-def read_columns(key: str, file: Place, names: Sequence[str]) -> Iterator[list[pa.Array]]:
+def read_columns(key: str, file: AnyPath, names: Sequence[str]) -> Iterator[list[pa.Array]]:
     """A CSV file's cells stay text. It has a header, and may be compressed."""
     try:
         with file.open("rb") as start:
@@ -34,14 +34,14 @@ class _BadHeader(Exception):
     pass
 
 
-def _parquet(file: Place, names: Sequence[str]) -> Iterator[list[pa.Array]]:
+def _parquet(file: AnyPath, names: Sequence[str]) -> Iterator[list[pa.Array]]:
     with file.open("rb") as stored, pyarrow.parquet.ParquetFile(stored) as table:
         _check_header(table.schema_arrow.names, names)
         for batch in table.iter_batches(_BATCH_ROWS, columns=names):
             yield [batch.column(name) for name in names]
 
 
-def _csv(file: Place, names: Sequence[str]) -> Iterator[list[pa.Array]]:
+def _csv(file: AnyPath, names: Sequence[str]) -> Iterator[list[pa.Array]]:
     with open_bytes(file) as stream:
         start = stream.read(_BLOCK_BYTES)
     encoding = encoding_of(start)

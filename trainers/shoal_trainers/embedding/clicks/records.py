@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from shoal.data.corpus import held_out_start
+from shoal.data.token_cache import held_out_start
 from shoal_trainers.embedding.config import ClicksConfig
 
 FORMAT = 1  # part of every source's fingerprint

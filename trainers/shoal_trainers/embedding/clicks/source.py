@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shoal.data.files import find_files
+from shoal.data.ingest.files import find_files
 from shoal.errors import JobError
 from shoal.job.data import Paths
-from shoal.job.paths import SAMPLE
-from shoal.storage.places import Place
-from shoal.trainer import Spread
+from shoal.job.path_keys import SAMPLE
+from shoal.storage.paths import AnyPath
+from shoal.trainer import ParallelMap
 from shoal_trainers.embedding.clicks import cells, records
 from shoal_trainers.embedding.clicks.files import read_columns
 from shoal_trainers.embedding.config import ClicksConfig
@@ -40,7 +40,7 @@ class ClickSource:
             raise JobError(f"{key} = {paths!r}: it has {rows} rows; give {least_rows} or more")
         self.fingerprint = digest.hexdigest()[:20]
 
-    def prepare(self, folder: Path, spread: Spread) -> None:
+    def prepare(self, folder: Path, parallel_map: ParallelMap) -> None:
         with (folder / records.FILE).open("wb") as file:
             file.writelines(block.tobytes() for block in self._blocks())
             file.flush()
@@ -54,7 +54,7 @@ class ClickSource:
                 yield self._encoded(dict(zip(names, columns, strict=True)), file, done)
                 done += len(columns[0])
 
-    def _encoded(self, columns: dict[str, pa.Array], file: Place, done: int) -> np.ndarray:
+    def _encoded(self, columns: dict[str, pa.Array], file: AnyPath, done: int) -> np.ndarray:
         def read(name: str, convert: Callable[..., np.ndarray], *settings: Any) -> np.ndarray:
             try:
                 return convert(columns[name], *settings)

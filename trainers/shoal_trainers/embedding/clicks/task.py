@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from shoal.data.ingest.sources import source_or_mixture
 from shoal.data.mixture import Mixture
-from shoal.data.sources import source_or_mixture
 from shoal.errors import JobError
 from shoal.job.data import Data
 from shoal.job.spec import Split, StageSpec
@@ -61,7 +61,7 @@ class Clicks:
         return self._batch([bytes(self._kind.itemsize)])
 
     def examples(self, spec: StageSpec, split: Split) -> Callable[[np.ndarray], Batch]:
-        from shoal.data.order import Order  # checking a job need not wait for Grain
+        from shoal.data.sampler import Order  # checking a job need not wait for Grain
 
         records = Order(spec, split, partial(Records.open, self._kind))
         return lambda indices: self._batch(records(indices))

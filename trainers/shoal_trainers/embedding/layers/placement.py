@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shoal.layout import Axes, dividing
+from shoal.parallel.layout import Axes, dividing
 
 
 def dividing_axes(rows: int, wanted: Sequence[str] | None = None) -> Axes:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from shoal.layout import Axes
+from shoal.parallel.layout import Axes
 from shoal_trainers.embedding.layers import placement
 from shoal_trainers.embedding.layers.exchange import Exchange, in_lanes
 from shoal_trainers.embedding.layers.features import Bag
@@ -53,8 +53,8 @@ class ShardedTable(nnx.Module):
             weight = jnp.pad(weight, [(0, table.stored_rows - table.rows), (0, 0)])
             return weight, table.optimizer.init(*weight.shape)
 
-        fitting = placement.dividing_axes(table.stored_rows, axes)
-        weight, accumulators = placement.made_in_shards(make, fitting, key)
+        planner = placement.dividing_axes(table.stored_rows, axes)
+        weight, accumulators = placement.made_in_shards(make, planner, key)
         self.weight = TableState(weight)
         self.accumulators = nnx.data({n: TableState(array) for n, array in accumulators.items()})
         self.steps = TableState(jnp.zeros((), jnp.int32))

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from shoal.data import tokenizers
-from shoal.data.corpus import Window, open_tokens
-from shoal.data.file_source import Vocabulary
+from shoal.data.ingest.file_source import Vocabulary
+from shoal.data.ingest.sources import text_files, token_source
 from shoal.data.mixture import Mixture
-from shoal.data.sources import text_files, token_source
+from shoal.data.token_cache import Window, open_tokens
 from shoal.errors import JobError
 from shoal.job.data import Data
 from shoal.job.spec import Split, StageSpec
@@ -58,7 +58,7 @@ class NextWord:
         return self._batch([Window(np.zeros(1, int), np.zeros(1, int))])
 
     def examples(self, spec: StageSpec, split: Split) -> Callable[[np.ndarray], Batch]:
-        from shoal.data.order import Order  # checking a job need not wait for Grain
+        from shoal.data.sampler import Order  # checking a job need not wait for Grain
 
         windows = Order(spec, split, partial(open_tokens, seq_len=self._context, stride=1))
         return lambda indices: self._batch(windows(indices))

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shoal.data.documents import read_documents
+from shoal.data.ingest.documents import read_documents
 from shoal.job.data import Columns
-from shoal.storage.places import Place
+from shoal.storage.paths import AnyPath
 
 _WORD = re.compile(r"\w+(?:'\w+)*|[^\w\s]")
 _SPECIAL = ("<unknown>", "<end>")  # `_WORD` never finds these
@@ -21,7 +21,7 @@ _SPECIAL = ("<unknown>", "<end>")  # `_WORD` never finds these
 class WordTokenizer:
     end_token: int | None = 1
 
-    def __init__(self, files: Sequence[Place], column: Columns | None, most: int) -> None:
+    def __init__(self, files: Sequence[AnyPath], column: Columns | None, most: int) -> None:
         counts = Counter[str]()
         for file in files:
             for blocks, prompt in read_documents(file, column):

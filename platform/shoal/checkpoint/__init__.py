@@ -1,0 +1,1 @@
+"""Checkpoints: writing them with Orbax, committing them, and reading them without a mesh."""

@@ -1,0 +1,237 @@
+"""Each command, and its options."""
+
+import io
+import json
+import math
+import shlex
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import shoal
+from shoal.errors import EXIT_STOPPED
+
+app = typer.Typer(
+    help="Elastic training for JAX on Ray. Exit codes: 0 finished, 1 failed, 2 bad input, "
+    "75 stopped and resumable.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job's YAML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Such as mesh.expert=8 stages.0.steps=20."),
+]
+RunDir = Annotated[str, typer.Argument(help="The job's run_dir.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Move the old run aside and start anew.")]
+
+
+@app.command()
+def init(
+    place: Annotated[
+        Path, typer.Argument(metavar="[JOB]", help="A new YAML file, or a folder for job.yaml.")
+    ] = Path("job.yaml"),
+) -> None:
+    """Write a small job to start from, and the schema that lets editors check it."""
+    from shoal.cli.starter import write_starter
+
+    print(f"Wrote {(path := write_starter(place))}. Next:  shoal run {shlex.quote(str(path))}")
+
+
+@app.command()
+def schema(
+    markdown: Annotated[bool, typer.Option("--markdown", help="As the manual's page.")] = False,
+) -> None:
+    """Print the job file's JSON Schema."""
+    from shoal.job.reference import json_schema, reference_page
+
+    print(reference_page() if markdown else json.dumps(json_schema(), indent=2))
+
+
+@app.command()
+def check(job: JobFile, overrides: Overrides = None) -> None:
+    """Check that a job's trainer trains the same after a resume and a resize."""
+    print(shoal.check_trainer(shoal.load_job(job, overrides)))
+
+
+@app.command()
+def run(
+    job: JobFile,
+    overrides: Overrides = None,
+    address: Annotated[
+        str | None,
+        typer.Option(help="The Ray cluster to join. Default: RAY_ADDRESS, else a private one."),
+    ] = None,
+    fresh: Fresh = False,
+) -> None:
+    """Start a job, or resume it."""
+    _run(partial(shoal.run, shoal.load_job(job, overrides), address=address, fresh=fresh))
+
+
+@app.command()
+def drill(job: JobFile, overrides: Overrides = None, fresh: Fresh = False) -> None:
+    """Run a job on this machine, and watch it lose a host and get one back."""
+    from shoal.sdk.drill import drill
+    from shoal_dashboards.status import show_status
+
+    _run(partial(drill, shoal.load_job(job, overrides), fresh), show_status)
+
+
+@app.command(hidden=True)
+def run_submitted(fresh: Fresh = False) -> None:
+    """The entry point on the cluster of a job from `shoal submit`."""
+    from shoal.sdk.ray_jobs import submitted_job
+
+    _run(partial(shoal.run, submitted_job(), fresh=fresh))
+
+
+@app.command()
+def submit(
+    job: JobFile,
+    overrides: Overrides = None,
+    address: Annotated[
+        str | None, typer.Option(help="Ray's dashboard, such as http://head:8265.")
+    ] = None,
+    fresh: Fresh = False,
+    working_dir: Annotated[Path | None, typer.Option(help="A folder of code to ship.")] = None,
+    wait: Annotated[bool, typer.Option(help="Show the run's output until it ends.")] = True,
+) -> None:
+    """Start or resume a job through the Ray Jobs API."""
+    loaded = shoal.load_job(job, overrides)
+    submitted = shoal.submit(loaded, address, fresh=fresh, working_dir=working_dir)
+    print(f"Submitted as Ray job {submitted.job_id}. It goes on if this command ends.", flush=True)
+    shown, ended = 0, False
+    while wait and not ended:
+        time.sleep(1)
+        ended, logs = submitted.ended, submitted.logs()
+        print(logs[shown:], end="", flush=True)
+        shown = len(logs)
+    if wait:
+        _exit_as(submitted.wait())
+
+
+@app.command()
+def plan(
+    job: JobFile,
+    overrides: Overrides = None,
+    target: Annotated[
+        str | None, typer.Option(help="Replaces the job's cluster, such as v5p-256 or h100-96.")
+    ] = None,
+    compile: Annotated[
+        bool | None,
+        typer.Option("--compile/--estimate", help="Default: compile if the target is a TPU."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check a job, and show its mesh and memory. Exits 1 if it does not fit."""
+    from shoal_dashboards.plan import show_plan
+
+    found = shoal.plan(shoal.load_job(job, overrides), target, compile=compile)
+    print(json.dumps(found)) if as_json else show_plan(found)
+    raise typer.Exit(0 if found["fits"] else 1)
+
+
+@app.command()
+def status(run_dir: RunDir, as_json: AsJson = False) -> None:
+    """Show a run's state, hosts and incidents."""
+    from shoal_dashboards.status import show_status
+
+    found = shoal.Run(run_dir).status()
+    print(json.dumps(found, indent=2)) if as_json else show_status(found)
+
+
+@app.command()
+def metrics(run_dir: RunDir) -> None:
+    """Print a run's metrics as JSON Lines, one step a line."""
+    for row in shoal.Run(run_dir).metrics():
+        not_finite = [k for k, v in row.items() if isinstance(v, float) and not math.isfinite(v)]
+        print(json.dumps(row | dict.fromkeys(not_finite)))  # JSON has no NaN
+
+
+@app.command()
+def report(
+    run_dir: RunDir,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="Default: report.html in the run.")
+    ] = None,
+) -> None:
+    """Write a run's curves, incidents, memory and mesh as one HTML file, and print its path."""
+    print(shoal.Run(run_dir).report(out))
+
+
+@app.command()
+def stop(run_dir: RunDir) -> None:
+    """Save at an agreed step, then stop."""
+    found = shoal.Run(run_dir).stop()
+    print(f"{found['name']} has {found['state']}, with {found['committed_step']} steps saved.")
+
+
+@app.command()
+def resize(run_dir: RunDir, slices: int) -> None:
+    """Save at an agreed step, then go on with this many slices."""
+    shoal.Run(run_dir).resize(slices)
+    print(f"The run goes on with {slices} slices as soon as it has them.")
+
+
+@app.command()
+def export(
+    run_dir: Annotated[str, typer.Argument(help="The job's run_dir, or one of its checkpoints.")],
+    out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    dtype: Annotated[
+        str | None, typer.Option(help="float32, bfloat16 or float16. Default: as stored.")
+    ] = None,
+) -> None:
+    """Write the newest weights as a Hugging Face folder."""
+    from shoal.sdk.export import export
+    from shoal.storage.paths import as_path
+
+    print(f"Exported step {export(as_path(run_dir), out, dtype).step} to {out}")
+
+
+@app.command()
+def ui(
+    place: Annotated[
+        str, typer.Argument(metavar="[RUN_DIR]", help="A run, or a folder with an mlflow.db.")
+    ] = "runs",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
+) -> None:
+    """Serve the MLflow UI on the local store, on loopback."""
+    from shoal.tracking.mlflow.ui import serve
+
+    serve(place, port)
+
+
+def _run(
+    train: Callable[[], "shoal.Run"], show: Callable[[dict[str, Any]], None] | None = None
+) -> None:
+    try:
+        found = train().status()
+    except KeyboardInterrupt:
+        raise typer.Exit(EXIT_STOPPED) from None
+    if show:
+        show(found)
+    _exit_as(found)
+
+
+def _exit_as(found: dict[str, Any]) -> None:
+    raise typer.Exit(0 if found["state"] == "finished" else EXIT_STOPPED)
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names in an ASCII locale
+    try:
+        app(prog_name="shoal")
+    except (shoal.ShoalError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(getattr(error, "exit_code", 1))

@@ -1,0 +1,1 @@
+"""Everything that talks to Ray: the cluster, placement groups and host actors."""

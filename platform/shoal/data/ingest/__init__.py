@@ -1,0 +1,1 @@
+"""Reads users' files, checks them, and tokenizes them into the token cache."""

@@ -1,0 +1,40 @@
+"""Which example each index stands for."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import grain
+import numpy as np
+
+from shoal.data.token_cache import Corpus
+from shoal.job.spec import Split, StageSpec
+
+
+class Order:
+    """Training repeats each corpus, in a new order each epoch. Evaluation goes through once."""
+
+    def __init__(
+        self, spec: StageSpec, split: Split, open_corpus: Callable[[Path], Corpus]
+    ) -> None:
+        data = spec.data
+        held_out = data.eval if isinstance(data.eval, float) else None
+        draws, parts = spec.draws["train" if held_out else split], []
+        for draw in draws:
+            whole = open_corpus(spec.data_root / draw.fingerprint)
+            corpus = whole.split(held_out)[split == "eval"] if held_out else whole
+            if split == "train":
+                order = grain.MapDataset.range(min(len(corpus), data.limit or len(corpus)))
+                seed = (spec.seed + draw.order) % 2**32
+                order = (order.shuffle(seed) if data.shuffle else order).repeat()
+                order = order[draw.start :] if draw.start else order
+            else:
+                # A fixed seed, so that runs with different seeds are scored on the same examples.
+                order = grain.MapDataset.range(len(corpus))
+                order = order.shuffle(0) if data.shuffle else order
+            parts.append(order.map(corpus.example))
+        shares = [draw.share for draw in draws]
+        self._examples = grain.MapDataset.mix(parts, shares) if len(parts) > 1 else parts[0]
+
+    def __call__(self, indices: np.ndarray) -> list[Any]:
+        return [self._examples[int(index)] for index in indices if index < len(self._examples)]

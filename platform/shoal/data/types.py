@@ -1,0 +1,19 @@
+"""The types that the data pipeline and the trainer protocol share."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+
+# Arrays by name, with examples along the first axis. An example that is all zeros is padding.
+Batch: TypeAlias = dict[str, Any]
+# Python's `map`, with its calls spread over the cluster.
+ParallelMap: TypeAlias = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
+
+
+class Source(Protocol):
+    """A data source that has been checked but not yet prepared."""
+
+    fingerprint: str  # equal for sources that give equal examples; it names their folder
+
+    def prepare(self, folder: Path, parallel_map: ParallelMap, /) -> None:
+        """Writes the prepared data. `parallel_map` suits calls that each take a second or so."""

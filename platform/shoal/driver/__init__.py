@@ -1,0 +1,1 @@
+"""A launch, from the job's checks to the coordinator's start: preflight, resume and rollback."""

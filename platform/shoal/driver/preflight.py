@@ -1,0 +1,197 @@
+"""Checks all of a job that can be checked before a machine is reserved. Writes nothing."""
+
+import itertools
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shoal.data.mixture import Mixture, continue_from, cursors_of, parts_of
+from shoal.driver.notices import idle_memory_settings
+from shoal.errors import JobError, ShoalError
+from shoal.job.data import Data
+from shoal.job.schema import Job, StageConfig
+from shoal.job.spec import Split, StageSpec
+from shoal.parallel.layout import Layout
+from shoal.parallel.validate import check_mesh
+from shoal.rundir.directory import RunDirectory
+from shoal.storage import paths
+from shoal.trainer import (
+    ChecksSettings,
+    ChecksWeights,
+    Exports,
+    LimitsMesh,
+    LoadsWeights,
+    ParallelMap,
+    ReadsData,
+    Source,
+    Trainer,
+    find_trainer,
+    parse_config,
+)
+
+
+@dataclass(frozen=True)
+class CheckedJob:
+    job: Job
+    model: dict[str, Any]  # with every default filled in
+    weights: str | None
+    specs: list[StageSpec]
+    sources: dict[str, Source]  # by fingerprint
+    import_root: str  # the entry of `sys.path` that has the trainer
+    notices: list[str]
+    companions: dict[str, bytes]
+
+    def store_tokenizer_files(self) -> None:
+        folder = RunDirectory(self.job.run_dir).companions
+        for file in paths.entries(folder):
+            if self.companions.get(file.name) != file.read_bytes():
+                file.unlink()
+        for name, content in self.companions.items():
+            if not (folder / name).exists():
+                folder.mkdir(exist_ok=True)
+                (folder / name).write_bytes(content)
+
+    def prepare_data(self, parallel_map: ParallelMap = map) -> None:
+        directory = RunDirectory(self.job.run_dir)
+        for fingerprint, source in self.sources.items():
+            if not directory.has_data(fingerprint):
+                (folder := directory.data / fingerprint).mkdir(parents=True, exist_ok=True)
+                source.prepare(folder, parallel_map)
+                directory.seal_data(fingerprint)
+
+
+def check_job(
+    job: Job, with_weights: bool = True, anew: bool = True, with_data: bool = True
+) -> CheckedJob:
+    """`anew` is false for a run that has a checkpoint to resume from."""
+    # What needs no trainer goes first: importing one takes seconds.
+    for index, stage in enumerate(job.stages):
+        _check_schedule(index, stage)
+    if job.cluster.topology:
+        from shoal.control.ray.placement import check_topology  # imports Ray
+
+        check_topology(job.cluster)
+    with blamed_on_trainer(job):
+        kind = find_trainer(job.trainer)
+        configs = [parse_config(kind, job, index) for index in range(len(job.stages))]
+        trainer = kind(configs[0].model)
+        layouts = [_layout(job, index, trainer) for index in range(len(job.stages))]
+        sources = _Sources(trainer)
+        specs: list[StageSpec] = []
+        idle: dict[str, None] = {}
+        for stage, config, layout in zip(job.stages, configs, layouts, strict=True):
+            resolved = stage.model_copy(update={"objective": _dumped(config)["objective"]})
+            own = sources.of(stage.data) if with_data else {}
+            specs.append(_spec(job, resolved, own, specs))
+            built = trainer.stage(specs[-1], layout)
+            honoured = getattr(built, "honours", ())
+            idle |= dict.fromkeys(built.notices() if isinstance(built, ChecksSettings) else ())
+            idle |= dict.fromkeys(idle_memory_settings(stage.memory, layout, honoured))
+        _check_skips(specs)
+        weights, notices, companions = None, [], {}
+        if with_weights:  # last: it may be a long download
+            weights = trainer.weights_fingerprint() if isinstance(trainer, LoadsWeights) else None
+            notices = trainer.check_weights() if anew and isinstance(trainer, ChecksWeights) else []
+            companions = trainer.companions(specs[-1].data) if isinstance(trainer, Exports) else {}
+    model, notices = _dumped(configs[0])["model"], [*notices, *idle]
+    found = sources.by_fingerprint()
+    return CheckedJob(job, model, weights, specs, found, _import_root(job), notices, companions)
+
+
+def _layout(job: Job, index: int, trainer: Trainer) -> Layout:
+    stage = job.stages[index]
+    divisions = trainer.divisions(stage.data) if isinstance(trainer, LimitsMesh) else ()
+    at = "mesh" if stage.mesh == job.mesh else f"stages.{index}.mesh"
+    check_mesh(stage.mesh, job.cluster, divisions, at)
+    return Layout.of(stage, job.cluster, stage.cluster.slices.min)
+
+
+class _Sources:
+    """Asks the trainer about each source once, however many stages share it."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._known: dict[tuple[Split, Data], Source | Mixture] = {}
+
+    def of(self, data: Data) -> dict[Split, Source | Mixture]:
+        if not isinstance(self._trainer, ReadsData):
+            return {}
+        splits: list[Split] = ["train", "eval"] if isinstance(data.eval, str | tuple) else ["train"]
+        for split in splits:
+            if (split, data) not in self._known:
+                self._known[split, data] = self._trainer.source(data, split)
+        return {split: self._known[split, data] for split in splits}
+
+    def by_fingerprint(self) -> dict[str, Source]:
+        return {p.fingerprint: p for source in self._known.values() for p in parts_of(source)}
+
+
+def _spec(
+    job: Job, stage: StageConfig, sources: dict[Split, Source | Mixture], earlier: list[StageSpec]
+) -> StageSpec:
+    first_step = earlier[-1].last_step + 1 if earlier else 1
+    optimizer = stage.optimizer.model_copy(
+        update={"decay_steps": stage.optimizer.decay_steps or stage.steps}
+    )
+    spec = StageSpec(
+        **dict(stage) | {"optimizer": optimizer},
+        index=len(earlier),
+        seed=job.seed,
+        first_step=first_step,
+        first_example=0,
+        fingerprints={split: source.fingerprint for split, source in sources.items()},
+        draws={split: cursors_of(source) for split, source in sources.items()},
+        data_root=RunDirectory(job.run_dir).data,
+        skip_batches=tuple(s for s in job.skip_batches if 0 <= s[0] - first_step < stage.steps),
+    )
+    return continue_from(spec, earlier[-1]) if earlier else spec
+
+
+def _check_schedule(index: int, stage: StageConfig) -> None:
+    optimizer = stage.optimizer
+    if optimizer.decay_steps and optimizer.decay_steps <= optimizer.warmup_steps:
+        raise JobError(
+            f"stages.{index}.optimizer.decay_steps = {optimizer.decay_steps} counts from the "
+            f"stage's start; make it more than warmup_steps = {optimizer.warmup_steps}"
+        )
+
+
+def _check_skips(specs: list[StageSpec]) -> None:
+    def batches(spec: StageSpec) -> object:
+        return spec.fingerprints.get("train"), spec.data.batch_size, spec.data.seq_len
+
+    for spec in specs:
+        for (first, last), later in itertools.product(spec.skip_batches, specs[spec.index + 1 :]):
+            if later.first_step <= last and batches(later) != batches(spec):
+                raise JobError(
+                    f"skip_batches = [{first}, {last}] runs on into stage {later.name}, which has "
+                    f"other batches; split the range before step {later.first_step}"
+                )
+
+
+def _import_root(job: Job) -> str:
+    module = job.trainer.partition(":")[0]
+    if module == "__main__":
+        raise JobError(f"trainer = {job.trainer!r}: workers import it, so move it into a module")
+    file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
+    return str(file.parents[module.count(".") + (file.stem == "__init__")]) if file.name else ""
+
+
+def _dumped(config: Any) -> dict[str, Any]:
+    return config.model_dump(mode="json")
+
+
+@contextmanager
+def blamed_on_trainer(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except ShoalError:
+        raise
+    except Exception as error:
+        raise JobError(
+            f"trainer = {job.trainer!r} could not be set up for this job: "
+            f"{type(error).__name__}: {error}"
+        ) from error

@@ -1,0 +1,1 @@
+"""Optimizers, their learning-rate schedules, and offloading their state."""

@@ -1,0 +1,1 @@
+"""The device mesh: how slices become its axes, and how arrays are sharded over them."""

@@ -1,0 +1,68 @@
+"""`shoal export`: a run's weights, in the format that its trainer publishes."""
+
+import shutil
+import warnings
+from pathlib import Path
+
+from shoal.checkpoint import commits
+from shoal.checkpoint.reader import StoredModel, StoredRun
+from shoal.errors import JobError, RunFailed
+from shoal.job.data import Data
+from shoal.job.section import explained
+from shoal.storage import paths
+from shoal.storage.paths import AnyPath
+from shoal.trainer import Exports, find_trainer
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def export(place: AnyPath, out: Path, dtype: str | None) -> StoredModel:
+    """Leaves `out` as it was unless the export is complete."""
+    if dtype not in (None, *DTYPES):
+        raise JobError(f"dtype = {dtype!r}: should be one of {', '.join(DTYPES)}")
+    if out.exists() and (not out.is_dir() or paths.entries(out)):
+        raise JobError(f"{out} is already there, and is no empty folder; choose a new one")
+    if not (run := StoredRun.at("run_dir", place)):
+        raise JobError(f"{place} holds no Shoal run; give the job's run_dir")
+    trainer, stored, existed = _trainer(run), run.model(commits.find_damage), out.exists()
+    for notice in stored.skipped:
+        warnings.warn(notice, stacklevel=3)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise JobError(
+            f"{out}: cannot make this folder ({error.strerror}); choose another"
+        ) from None
+    try:
+        for file in paths.entries(run.directory.companions):
+            paths.copy_file(file, out / file.name)
+        trainer.export(stored, Data(**run.launch.stages[-1]["data"]), out, dtype)
+    except BaseException as error:
+        shutil.rmtree(out.resolve(), ignore_errors=True)
+        if existed:
+            out.resolve().mkdir(exist_ok=True)
+        kept = commits.committed_steps(run.directory.checkpoints)
+        if isinstance(error, Exception) and stored.step not in kept:
+            raise RunFailed(
+                f"the run removed its checkpoint {stored.step} during the export; stop the run "
+                "first, or name a checkpoints/<step> that checkpoint.keep_every keeps"
+            ) from None
+        raise
+    return stored
+
+
+def _trainer(run: StoredRun) -> Exports:
+    launch = run.launch
+    kind = find_trainer(launch.job["trainer"])
+    # The run knows all its settings, so the checkpoint that it began from may be gone.
+    model = {key: value for key, value in launch.model.items() if key != "pretrained"}
+    with explained():
+        config = kind.Config.model_validate(
+            {"model": model, "objective": launch.stages[0]["objective"]}
+        )
+    if not isinstance(trainer := kind(config.model), Exports):  # type: ignore[attr-defined]
+        raise JobError(
+            f"trainer = {launch.job['trainer']!r} has no export method; "
+            f"its weights are Orbax's, in {run.directory.checkpoints}"
+        )
+    return trainer

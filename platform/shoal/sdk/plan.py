@@ -1,0 +1,136 @@
+"""`shoal plan`: each stage's memory, estimated or compiled, with no cluster, data or weights."""
+
+import tempfile
+from dataclasses import asdict, replace
+from typing import Any
+
+from shoal.compilation.abstract_stage import model_shapes
+from shoal.driver.preflight import blamed_on_trainer, check_job
+from shoal.job.loading import JobOrPath, as_job
+from shoal.job.schema import Job
+from shoal.job.spec import StageSpec
+from shoal.planning.auto_memory import MemoryPlanner
+from shoal.planning.estimate import MemoryEstimate
+from shoal.planning.hardware import (
+    CHIPS,
+    Capacity,
+    capacity,
+    machine_bytes,
+    target_cluster,
+    type_of,
+)
+from shoal.planning.mesh_summary import describe_mesh
+from shoal.planning.remedies import remedies
+from shoal.planning.tpu_compiler import TpuCompiler
+from shoal.trainer import (
+    CountsActiveParameters,
+    HasBlankExamples,
+    build_trainer,
+    count_parameters,
+    find_trainer,
+)
+
+
+def plan(
+    job: JobOrPath, target: str | None = None, *, compile: bool | None = None
+) -> dict[str, Any]:
+    """What `shoal plan --json` prints. A `target` such as `v5p-256` replaces the job's cluster.
+
+    By default a TPU target is compiled for, and all else is estimated.
+    """
+    job = as_job(job)
+    job = _on_target(job, target) if target is not None else job
+    if compile is None:
+        compile = target is not None and CHIPS[type_of(job.cluster)].accelerator == "tpu"
+    with tempfile.TemporaryDirectory() as folder:  # for a trainer that must read its data
+        job = job.model_copy(update={"run_dir": folder})
+        with_data = not hasattr(find_trainer(job.trainer), HasBlankExamples.blank_example.__name__)
+        checked = check_job(job, with_weights=False, with_data=with_data)
+        compiler = TpuCompiler(job, checked.import_root) if compile else None
+        checked.prepare_data()
+        with blamed_on_trainer(job):
+            trainer = build_trainer(job)
+            planner = MemoryPlanner(trainer, model_shapes(trainer), job.cluster, 1, _room(job))
+            stages = [_plan_stage(planner, spec, compiler, bool(target)) for spec in checked.specs]
+    return {
+        "name": job.name,
+        "method": "compiled" if compile else "estimate",
+        "cluster": job.cluster.model_dump(mode="json", exclude_none=True),
+        "device_limit_bytes": planner.room.device,
+        "host_limit_bytes": planner.room.host,
+        "fits": all(stage["fits"] for stage in stages),
+        "stages": stages,
+        "notices": checked.notices,
+    }
+
+
+def _room(job: Job) -> Capacity:
+    """CPU hosts are taken to be like this machine."""
+    room = capacity(job.cluster)
+    is_cpu = job.cluster.accelerator == "cpu"
+    return room._replace(host=room.host or machine_bytes()) if is_cpu else room
+
+
+def _on_target(job: Job, target: str) -> Job:
+    cluster = target_cluster(target, job.cluster.hosts_per_slice * job.cluster.devices_per_host)
+    if type_of(cluster) == type_of(job.cluster) or not job.cluster.type:  # so these still hold
+        known = ["host_memory_gib"] + ["gpu_memory_fraction"] * (cluster.accelerator == "gpu")
+        cluster = cluster.model_copy(update={key: getattr(job.cluster, key) for key in known})
+    keys = job.model_dump()
+    stages = [{k: v for k, v in stage.items() if k != "cluster"} for stage in keys["stages"]]
+    return Job(**keys | {"cluster": cluster, "stages": stages})
+
+
+def _plan_stage(
+    planner: MemoryPlanner, spec: StageSpec, compiler: TpuCompiler | None, by_target: bool
+) -> dict[str, Any]:
+    """The figures are those of the smallest size, and `sizes` has the largest too."""
+    sizes = sorted({spec.cluster.slices.min, spec.cluster.slices.max})
+    planners = [replace(planner, slices=slices) for slices in sizes]
+    outcomes = [_settle(at_size, spec, compiler) for at_size in planners]
+    figures = [_figures(f, *outcome) for f, outcome in zip(planners, outcomes, strict=True)]
+    settled, shapes = outcomes[0][0], planners[0].abstract_stage(outcomes[0][0])
+    parameters = count_parameters(trainer := planner.trainer, shapes.model)
+    active = (
+        trainer.active_parameters if isinstance(trainer, CountsActiveParameters) else parameters
+    )
+    failing = [
+        (f, *o) for f, o, size in zip(planners, outcomes, figures, strict=True) if not size["fits"]
+    ]
+    return {
+        "name": spec.name,
+        "parameters": parameters,
+        "active_parameters": active,
+        "trainable_parameters": shapes.stage.trainable_parameters,
+        **figures[0],
+        "estimated_device_bytes": planners[0].estimate(settled).device,
+        "fits": not failing,
+        "sizes": figures,
+        "remedies": remedies(*failing[0], by_target) if failing else [],
+        "mesh": describe_mesh(shapes, planner.cluster),
+    }
+
+
+def _settle(
+    planner: MemoryPlanner, spec: StageSpec, compiler: TpuCompiler | None
+) -> tuple[StageSpec, MemoryEstimate]:
+    """As a run would: under `auto` it oom_retries while the compiled step is too large."""
+    for attempt in planner.attempts(spec):
+        footprint = planner.estimate(attempt)
+        if compiler:
+            footprint = footprint.as_compiled(*compiler.compile(attempt, planner.slices))
+        if not compiler or footprint.fits(planner.cluster, planner.room):
+            break
+    return attempt, footprint
+
+
+def _figures(planner: MemoryPlanner, spec: StageSpec, footprint: MemoryEstimate) -> dict[str, Any]:
+    return {
+        "slices": planner.slices,
+        "memory": str(spec.memory),
+        "microbatch_size": planner.layout(spec).microbatch_size,
+        "device_bytes": footprint.device,
+        "host_bytes": footprint.host(planner.cluster),
+        "bytes": asdict(footprint),
+        "fits": footprint.fits(planner.cluster, planner.room),
+    }

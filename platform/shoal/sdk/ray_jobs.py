@@ -1,0 +1,195 @@
+"""Runs a job on a cluster through the Ray Jobs API."""
+
+import base64
+import logging
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from shoal.driver.preflight import check_job
+from shoal.errors import EXIT_STOPPED, JobError, MissingInput, RunFailed, ShoalError, first_line
+from shoal.job.loading import JobOrPath, as_job
+from shoal.job.schema import Job
+from shoal.sdk.runs import Run
+from shoal.storage import json_files, paths
+from shoal.storage.redaction import without_credentials
+from shoal.tracking.history import History
+from shoal.trainer import BUILT_IN
+
+JOB_VARIABLE = "SHOAL_SUBMITTED_JOB"
+_OUTAGE_S = 60
+_SAVE_S = 600  # Ray's own allowance between SIGTERM and SIGKILL is 3 s
+
+
+def submit(
+    job: JobOrPath,
+    address: str | None = None,
+    *,
+    fresh: bool = False,
+    working_dir: str | os.PathLike[str] | None = None,
+) -> "SubmittedRun":
+    """Starts or resumes a job on the cluster whose dashboard is at `address`, and returns at once.
+
+    The cluster must see the job's paths as they are here. A trainer's own module or package
+    goes along, or else all of `working_dir`.
+    """
+    job = as_job(job)
+    with suppress(MissingInput):  # the cluster may have it, and checks again
+        check_job(job, with_weights=False)
+    with nullcontext(working_dir) if working_dir else _trainers_code(job) as folder:
+        return SubmittedRun(job, address, fresh, folder)
+
+
+def submitted_job() -> Job:
+    """On the cluster: the job that `submit` sent."""
+    return Job.model_validate_json(zlib.decompress(base64.b64decode(os.environ[JOB_VARIABLE])))
+
+
+class SubmittedRun(Run):
+    """Where this machine cannot see the run directory, Ray's view of the job stands in for it."""
+
+    def __init__(
+        self, job: Job, address: str | None, fresh: bool, working_dir: str | os.PathLike[str] | None
+    ) -> None:
+        super().__init__(job.run_dir)
+        self._leases_before = self._leases()
+        packed = base64.b64encode(zlib.compress(job.model_dump_json().encode())).decode()
+        variables = {JOB_VARIABLE: packed, "RAY_JOB_STOP_WAIT_TIME_S": str(_SAVE_S)}
+        if uri := job.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI"):
+            if (shown := without_credentials(uri)) != uri:
+                raise JobError(
+                    f"the address of MLflow at {shown} holds a password, which Ray would keep with "
+                    "the job; remove it here, and set MLFLOW_TRACKING_URI on the cluster"
+                )
+            variables["MLFLOW_TRACKING_URI"] = uri
+        shipped = {"working_dir": os.fspath(working_dir)} if working_dir else {}
+        logging.getLogger("ray.dashboard").setLevel(logging.WARNING)
+        try:
+            self._client = _connect(address)
+            self.job_id = self._client.submit_job(
+                entrypoint=_entrypoint(fresh),
+                runtime_env={"env_vars": variables} | shipped,
+                metadata={"shoal.name": job.name, "shoal.run_dir": job.run_dir},
+            )
+        except Exception as error:  # Ray's client raises many kinds, some of them bare
+            reason = without_credentials(f"address = {address!r}: {first_line(error)}")
+            raise JobError(
+                f"{reason}\nGive the address of Ray's dashboard, such as http://head:8265, "
+                "and its token in RAY_AUTH_TOKEN"
+            ) from None
+
+    def logs(self) -> str:
+        """The coordinator's console output so far."""
+        return self._ask(self._client.get_job_logs)
+
+    @property
+    def ended(self) -> bool:
+        return self._info().status.is_terminal()
+
+    def status(self) -> dict[str, Any]:
+        info = self._info()
+        if self._has_launched():
+            return super().status()
+        outcomes = {"PENDING": "starting", "SUCCEEDED": "finished", "STOPPED": "stopped"}
+        state = outcomes.get(info.status, "failed" if info.status.is_terminal() else "starting")
+        if info.driver_exit_code == EXIT_STOPPED:
+            state = "stopped"
+        return History().status() | {"state": state, "detail": info.message or ""}
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return super().metrics() if self._leases() or self.ended else []
+
+    def stop(self) -> dict[str, Any]:
+        if self._has_launched():
+            super().stop()
+        elif not self.ended:
+            self._ask(self._client.stop_job)
+        self._until(lambda: self.ended, None)
+        return self.status()
+
+    def wait(self, timeout: float | None = None) -> dict[str, Any]:
+        self._until(lambda: self.ended, timeout)
+        status, info = self.status(), self._info()
+        if info.driver_exit_code == JobError.exit_code:
+            raise JobError(self.logs().rpartition("error: ")[2].strip())
+        if status["state"] == "failed":
+            raise self._failure(status["detail"])
+        if info.status == "FAILED" and info.driver_exit_code != EXIT_STOPPED:
+            raise RunFailed(f"Ray job {self.job_id} ended abruptly: {info.message}")
+        return status
+
+    def _info(self) -> Any:
+        return self._ask(self._client.get_job_info)
+
+    def _has_launched(self) -> bool:
+        """Until then, the run directory tells of an earlier launch."""
+        return bool(self._leases() - self._leases_before)
+
+    def _leases(self) -> set[tuple[str, Any, Any]]:
+        try:
+            holders = {p.name: json_files.read(p) for p in paths.entries(self._directory.lease)}
+        except OSError:  # only the cluster has access
+            return set()
+        return {(name, h["pid"], h["born"]) for name, h in holders.items() if isinstance(h, dict)}
+
+    def _ask(self, call: Callable[[str], Any]) -> Any:
+        """Rides out a short loss of the connection."""
+        deadline = time.monotonic() + _OUTAGE_S
+        while True:
+            try:
+                return call(self.job_id)
+            except (OSError, RuntimeError) as error:
+                if time.monotonic() > deadline:
+                    raise ShoalError(
+                        f"Ray does not answer about job {self.job_id}, which may still be running: "
+                        + without_credentials(first_line(error))
+                    ) from None
+                time.sleep(1)
+
+
+@contextmanager
+def _trainers_code(job: Job) -> Iterator[str | None]:
+    """A folder with the trainer's module and those from beside it that are in use, if its own."""
+    tops = {name: _place_of(module) for name, module in [*sys.modules.items()] if "." not in name}
+    own = tops.get(job.trainer.partition(":")[0].partition(".")[0])
+    if job.trainer in BUILT_IN or not own or own.parent.name in ("site-packages", "dist-packages"):
+        yield None
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for place in {place for place in tops.values() if place and place.parent == own.parent}:
+            (shutil.copytree if place.is_dir() else shutil.copy)(place, Path(folder, place.name))
+        yield folder
+
+
+def _place_of(module: object) -> Path | None:
+    spec = getattr(module, "__spec__", None)
+    found = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
+    return Path(found) if found and Path(found).is_absolute() else None
+
+
+def _connect(address: str | None) -> Any:
+    from ray.job_submission import JobSubmissionClient
+
+    # Ray would let these win over an address that was given.
+    overruled = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS") if address else ()
+    environment = {name: value for name, value in os.environ.items() if name not in overruled}
+    with mock.patch.dict(os.environ, environment, clear=True):
+        return JobSubmissionClient(address)
+
+
+def _entrypoint(fresh: bool) -> str:
+    """The cluster's `shoal`; or, if that is not on its PATH, the Python that runs here."""
+    arguments = "run-submitted --fresh" if fresh else "run-submitted"
+    return (
+        f"if command -v shoal >/dev/null; then exec shoal {arguments}; "
+        f"else exec {shlex.quote(sys.executable)} -m shoal {arguments}; fi"
+    )

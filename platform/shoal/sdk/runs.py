@@ -1,0 +1,151 @@
+"""Starting a run from Python, and the handle on any run."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shoal.errors import JobError, RunFailed
+from shoal.job.loading import JobOrPath, as_job
+from shoal.rundir import lease, requests
+from shoal.rundir.directory import RunDirectory
+from shoal.storage.paths import AnyPathLike
+from shoal.tracking import events
+from shoal.tracking.history import History, metric_rows
+from shoal.tracking.journal import read_journal
+
+if TYPE_CHECKING:
+    from shoal.driver.launch import Launch
+
+_POLL_S = 0.2
+
+
+def run(job: JobOrPath, *, address: str | None = None, fresh: bool = False) -> "Run":
+    """Starts or resumes a job, and returns when it has finished or been stopped.
+
+    Raises `JobError` for bad input and `RunFailed` for a run that fails. After Ctrl-C it saves,
+    and then raises `KeyboardInterrupt`.
+    """
+    from shoal.driver.launch import Launch
+
+    return finish(Launch(as_job(job), address, fresh))
+
+
+def finish(launch: "Launch") -> "Run":
+    history = launch.run()
+    if launch.signals.interrupted and history.state == "stopped":
+        raise KeyboardInterrupt
+    handle = Run(launch.run_dir)
+    if history.state == "failed":
+        raise handle._failure(history.detail)
+    return handle
+
+
+class Run:
+    """A run, live or ended, by its directory."""
+
+    def __init__(self, run_dir: AnyPathLike) -> None:
+        self._directory = RunDirectory(run_dir)
+        self.run_dir = self._directory.root
+
+    def __repr__(self) -> str:
+        return f"shoal.Run({str(self.run_dir)!r})"
+
+    def status(self) -> dict[str, Any]:
+        """What `shoal status --json` prints."""
+        # The lease first: a coordinator writes its last words before it lets go.
+        live, history = self._is_live(), self._history()
+        status = history.status()
+        if live and (not history.launch or history.launch.launch != self._launch_number()):
+            return status | {"state": "starting", "detail": "", "hosts": []}
+        began = history.launch or self._launch_number()
+        if began and not live and history.state not in events.ENDED and not self._is_live():
+            return status | {"state": "stopped", "detail": "its coordinator died", "hosts": []}
+        return status
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """One row a step, in order."""
+        self._check_exists()
+        return metric_rows(read_journal(self._directory.journal))
+
+    def stop(self) -> dict[str, Any]:
+        """Has the run save and stop, and returns its status once it has."""
+        number = self._launch_number()
+        if self._is_live():
+            requests.send(self._directory.requests, number, {"stop": True})
+        self._until(lambda: not lease.is_held(self._directory.lease, number), None)
+        return self.status()
+
+    def resize(self, slices: int) -> None:
+        """Has the run save and go on with this many slices, within its stage's limits."""
+        history = self._history()
+        if not (history.launch and self._is_live()) or history.state in events.ENDED:
+            raise JobError(f"{self.run_dir} is not running; resume it with cluster.slices={slices}")
+        started = [spec for spec in history.launch.stages if spec["first_step"] <= history.step + 1]
+        size = started[-1]["cluster"]["slices"]
+        if not size["min"] <= slices <= size["max"]:
+            raise JobError(
+                f"{slices} slices: this stage has cluster.slices from {size['min']} to "
+                f"{size['max']}; stay within that, or stop and resume with other limits"
+            )
+        requests.send(self._directory.requests, self._launch_number(), {"resize": slices})
+
+    def wait(self, timeout: float | None = None) -> dict[str, Any]:
+        """Returns the status once the run has finished or stopped; raises if it has failed."""
+        self._until(lambda: not self._is_live(), timeout)
+        status = self.status()
+        if status["state"] == "failed":
+            raise self._failure(status["detail"])
+        return status
+
+    def export(self, out: str | os.PathLike[str], dtype: str | None = None) -> Path:
+        """Writes the newest weights to a new folder, by default in the type they are stored in."""
+        from shoal.sdk.export import export
+
+        export(self.run_dir, folder := Path(out).expanduser(), dtype)
+        return folder
+
+    def report(self, out: str | os.PathLike[str] | None = None) -> Path:
+        """Writes one HTML file: by default `report.html` in the run, or here for a bucket."""
+        from shoal_dashboards.report.page import render
+        from shoal_dashboards.report.story import Story
+
+        status, story = self.status(), Story(read_journal(self._directory.journal))
+        folder = self.run_dir if isinstance(self.run_dir, Path) else Path.cwd()
+        path = folder if out is None else Path(out).expanduser()
+        path = path / "report.html" if path.is_dir() else path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(render(story, status), "utf-8", "replace")
+        return path
+
+    @property
+    def tracking_uri(self) -> str | None:
+        """The MLflow store of the latest launch, without credentials."""
+        launch = self._history().launch
+        return launch.job["tracking"]["uri"] if launch else None
+
+    def _failure(self, detail: str) -> RunFailed:
+        return RunFailed(f"{detail}\nThe workers' logs are in {self.run_dir / 'logs'}")
+
+    def _history(self) -> History:
+        self._check_exists()
+        return History(read_journal(self._directory.journal))
+
+    def _check_exists(self) -> None:
+        if not self._directory.exists():
+            raise JobError(f"{self.run_dir} holds no Shoal run; give the job's run_dir")
+        self._directory.check_format()
+
+    def _launch_number(self) -> int:
+        return lease.latest_number(self._directory.lease)
+
+    def _is_live(self) -> bool:
+        return lease.is_held(self._directory.lease, self._launch_number())
+
+    def _until(self, condition: Callable[[], bool], timeout: float | None) -> None:
+        started = time.monotonic()
+        while not condition():
+            if timeout is not None and time.monotonic() - started > timeout:
+                raise TimeoutError(f"{self.run_dir} is still running after {timeout:g} s")
+            time.sleep(_POLL_S)

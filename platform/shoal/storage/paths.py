@@ -1,0 +1,93 @@
+"""What takes more than one call, or differs, between a disk and a bucket."""
+
+import os
+import shutil
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from shoal.storage.bucket import SCHEMES, BucketPath
+
+AnyPath: TypeAlias = Path | BucketPath
+AnyPathLike: TypeAlias = str | os.PathLike[str] | BucketPath
+_AT_ONCE = 8
+
+
+def as_path(name: AnyPathLike) -> AnyPath:
+    if isinstance(name, BucketPath):
+        return name
+    if (text := os.fspath(name)).startswith(SCHEMES):
+        return BucketPath(text[:5] + "/".join(filter(None, text[5:].split("/"))))
+    return Path(text).expanduser().absolute()
+
+
+def machine_cache() -> Path:
+    """For what this machine keeps of buckets and of large files. It is safe to delete."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shoal")
+    return Path(os.environ.get("SHOAL_CACHE") or usual).absolute()
+
+
+def entries(folder: AnyPath) -> list[AnyPath]:
+    try:
+        return sorted(folder.iterdir(), key=lambda place: place.name)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def files_under(folder: AnyPath) -> dict[str, AnyPath]:
+    """At any depth, by their names below the folder."""
+    if isinstance(folder, BucketPath):
+        return {file.url[len(folder.url) + 1 :]: file for file in folder.files()}
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {file.relative_to(folder).as_posix(): file for file in files}
+
+
+def copy_file(source: AnyPath, target: AnyPath, link: bool = False) -> None:
+    """With `link`, by a hard link where the storage has them."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(source, BucketPath):
+        source.copy_to(target)
+    elif isinstance(target, BucketPath):
+        target.upload(source)
+    elif not (link and _linked(source, target)):
+        shutil.copyfile(source, target)
+
+
+def copy_tree(
+    source: AnyPath, target: AnyPath, but: Collection[str] = (), link: bool = False
+) -> None:
+    files = {name: file for name, file in files_under(source).items() if name not in but}
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        list(pool.map(lambda name: copy_file(files[name], target / name, link), files))
+
+
+def move_tree(source: AnyPath, target: AnyPath) -> None:
+    if isinstance(source, Path) and isinstance(target, Path):
+        shutil.move(source, target)
+    else:
+        copy_tree(source, target)
+        remove_tree(source)
+
+
+def remove_tree(folder: AnyPath) -> None:
+    if isinstance(folder, Path):
+        shutil.rmtree(folder, ignore_errors=True)
+        return
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        list(pool.map(lambda file: file.unlink(missing_ok=True), folder.files()))
+
+
+def kvstore(folder: AnyPath) -> dict[str, Any]:
+    """The folder, as TensorStore names it."""
+    if isinstance(folder, BucketPath):
+        return folder.kvstore()
+    return {"driver": "file", "path": f"{os.path.realpath(folder)}/"}
+
+
+def _linked(source: Path, target: Path) -> bool:
+    try:
+        os.link(source, target)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,95 @@
+"""The process that follows a journal and copies it to MLflow, until its input closes."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+
+from shoal.rundir.directory import RunDirectory
+from shoal.rundir.lease import latest_number
+from shoal.storage.redaction import without_credentials
+from shoal.tracking.journal import read_journal
+from shoal_dashboards.report.page import render
+from shoal_dashboards.report.story import Story
+
+_SEND_EVERY_S = 5.0
+_REPORT_EVERY_S = 60.0  # less often once the journal is long
+_BACKGROUND = 10  # any nicer, and a busy machine would starve it
+
+
+def main(directory: RunDirectory, launch: int, uri: str) -> int:
+    _set_niceness(_BACKGROUND)
+    from shoal.tracking.mlflow.runs import MlflowRuns
+
+    closed = threading.Event()
+    threading.Thread(target=_set_at_end_of_input, args=[closed], daemon=True).start()
+    runs, read, warned = MlflowRuns(uri), 0, False
+    report_at = 0.0
+    while True:
+        last_round = closed.is_set()
+        try:
+            if latest_number(directory.lease) != launch:  # the next launch has its own mirror
+                return 0
+            for entry in read_journal(directory.journal, read):
+                runs.absorb(entry)
+                read = entry.number
+            # MLflow prints links, and standard output is for warnings.
+            with redirect_stdout(sys.stderr):
+                runs.send(abandoned=last_round)
+                if (began := time.monotonic()) >= report_at or last_round:
+                    _attach_report(runs.attach, directory)
+                    report_at = began + max(_REPORT_EVERY_S, 100 * (time.monotonic() - began))
+        except Exception as error:
+            print(without_credentials(traceback.format_exc()), file=sys.stderr)
+            if not warned:
+                _warn(uri, error)
+            if last_round:
+                return 1
+            warned = True
+        else:
+            if last_round:
+                return 0
+            warned = False
+        closed.wait(_SEND_EVERY_S)
+
+
+def _attach_report(attach: Callable[[str, str], None], directory: RunDirectory) -> None:
+    try:
+        story = Story(read_journal(directory.journal))
+        attach("report.html", render(story, story.history.status()))
+    except Exception:  # the points are there, so this is no reason to warn
+        print(without_credentials(traceback.format_exc()), file=sys.stderr)
+
+
+def _set_at_end_of_input(closed: threading.Event) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    _set_niceness(0)  # training is over, and the command is waiting
+    closed.set()
+
+
+def _set_niceness(niceness: int) -> None:
+    """As far as it is allowed. Linux may weigh sessions against each other, not processes."""
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, os.getpid(), niceness)
+    with suppress(OSError):
+        Path("/proc/self/autogroup").write_text(str(niceness))
+
+
+def _warn(uri: str, error: Exception) -> None:
+    cause: BaseException = error
+    while earlier := cause.__cause__ or cause.__context__:  # under three libraries' wrappers
+        cause = earlier
+    reason = " ".join(without_credentials(str(cause)).split())[:200]
+    if "code 403" in str(error):
+        reason = "it answers 403; check the credentials and the server's --allowed-hosts"
+    text = f"cannot write to MLflow at {uri} ({reason}). Nothing is lost: the points follow later"
+    with suppress(BrokenPipeError):
+        print(without_credentials(text), flush=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main(RunDirectory(sys.argv[1]), int(sys.argv[2]), os.environ["MLFLOW_TRACKING_URI"]))

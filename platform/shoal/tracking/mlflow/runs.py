@@ -1,0 +1,230 @@
+"""A journal as MLflow runs: one parent with the whole curve, and a nested run for each stage.
+
+MLflow can neither delete a point nor change a param. So a step's first pass is the one it shows,
+and since a point's time comes from the journal, sending it again changes nothing.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag
+
+from shoal.tracking import events, replay_check
+from shoal.tracking.history import History
+from shoal.tracking.journal import Entry
+from shoal.tracking.mlflow.uri import local_database
+
+_ID, _STAGE, _SENT = "shoal.run_id", "shoal.stage", "shoal.journal_sent"
+_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # not generative AI
+_STATUS = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
+_MAX_POINTS, _MAX_PARAMS, _MAX_KEY, _MAX_VALUE = 1000, 100, 240, 6000
+
+
+@dataclass
+class _Remote:
+    """What MLflow holds of one run."""
+
+    id: str
+    status: str
+    params: dict[str, str]
+    tags: dict[str, str]
+
+
+class MlflowRuns:
+    def __init__(self, uri: str) -> None:
+        self._uri = uri
+        self._history = History()
+        self._client: MlflowClient | None = None
+        self._forget()
+
+    def _forget(self) -> None:
+        self._runs: dict[str | None, _Remote] = {}  # by stage; None is the parent
+        self._launches: list[events.Launched] = []  # not yet described to MLflow
+        self._started: dict[str, events.StageStarted] = {}
+        self._profiles: dict[str, str] = {}  # not yet sent
+        self._points: list[tuple[int, str | None, Metric]] = []
+        self._highest: dict[str, int] = defaultdict(lambda: -1)
+
+    def absorb(self, entry: Entry) -> None:
+        match entry.event:
+            case events.Launched() as launch:
+                if self._history.launch and self._history.launch.run_id != launch.run_id:
+                    self._forget()
+                self._launches.append(launch)
+            case events.StageStarted(stage) as started:
+                self._started.setdefault(stage, started)
+            case events.Profiled(stage, text):
+                self._profiles[stage] = text
+            case events.Stepped(step, stage, values) | events.Measured(step, stage, values):
+                self._queue(entry, step, stage, values)
+            case events.Incident(over=True) as incident:
+                self._queue(entry, incident.number, None, _incident_metrics(incident))
+        self._history.apply(entry)
+        if isinstance(entry.event, events.Committed):
+            self._queue(entry, entry.event.step, None, {"goodput": self._history.goodput})
+        self._latest = entry
+
+    def send(self, abandoned: bool) -> None:
+        """Brings MLflow up to date, and is safe to repeat. `abandoned`: nothing will follow."""
+        history, launch = self._history, self._history.launch
+        if launch is None:
+            return
+        status = _STATUS.get(history.state, "KILLED" if abandoned else "RUNNING")
+        try:
+            with self._sole_access():
+                self._send_runs(launch)
+            self._send_points()
+            for spec in launch.stages:
+                if run := self._runs.get(spec["name"]):
+                    done = history.step >= spec["first_step"] + spec["steps"] - 1
+                    self._set_status(run, "FINISHED" if done else status)
+            self._set_status(self._runs[None], status)
+        except Exception:
+            self._runs = {}  # a call that failed may still have taken effect
+            raise
+
+    def attach(self, name: str, text: str) -> None:
+        """To the parent run, after `send`."""
+        if parent := self._runs.get(None):
+            self._mlflow.log_text(parent.id, text.encode(errors="replace").decode(), name)
+
+    def _queue(
+        self, entry: Entry, step: int, stage: str | None, values: Mapping[str, float]
+    ) -> None:
+        for name, value in values.items():
+            if step > self._highest[name]:
+                self._highest[name] = step
+                point = Metric(_key(name), value, round(entry.time * 1000), step)
+                self._points.append((entry.number, stage, point))
+
+    def _send_runs(self, launch: events.Launched) -> None:
+        if not self._runs:
+            self._find_runs(launch)
+        if None not in self._runs:
+            self._create(None, launch.job["name"], {_ID: launch.run_id})
+        parent = self._runs[None]
+        for stage in [stage for stage in self._started if stage not in self._runs]:
+            tags = {_ID: launch.run_id, _STAGE: stage, "mlflow.parentRunId": parent.id}
+            self._create(stage, stage, tags)
+
+        while self._launches:
+            earlier = self._launches[0]
+            self._describe(parent, earlier.job | {"model": earlier.model})
+            text = yaml.safe_dump(earlier.job, sort_keys=False, allow_unicode=True)
+            self._tell(parent, {"shoal.run_dir": earlier.job["run_dir"]})
+            self._mlflow.log_text(parent.id, text, f"launch-{earlier.launch}/job.yaml")
+            self._launches.pop(0)
+        for spec in launch.stages:
+            if started := self._started.get(spec["name"]):
+                sizes = {k: getattr(started, k) for k in ("parameters", "trainable_parameters")}
+                self._describe(self._runs[spec["name"]], spec | sizes)
+        for stage in list(self._profiles):
+            self._mlflow.log_text(self._runs[stage].id, self._profiles[stage], "memory-profile.txt")
+            del self._profiles[stage]
+
+    def _send_points(self) -> None:
+        parent = self._runs[None]
+        sent = int(parent.tags.get(_SENT, 0))
+        by_run = defaultdict(list)
+        for number, stage, point in self._points:
+            for owner in {None, stage} if number > sent else ():
+                by_run[self._runs[owner].id].append(point)
+        for run_id, points in by_run.items():
+            for batch in _batches(points, _MAX_POINTS):
+                self._mlflow.log_batch(run_id, metrics=batch)
+        self._tell(parent, _summary(self._history) | {_SENT: str(max(sent, self._latest.number))})
+        self._points = []
+
+    def _sole_access(self) -> AbstractContextManager[object]:
+        """Two processes that open a new SQLite store at once would both migrate it."""
+        if database := local_database(self._uri):
+            database.parent.mkdir(parents=True, exist_ok=True)
+            return FileLock(f"{database}.lock")
+        return nullcontext()
+
+    def _find_runs(self, launch: events.Launched) -> None:
+        self._client = self._client or MlflowClient(self._uri)
+        name, database = launch.job["tracking"]["experiment"], local_database(self._uri)
+        if found := self._mlflow.get_experiment_by_name(name):
+            self._experiment = found.experiment_id
+        else:
+            # MLflow's own default puts artifacts under whatever directory is current.
+            artifacts = str(database.with_name("mlflow-artifacts")) if database else None
+            self._experiment = self._mlflow.create_experiment(name, artifacts, _TRAINING)
+        for run in self._mlflow.search_runs(
+            [self._experiment], f"tags.`{_ID}` = '{launch.run_id}'"
+        ):
+            remote = _Remote(run.info.run_id, run.info.status, run.data.params, run.data.tags)
+            self._runs[run.data.tags.get(_STAGE)] = remote
+
+    def _create(self, stage: str | None, name: str, tags: dict[str, str]) -> None:
+        run = self._mlflow.create_run(self._experiment, tags=tags, run_name=name)
+        self._runs[stage] = _Remote(run.info.run_id, run.info.status, {}, tags)
+
+    def _describe(self, run: _Remote, settings: Mapping[str, Any]) -> None:
+        """New settings become params; one that has changed becomes the tag `latest.<key>`."""
+        flat = dict(_flattened(settings))
+        new = [Param(key, value) for key, value in flat.items() if key not in run.params]
+        for batch in _batches(new, _MAX_PARAMS):
+            self._mlflow.log_batch(run.id, params=batch)
+        run.params = flat | run.params
+        changed = {k for k in flat if flat[k] != run.params[k] or f"latest.{k}" in run.tags}
+        self._tell(run, {f"latest.{key}": flat[key] for key in changed})
+
+    def _tell(self, run: _Remote, tags: Mapping[str, str]) -> None:
+        news = [RunTag(k, v[:_MAX_VALUE]) for k, v in tags.items() if run.tags.get(k) != v]
+        for batch in _batches(news, _MAX_PARAMS):
+            self._mlflow.log_batch(run.id, tags=batch)
+        run.tags |= tags
+
+    def _set_status(self, run: _Remote, status: str) -> None:
+        if status == run.status:
+            return
+        if status == "RUNNING":
+            self._mlflow.update_run(run.id, status)
+        else:
+            self._mlflow.set_terminated(run.id, status)
+        run.status = status
+
+    @property
+    def _mlflow(self) -> MlflowClient:
+        assert self._client
+        return self._client
+
+
+def _incident_metrics(incident: events.Incident) -> dict[str, float]:
+    values = {name: getattr(incident, name) for name in ("step", "steps_lost", "downtime_s")}
+    values |= {f"phase/{phase}_s": seconds for phase, seconds in incident.phases_s.items()}
+    return {f"incident/{name}": value for name, value in values.items()}
+
+
+def _summary(history: History) -> dict[str, str]:
+    tags = {f"shoal.incident.{i.number}": f"{i.category}: {i.cause}" for i in history.incidents}
+    for number, difference in enumerate(history.replays.differences, 1):
+        tags[f"shoal.replay_difference.{number}"] = replay_check.describe(difference)
+    return tags | {"shoal.goodput": f"{history.goodput:.3f}"}
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}.")
+        elif value is not None and name not in ("stages", "data_root"):
+            yield _key(f"{prefix}{name}"), str(value)[:_MAX_VALUE]
+
+
+def _key(name: str) -> str:
+    """MLflow takes few characters in a key, and nothing that reads as an unusual path."""
+    parts = re.sub(r"[^\w./ -]", "_", name)[:_MAX_KEY].split("/")
+    return "/".join(part.strip(".") or "_" for part in parts)
+
+
+def _batches(items: list[Any], size: int) -> Iterator[list[Any]]:
+    return (items[start : start + size] for start in range(0, len(items), size))

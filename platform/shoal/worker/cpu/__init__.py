@@ -1,0 +1,1 @@
+"""Workarounds that make collectives between CPU processes private and correct."""

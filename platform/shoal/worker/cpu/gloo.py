@@ -1,0 +1,41 @@
+"""Collectives between CPU devices, made private and safe. tests/unit/test_gloo.py shows why."""
+
+from typing import Any
+
+import jax
+from jax._src import distributed, xla_bridge
+from jax._src.lax.parallel import reduce_scatter_p
+from jax._src.lib import _jax
+from jax.extend import xla
+from jax.interpreters import mlir
+
+from shoal.worker.cpu.collective_order import order_collectives
+
+
+def use_gloo(address: str) -> None:
+    """Call after `jax.distributed.initialize`, and before any device is used."""
+
+    # Left alone, Gloo listens on whatever the host's name resolves to.
+    def make_client() -> Any:
+        client = distributed.global_state.client
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=address))
+
+    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+    xla.register_hlo_module_transformation(
+        order_collectives,
+        name="order_collectives",
+        stage=xla.PipelineStage.POST_SCHEDULER,
+        platforms="cpu",
+    )
+    lowering = mlir.lower_fun(_reduce_scatter, multiple_results=False)
+    mlir.register_lowering(reduce_scatter_p, lowering, platform="cpu")
+
+
+def _reduce_scatter(
+    x: jax.Array, *, scatter_dimension: int, axis_size: int, tiled: bool, **group: Any
+) -> jax.Array:
+    """Gloo's own overwrites large arrays while it still sends them (JAX issue 40830)."""
+    axis = scatter_dimension
+    shares = x.reshape(*x.shape[:axis], axis_size, -1, *x.shape[axis + 1 :]) if tiled else x
+    received = jax.lax.all_to_all(shares, split_axis=axis, concat_axis=0, **group)
+    return received.sum(0, x.dtype)

@@ -1,0 +1,1 @@
+"""Measures a worker's memory, and says where it went."""

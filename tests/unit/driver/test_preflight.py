@@ -1,0 +1,141 @@
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import shoal
+from shoal.driver.preflight import check_job
+from support.jobs import DENSE, ROOT, moe_job, save
+
+BAD_INPUTS = {
+    "experts": (
+        ["model.n_routed_experts=12", "mesh.expert=8", "cluster.devices_per_host=8"],
+        ["mesh.expert = 8", "model.n_routed_experts = 12", "'mesh.fsdp=2 mesh.expert=4' or"],
+    ),
+    "mask": (
+        ["stages.0.trainable_parameters_mask=[.*indexr.*]"],
+        ["stages.0.trainable_parameters_mask = '.*indexr.*' matches no parameter", ".indexer."],
+    ),
+    "token": (
+        ["data.train=tokens.npy"],
+        ["tokens.npy", "token id 300", "model.vocab_size = 257", "raise it to 301"],
+    ),
+    "file": (["data.train=absent.txt"], ["data.train = ", "absent.txt", "check the path"]),
+}
+# Fails the command if anything imports Ray.
+WITHOUT_RAY = "import sys; sys.modules['ray'] = None; from shoal.cli.main import main; main()"
+
+V5P = {"accelerator": "tpu", "type": "v5p"}
+
+
+@pytest.mark.parametrize("case", BAD_INPUTS)
+def test_bad_input_exits_2_before_ray_starts(tmp_path, case):
+    overrides, fragments = BAD_INPUTS[case]
+    np.save(tmp_path / "tokens.npy", np.array([1, 2, 300, 4]))
+    path = save(moe_job(tmp_path))
+    command = [sys.executable, "-c", WITHOUT_RAY, "run", path, *overrides]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (2, ""), done.stderr
+    assert len(done.stderr.splitlines()) == 1
+    for fragment in fragments:
+        assert fragment in done.stderr
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": {"index_topk": 4}}, "model.index_topk = 4: .* indexer_topk"),
+        ({"model": {"use_sparse_indexer": True}}, "Shoal calls it use_indexer"),
+        (
+            {"model": {"rope_theta": 5, "rope_parameters": {"rope_theta": 6}}},
+            "model.rope_theta = 5: rope_theta is also given as 6",
+        ),
+        ({"model": {"hiden_size": 4}}, "did you mean hidden_size"),
+        ({"model": {"n_group": 3}}, "model.n_group = 3: should divide model.n_routed_experts = 8"),
+        ({"model": {"num_experts_per_tok": 5}}, "model.num_experts_per_tok = 5: .* at most 4"),
+        ({"model": {"pretrained": "absent"}}, "model.pretrained = .*absent.: no such file"),
+        ({"objective": {"lm_weight": 1}}, "stages.0.objective.lm_weight = 1: .* lm_loss_weight"),
+        (
+            {"model": {"use_indexer": False}, "objective": {"indexer_loss_weight": 1}},
+            "stages.0.objective.indexer_loss_weight = 1.0: needs model.use_indexer: true",
+        ),
+        ({"trainable_parameters_mask": "indexer", "objective": DENSE}, "leaves nothing to train"),
+        ({"objective": DENSE | {"lm_loss_weight": 0}}, "leaves nothing to train"),
+        ({"mesh": {"fsdp": 3}}, "mesh.fsdp = 3.* need 3 devices, but a slice has 1"),
+        ({"cluster": {"accelerator": "tpu", "hosts_per_slice": 2}}, "by cluster.type and topology"),
+        ({"cluster": {"topology": "4x4"}}, "needs cluster.accelerator: tpu and a cluster.type"),
+        ({"cluster": V5P | {"topology": "4 by 4"}}, "such as 4x4x8"),
+        ({"cluster": V5P | {"topology": "4x4"}}, "no such v5p slice; the smallest are 2x2x1, "),
+        ({"cluster": V5P | {"topology": "2x2x2", "hosts_per_slice": 4}}, "not 4 hosts of 4 chips"),
+        ({"skip_batches": [1, 10**30]}, "skip_batches.0.1 = .* less than"),
+        ({"cluster": {"slices": 10**9}}, "cluster.slices.max = 1000000000: .* 10000"),
+        (
+            {
+                "skip_batches": [2, 5],
+                "stages": [
+                    {"name": "a", "steps": 3},
+                    {"name": "b", "steps": 3, "data": {"batch_size": 2}},
+                ],
+            },
+            "runs on into stage b, which has other batches; split the range before step 4",
+        ),
+        ({"skip_batches": 3}, "skip_batches = 3: should be a first and a last step"),
+        ({"skip_batches": [3, 2]}, r"skip_batches = \[3, 2\]: the first step should be at most"),
+        ({"data": {"train": [{"path": "a", "wieght": 2}]}}, "train.0.wieght = 2: .* weight"),
+        ({"data": {"train": [{"path": "a", "weight": 0}]}}, "train.0.weight = 0: .* greater than"),
+        ({"mesh": {"data": -1}}, "only one axis can be -1"),
+        ({"optimizer": {"warmup_steps": 5, "decay_steps": 5}}, "more than warmup_steps = 5"),
+        ({"data": {"train": None}}, "data.train is missing"),
+        ({"data": {"train": "sample:shakespeare"}}, "use sample:python-stdlib"),
+        (
+            {"trainer": "mo"},
+            "trainer = 'mo': should be moe, embedding or my_package.module:MyTrainer",
+        ),
+        ({"trainer": "absent_module:Trainer"}, "No module named 'absent_module'"),
+        ({"trainer": "json:JSONDecoder"}, "could not be set up .* no attribute 'Config'"),
+    ],
+)
+def test_a_mistake_names_its_key_value_and_remedy(tmp_path, changes, message):
+    with pytest.raises(shoal.JobError, match=message):
+        check_job(moe_job(tmp_path, **changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"run_dir": "file.txt/run"}, "file.txt is not a folder"),
+        ({"run_dir": "project"}, "not a Shoal run, and its checkpoints/ would be overwritten"),
+        ({"tracking": {"uri": "./mlruns"}}, "MLflow needs a server or a database"),
+    ],
+)
+def test_storage_that_would_not_do_is_refused(tmp_path, monkeypatch, changes, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file.txt").touch()
+    (tmp_path / "project/checkpoints/100").mkdir(parents=True)
+    with pytest.raises(shoal.JobError, match=message):
+        shoal.run(moe_job(tmp_path, **changes))
+
+
+def test_an_address_that_nothing_answers_changes_nothing(tmp_path):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        with pytest.raises(shoal.JobError, match="cannot join that Ray cluster"):
+            shoal.run(moe_job(tmp_path), address=f"127.0.0.1:{reserved.getsockname()[1]}")
+    assert not (tmp_path / "run").exists()
+
+
+def test_checking_a_job_claims_no_device():
+    program = (
+        "import shoal, shoal.driver.preflight as p; from jax._src import xla_bridge;"
+        "p.check_job(shoal.load_job('configs/quickstart.yaml'));"
+        "print(xla_bridge.backends_are_initialized())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT) == b"False\n"
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda p: p.name)
+def test_the_example_jobs_pass_their_checks(path):
+    assert check_job(shoal.load_job(path, {"data.train": "sample:random-tokens"})).specs

@@ -1,0 +1,91 @@
+"""Each dispatch against every expert on every token, under even and skewed routing."""
+
+from functools import partial
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from shoal_trainers.lm.kernels.select import Kernels
+from shoal_trainers.lm.parallel.collectives import Group
+from shoal_trainers.lm.parallel.expert.dispatch import through_experts
+from shoal_trainers.lm.parallel.expert.rounds import Experts
+
+AXES = ("outer", "inner")
+
+
+def dispatch(method, mesh):
+    def expert(product, matrix, rows, gates):
+        return jnp.tanh(product(rows, matrix)) * gates[:, None]
+
+    def on_each_device(matrix, *routed):
+        experts = Experts(partial(Kernels().experts, expert), len(matrix), Group(AXES), Group(AXES))
+        return through_experts(method, experts, matrix, *routed)
+
+    specs = {"in_specs": jax.P(AXES), "out_specs": jax.P(AXES)}
+    return jax.shard_map(on_each_device, mesh=mesh, check_vma=False, **specs)
+
+
+def dense(matrix, tokens, choices, gates):
+    weights = jnp.einsum("tk,tke->te", gates, jax.nn.one_hot(choices, len(matrix)))
+    return jnp.einsum("te,teo->to", weights, jnp.tanh(jnp.einsum("ti,eoi->teo", tokens, matrix)))
+
+
+def with_gradients(function):
+    def run(matrix, tokens, choices, gates):
+        y, pull_back = jax.vjp(lambda m, t, g: function(m, t, choices, g), matrix, tokens, gates)
+        return y, *pull_back(jnp.cos(tokens))
+
+    return jax.jit(run)
+
+
+def ragged_all_to_all(rows, into, sources, sizes, targets, received_sizes, *, axis_name):
+    """As JAX documents it, since XLA has none for the CPU."""
+    me = jax.lax.axis_index(axis_name)
+    rows, sources, sizes, targets = jax.lax.all_gather((rows, sources, sizes, targets), axis_name)
+    for sender in range(len(rows)):
+        offset = jnp.arange(len(into)) - targets[sender, me]
+        size = jnp.where(sizes[sender, me] == received_sizes[sender], sizes[sender, me], 0)
+        inside = ((offset >= 0) & (offset < size)).reshape(-1, *[1] * (into.ndim - 1))
+        into = jnp.where(inside, rows[sender][sources[sender, me] + offset], into)
+    return into
+
+
+@pytest.mark.parametrize("method", ["padded", "ragged", "ring"])
+def test_no_token_is_dropped_however_skewed_the_routing(method, monkeypatch):
+    monkeypatch.setattr(jax.lax, "ragged_all_to_all", ragged_all_to_all)
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:6], (3, 2)), AXES)
+    fast, plain = with_gradients(dispatch(method, mesh)), with_gradients(dense)
+    random, tokens, experts = np.random.default_rng(0), 6 * 13, 12
+    shapes = (experts, 5, 5), (tokens, 5), (tokens, 2)
+    matrix, x, gates = (random.normal(size=shape).astype(np.float32) for shape in shapes)
+
+    # The expert past the last is padding's.
+    routings = [np.tile(pair, (tokens, 1)) for pair in ([0, 1], [11, 10], [3, 8], [12, 12])]
+    for evenness in (0.3, 0.3, 1, 1, 100):
+        odds = random.dirichlet([evenness] * (experts + 1))
+        routings.append(np.array([random.choice(13, 2, False, odds) for _ in range(tokens)]))
+    for choices in routings:
+        arguments = matrix, x, choices.astype(np.int32), gates
+        for got, wanted in zip(fast(*arguments), plain(*arguments), strict=True):
+            np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["padded", "ragged", "ring"])
+def test_buffers_follow_the_even_share_at_kimi_k2s_size(method):
+    devices, tokens, top_k, width = 96, 4096, 8, 7168
+    mesh = jax.sharding.AbstractMesh((6, 16), AXES)
+    shapes = (384, width, width), (devices * tokens, width), *[(devices * tokens, top_k)] * 2
+    kinds = jnp.bfloat16, jnp.bfloat16, jnp.int32, jnp.bfloat16
+    traced = with_gradients(dispatch(method, mesh)).trace(*map(jax.ShapeDtypeStruct, shapes, kinds))
+
+    def sizes(jaxpr, on_one_device=False):
+        for equation in jaxpr.eqns:
+            yield from (value.aval.size for value in equation.outvars if on_one_device)
+            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                yield from sizes(inner, on_one_device or equation.primitive.name == "shard_map")
+
+    even_share = tokens * top_k * width  # the worst case is 48 times that
+    assert even_share <= max(sizes(traced.jaxpr)) <= 1.51 * even_share

@@ -1,0 +1,84 @@
+"""Accelerators' readings come from stand-ins here, with the keys that JAX and NVML give."""
+
+import os
+import sys
+from types import SimpleNamespace
+
+import jax
+import pytest
+
+from shoal.job.cluster import Cluster
+from shoal.parallel.memory_spaces import shard_bytes
+from shoal.worker import distributed
+from shoal.worker.memory import meter
+from support.in_process import programs_of
+from support.jobs import toy_job
+
+GPU = {"bytes_in_use": 5, "peak_bytes_in_use": 8, "pool_bytes": 70, "largest_free_block_bytes": 60}
+TPU = {"bytes_in_use": 5, "peak_bytes_in_use": 6, "bytes_reserved": 3, "peak_bytes_reserved": 4}
+
+
+@pytest.mark.parametrize(
+    ("stats", "wanted"),
+    [
+        (GPU, {"active": 5, "peak": 8, "reserved": 70, "largest_free_block": 60}),
+        (TPU, {"active": 5, "peak": 10, "reserved": 8}),
+    ],
+)
+def test_a_sample_is_of_the_fullest_device(monkeypatch, stats, wanted):
+    idle = {"bytes_in_use": 1, "peak_bytes_in_use": 1}
+    devices = [SimpleNamespace(memory_stats=lambda: idle)]
+    monkeypatch.setattr(jax, "local_devices", lambda: devices)
+    stage_meter = meter.Meter()
+    devices.append(SimpleNamespace(memory_stats=lambda: stats))
+    sample = stage_meter.sample()
+    assert sample.pop("host_rss") > 0
+    assert sample == wanted
+
+
+def test_the_headline_is_the_worst_hosts():
+    hosts = [{"active": 1, "largest_free_block": 9}, {"active": 2, "largest_free_block": 7}]
+    values = meter.as_metrics(hosts, by_host=True)
+    assert (values["memory/active_bytes"], values["memory/largest_free_block_bytes"]) == (2, 7)
+    assert values["memory/host_0/active_bytes"] == 1
+
+
+def test_the_driver_is_asked_about_this_hosts_gpus_only(monkeypatch):
+    nvml = SimpleNamespace(
+        nvmlInit=lambda: None,
+        nvmlDeviceGetHandleByIndex=[90, 10, 20].__getitem__,
+        nvmlDeviceGetHandleByUUID={"GPU-a": 15}.__getitem__,
+        nvmlDeviceGetMemoryInfo=lambda handle: SimpleNamespace(used=handle),
+    )
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,GPU-a")
+    assert meter.driver_bytes() == 15
+
+
+def test_the_job_chooses_the_gpu_allocator_before_the_environment_does(monkeypatch):
+    prefix = "XLA_PYTHON_CLIENT_"
+    monkeypatch.setattr(os, "environ", {f"{prefix}ALLOCATOR": "x", f"{prefix}MEM_FRACTION": "0.5"})
+    distributed.choose_gpu_allocator(Cluster(accelerator="gpu", gpu_allocator="cuda_async"))
+    chosen = [os.environ[prefix + key] for key in ("ALLOCATOR", "MEM_FRACTION", "PREALLOCATE")]
+    assert chosen == ["cuda_async", "0.5", "true"]
+
+
+@pytest.mark.parametrize("reset", [False, True])
+def test_two_optimizer_states_never_coexist(tmp_path, monkeypatch, reset):
+    stages = [{"name": "a", "steps": 1}, {"name": "b", "steps": 1, "optimizer": {"reset": reset}}]
+    first, second = programs_of(toy_job(tmp_path, stages=stages))
+    model = first.initial_model()
+    old = first.begin(model, None)
+    moment, call = old["adam"]["mu"]["weight"], jax.stages.Compiled.__call__
+    place, freed_by_then = moment.unsafe_buffer_pointer(), []
+
+    def watched(program, *arguments):
+        freed_by_then.append(moment.is_deleted())
+        return call(program, *arguments)
+
+    monkeypatch.setattr(jax.stages.Compiled, "__call__", watched)
+    new = second.begin(model, old)
+    assert freed_by_then == [reset]
+    assert reset or new["adam"]["mu"]["weight"].unsafe_buffer_pointer() == place
+    assert all(array.is_deleted() for array in jax.tree.leaves(old))
+    assert shard_bytes(new) == shard_bytes(second.carry)

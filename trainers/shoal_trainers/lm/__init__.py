@@ -1,0 +1,1 @@
+"""The DeepSeek-V3.2 mixture-of-experts language model, and its staged training."""

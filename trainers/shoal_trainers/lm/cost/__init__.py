@@ -1,0 +1,1 @@
+"""A step's FLOPs and activation memory, counted from shapes."""

@@ -1,0 +1,1 @@
+"""How weights are sharded, and the collectives between devices."""

@@ -1,0 +1,1 @@
+"""Expert parallelism: sending tokens to the devices that hold their experts."""

@@ -1,0 +1,110 @@
+"""The `moe` trainer, as the platform sees it."""
+
+from functools import cached_property
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx
+
+from shoal.checkpoint.reader import StoredModel
+from shoal.data import tokenizers
+from shoal.data.ingest.file_source import Vocabulary
+from shoal.data.ingest.sources import text_files, token_source
+from shoal.data.mixture import Mixture
+from shoal.data.packing import pack
+from shoal.errors import JobError
+from shoal.job.data import Data
+from shoal.job.spec import Split, StageSpec
+from shoal.kit.nnx_state import by_path, dotted
+from shoal.parallel.layout import Layout
+from shoal.parallel.validate import Division
+from shoal.trainer import Batch, Model, Source
+from shoal_trainers.lm.config import ModelConfig, MoeConfig
+from shoal_trainers.lm.hf.export import export
+from shoal_trainers.lm.hf.pretrained import Pretrained
+from shoal_trainers.lm.model.decoder import Decoder
+from shoal_trainers.lm.parallel import sharding
+from shoal_trainers.lm.stage import MoeStage
+
+
+class MoeTrainer:
+    Config = MoeConfig
+
+    def __init__(self, model: ModelConfig) -> None:
+        self.config = model
+        self._graph, self._state = nnx.split(nnx.eval_shape(lambda: Decoder(model, nnx.Rngs(0))))
+        self._abstract = by_path(self._state)
+
+    def init(self, key: jax.Array) -> Model:
+        return by_path(nnx.state(Decoder(self.config, nnx.Rngs(key))))
+
+    def partition(self, path: str, shape: tuple[int, ...]) -> jax.sharding.PartitionSpec:
+        return sharding.partition(path, len(shape), self.config)
+
+    def divisions(self, data: Data) -> list[Division]:
+        return list(sharding.divisions(self.config, data))
+
+    def stage(self, spec: StageSpec, layout: Layout) -> MoeStage:
+        if (stages := layout.size("pipeline")) > 1 and not any(self.config.routed_layers):
+            raise JobError(
+                f"mesh.pipeline = {stages} spreads the layers that have experts, and the model "
+                "has none; set it to 1"
+            )
+        config = MoeConfig.model_validate({"model": self.config, "objective": spec.objective})
+        return MoeStage(spec, layout, config, self._abstract, self._assemble)
+
+    @property
+    def active_parameters(self) -> int:
+        """Those that one token goes through."""
+        chosen, experts = self.config.num_experts_per_tok, self.config.experts
+        return sum(
+            array.size * chosen // experts if ".experts." in path else array.size
+            for path, array in self._abstract.items()
+        )
+
+    def blank_example(self, data: Data) -> Batch:
+        return pack(*np.zeros((2, 1, data.seq_len + 1), np.int32))
+
+    def source(self, data: Data, split: Split) -> Source | Mixture:
+        vocabulary = Vocabulary(self.config.vocab_size, self._tokenizer, self.config.eos_token_id)
+        other = self._pretrained_files.keys() & tokenizers.OTHER_KINDS
+        if other and not (data.tokenizer or self._tokenizer) and text_files(data, split):
+            raise JobError(
+                f"model.pretrained = {self.config.pretrained!r} has a tokenizer in {min(other)}, "
+                "and only tokenizer.json can be read; set data.tokenizer, or give .npy tokens"
+            )
+        return token_source(data, split, vocabulary)
+
+    def weights_fingerprint(self) -> str | None:
+        return self._pretrained.fingerprint() if self._pretrained else None
+
+    def check_weights(self) -> list[str]:
+        return self._pretrained.check(self._abstract) if self._pretrained else []
+
+    def load(self, abstract: Model) -> Model:
+        return self._pretrained.load(abstract) if self._pretrained else {}
+
+    def companions(self, data: Data) -> dict[str, bytes]:
+        name = data.tokenizer or self._tokenizer or ("bytes" if text_files(data, "train") else None)
+        return tokenizers.files_of(name) if name else self._pretrained_files
+
+    def export(self, stored: StoredModel, data: Data, folder: Path, dtype: str | None) -> None:
+        export(self.config, stored.arrays(), data.end_token, folder, dtype)
+
+    @cached_property
+    def _pretrained(self) -> Pretrained | None:
+        return Pretrained(self.config.pretrained, self.config) if self.config.pretrained else None
+
+    @cached_property
+    def _pretrained_files(self) -> dict[str, bytes]:
+        return tokenizers.files_in(self._pretrained.folder) if self._pretrained else {}
+
+    @property
+    def _tokenizer(self) -> str | None:
+        readable = tokenizers.FILES[0] in self._pretrained_files
+        return str(self._pretrained.folder) if self._pretrained and readable else None
+
+    def _assemble(self, model: Model) -> Decoder:
+        state = nnx.map_state(lambda path, kind: kind.replace(model[dotted(*path)]), self._state)
+        return nnx.merge(self._graph, state)

@@ -25,7 +25,7 @@ BAD_INPUTS = {
     "file": (["data.train=absent.txt"], ["data.train = ", "absent.txt", "check the path"]),
 }
 # Fails the command if anything imports Ray.
-WITHOUT_RAY = "import sys; sys.modules['ray'] = None; from shoal.cli.main import main; main()"
+WITHOUT_RAY = "import sys; sys.modules['ray'] = None; from shoal.cli import main; main()"
 
 V5P = {"accelerator": "tpu", "type": "v5p"}
 

@@ -47,7 +47,7 @@ ui: $(READY)
 	@$(BIN)/shoal ui
 
 test: $(READY)
-	$(BIN)/pytest -m 'not long' --numprocesses=2 --dist=loadfile $(ARGS)
+	$(BIN)/pytest -m 'not long and not extended' --numprocesses=2 --dist=loadfile $(ARGS)
 
 # All at once: a fault test spends much of its time waiting, and the model's tests fill that in.
 test-long: $(READY)

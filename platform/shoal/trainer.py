@@ -89,11 +89,21 @@ class CountsFlops(Protocol):
     flops_per_step: float
 
 
+class IdleSetting(NamedTuple):
+    """A key that a stage does not use. The notice reads "<key> has no effect <reason>".
+
+    It is shown only if the job gives the key, and no other stage uses the same top-level value.
+    """
+
+    key: str  # dotted, without the `stages.N.` prefix
+    reason: str
+
+
 @runtime_checkable
 class ChecksSettings(Protocol):
     """Optional: a stage that can tell which of the job's settings will not do what they say."""
 
-    def notices(self) -> Iterable[str]:
+    def notices(self) -> Iterable[str | IdleSetting]:
         """Returns warnings to show before training. Equal ones from several stages show once."""
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.data.mixture import Mixture, continue_from, cursors_of, parts_of
-from shoal.driver.notices import idle_memory_settings
+from shoal.driver.notices import BuiltStage, setting_notices
 from shoal.errors import JobError, ShoalError
 from shoal.job.data import Data
 from shoal.job.schema import Job, StageConfig
@@ -19,7 +19,6 @@ from shoal.parallel.validate import check_mesh
 from shoal.rundir.directory import RunDirectory
 from shoal.storage import paths
 from shoal.trainer import (
-    ChecksSettings,
     ChecksWeights,
     Exports,
     LimitsMesh,
@@ -81,15 +80,13 @@ def check_job(
         layouts = [_layout(job, index, trainer) for index in range(len(job.stages))]
         sources = _Sources(trainer)
         specs: list[StageSpec] = []
-        idle: dict[str, None] = {}
+        built: list[BuiltStage] = []
         for stage, config, layout in zip(job.stages, configs, layouts, strict=True):
             resolved = stage.model_copy(update={"objective": _dumped(config)["objective"]})
             own = sources.of(stage.data) if with_data else {}
             specs.append(_spec(job, resolved, own, specs))
-            built = trainer.stage(specs[-1], layout)
-            honoured = getattr(built, "honours", ())
-            idle |= dict.fromkeys(built.notices() if isinstance(built, ChecksSettings) else ())
-            idle |= dict.fromkeys(idle_memory_settings(stage.memory, layout, honoured))
+            built.append(BuiltStage(stage, layout, trainer.stage(specs[-1], layout), own))
+        idle = setting_notices(job, built)
         _check_skips(specs)
         weights, notices, companions = None, [], {}
         if with_weights:  # last: it may be a long download

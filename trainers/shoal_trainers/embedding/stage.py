@@ -1,5 +1,6 @@
 """A stage: AdamW for the dense part, and the tables' own optimizer for the rows that are seen."""
 
+from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -14,12 +15,13 @@ from shoal.kit.gradient_stage import GradientStage, is_finite
 from shoal.kit.optim.adamw import Arrays, learning_rate, norm
 from shoal.kit.parameters import Trained, match_mask
 from shoal.parallel.layout import Layout
-from shoal.trainer import Batch, Carry, Metrics, Model, StepBytes
+from shoal.trainer import Batch, Carry, IdleSetting, Metrics, Model, StepBytes
 from shoal_trainers.embedding.config import EmbeddingConfig
 from shoal_trainers.embedding.layers import placement
 from shoal_trainers.embedding.layers.features import Bag
 from shoal_trainers.embedding.layers.state import PipelineState, TableState
 from shoal_trainers.embedding.network import Network, arrays, assembled, table_path
+from shoal_trainers.embedding.notices import idle_settings
 from shoal_trainers.embedding.task import Task
 
 _COPIES_OF_ROWS = 6  # looked up, sent and received, and likewise their gradients
@@ -41,12 +43,15 @@ class EmbeddingStage(GradientStage):
         frozen = {table.name for table in task.tables if table not in tables}
         self._abstract = nnx.eval_shape(lambda: Network(config.model, task, frozen, nnx.Rngs(0)))
         self._task, self._dense, self._trains_tables = task, list(dense), bool(tables)
-        self._hidden_sizes = config.model.hidden_sizes
+        self._config = config.model
         table_lr = config.objective.table_lr
         lr = spec.optimizer.lr if table_lr is None else table_lr
         self._table_schedule = spec.optimizer.model_copy(update={"lr": lr})
         self._examples = cache(partial(task.examples, spec))
         self.lookahead, self.tokens_per_step = int(config.model.pipelined), spec.data.batch_size
+
+    def notices(self) -> Iterator[IdleSetting]:
+        return idle_settings(self._config, self._trains_tables, bool(self.trained))
 
     def examples(self, split: Split, indices: np.ndarray) -> Batch:
         return self._examples(split)(indices)
@@ -106,7 +111,7 @@ class EmbeddingStage(GradientStage):
         task, own = self._task, super().step_bytes(model)
         rows = sum(task.rows_per_example[table.name] * table.width for table in task.tables)
         sparse = _COPIES_OF_ROWS * rows * self.layout.microbatches
-        dense = 2 * (task.inputs + sum(self._hidden_sizes) + task.outputs)
+        dense = 2 * (task.inputs + sum(self._config.hidden_sizes) + task.outputs)
         gathered = 2 * sum(model[path].size for path in self._dense)
         floats = (sparse + dense) * self.layout.microbatch_size + gathered
         return own._replace(temporaries=own.temporaries + 4 * floats)

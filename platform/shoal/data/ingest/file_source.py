@@ -50,6 +50,10 @@ class FileSource:
         recipe = (token_cache.FORMAT, digests, self._rows or self._end_token)
         self.fingerprint = hashlib.sha256(repr(recipe).encode()).hexdigest()[:20]
 
+    @property
+    def files(self) -> list[AnyPath]:
+        return self._files
+
     def prepare(self, folder: Path, parallel_map: ParallelMap) -> None:
         row_length = self._data.seq_len + 1 if self._rows else None
         has_prompts = any(survey.has_prompts for survey in self._surveys)

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
+from shoal.control.ray import patching
 from shoal.driver.preflight import check_job
 from shoal.errors import EXIT_STOPPED, JobError, MissingInput, RunFailed, ShoalError, first_line
 from shoal.job.loading import JobOrPath, as_job
@@ -180,9 +180,8 @@ def _connect(address: str | None) -> Any:
     from ray.job_submission import JobSubmissionClient
 
     # Ray would let these win over an address that was given.
-    overruled = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS") if address else ()
-    environment = {name: value for name, value in os.environ.items() if name not in overruled}
-    with mock.patch.dict(os.environ, environment, clear=True):
+    unset = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS") if address else ()
+    with patching.environment(dict.fromkeys(unset)):
         return JobSubmissionClient(address)
 
 

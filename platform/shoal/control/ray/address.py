@@ -1,4 +1,4 @@
-"""Which Ray cluster a run joins. Checked without importing Ray."""
+"""Checks the address of the Ray cluster that a run joins, without importing Ray."""
 
 import os
 import socket
@@ -10,7 +10,7 @@ _CONNECT_S = 10
 
 
 def checked_address(given: str | None) -> str | None:
-    """None: the connection that this process already has, or else a private cluster."""
+    """Returns the address to join, or None to use an existing connection or a private cluster."""
     address = given or os.environ.get("RAY_ADDRESS")
     if not address or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
         return None

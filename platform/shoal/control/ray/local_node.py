@@ -19,7 +19,7 @@ _JOINED = "joined as "
 
 
 class LocalNode:
-    """It ends with this process at the latest."""
+    """A Ray node in a child process, which ends with this process at the latest."""
 
     def __init__(self, address: str, environment: Mapping[str, str], **resources: float) -> None:
         self._process = subprocess.Popen(
@@ -31,12 +31,12 @@ class LocalNode:
             text=True,
             start_new_session=True,
         )
-        said = ""
-        for said in self._process.stdout or ():
-            if said.startswith(_JOINED):
-                self.id = said.removeprefix(_JOINED).strip()
+        line = ""
+        for line in self._process.stdout or ():
+            if line.startswith(_JOINED):
+                self.id = line.removeprefix(_JOINED).strip()
                 return
-        raise ShoalError(f"a local Ray node did not start: {said.strip()}")
+        raise ShoalError(f"a local Ray node did not start: {line.strip()}")
 
     def processes(self) -> list[psutil.Process]:
         if self._process.poll() is not None:
@@ -45,7 +45,7 @@ class LocalNode:
         return [first, *first.children(recursive=True)]
 
     def kill(self) -> None:
-        """As a power cut would: no process sees another one go."""
+        """Kills the node as a power cut would: none of its processes sees another one exit."""
         processes = self.processes()
         for action in (psutil.Process.suspend, psutil.Process.kill):
             for process in processes:
@@ -56,22 +56,9 @@ class LocalNode:
 
 
 def _serve(address: str, resources: dict[str, float]) -> None:
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
+    from shoal.control.ray import internals  # imports Ray, which the parent may not need
 
-    settings = RayParams(
-        gcs_address=address,
-        node_ip_address="127.0.0.1",
-        num_cpus=int(resources.pop("CPU", 1)),
-        num_gpus=int(resources.pop("GPU", 0)),
-        resources=resources,
-        object_store_memory=OBJECT_STORE_BYTES,
-        dashboard_agent_listen_port=0,
-        min_worker_port=0,
-        max_worker_port=0,
-    )
-    node = Node(settings, head=False)
-    print(f"{_JOINED}{node.node_id}")
+    print(f"{_JOINED}{internals.start_node(address, resources, OBJECT_STORE_BYTES)}")
     sys.stdin.read()
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import ray
 
-_LOCAL_CALLS = 8  # so few are done sooner than Ray starts a worker
-_MOST_AT_ONCE = 64  # about what one process can read for
+_LOCAL_CALLS = 8  # this many finish locally before Ray could start a worker
+_MAX_IN_FLIGHT = 64  # about as many tasks as one reader can feed
 
 
 def parallel_map(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-    """In order, with few items in memory. Ray repeats the calls of a node that it loses."""
+    """Yields results in order, with few items in memory. Ray retries the tasks of a lost node."""
     items = iter(items)
     first = list(itertools.islice(items, _LOCAL_CALLS + 1))
     cpus = int(ray.available_resources().get("CPU", 0)) if len(first) > _LOCAL_CALLS else 0
@@ -22,19 +22,19 @@ def parallel_map(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterat
         yield from map(function, itertools.chain(first, items))
         return
     call, shared = ray.remote(_call), ray.put(pickle.dumps(function))
-    under_way: deque[Any] = deque()
+    in_flight: deque[Any] = deque()
     for item in itertools.chain(first, items):
-        under_way.append(call.remote(shared, item))
-        if len(under_way) > min(2 * cpus, _MOST_AT_ONCE):
-            yield ray.get(under_way.popleft())
-    yield from map(ray.get, under_way)
+        in_flight.append(call.remote(shared, item))
+        if len(in_flight) > min(2 * cpus, _MAX_IN_FLIGHT):
+            yield ray.get(in_flight.popleft())
+    yield from map(ray.get, in_flight)
 
 
 def _call(function: Any, item: Any) -> Any:
-    return _loaded(function)(item)
+    return _unpickle(function)(item)
 
 
 @lru_cache(1)
-def _loaded(function: bytes) -> Any:
-    """Once for each of Ray's workers: a tokenizer takes up to a second."""
+def _unpickle(function: bytes) -> Any:
+    """Unpickles the function once for each Ray worker, since a tokenizer takes up to a second."""
     return pickle.loads(function)

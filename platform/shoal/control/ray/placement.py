@@ -1,6 +1,6 @@
-"""Where Ray puts a slice, and what its workers are told about it.
+"""Placement groups for slices, and the environment that tells workers about their slice.
 
-Ray's alpha and private APIs for TPUs, drains and deaths stay in here.
+Ray's alpha API for TPUs, `ray.util.tpu`, is used only here.
 """
 
 import hashlib
@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import ray
-from ray._private.accelerators import tpu as private_tpu
 from ray.util import placement_group, placement_group_table, remove_placement_group, tpu
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from shoal.control.ray import internals
 from shoal.errors import JobError
 from shoal.job.cluster import Cluster
 
@@ -24,7 +24,7 @@ _ASSEMBLY_S = 120.0  # the hosts of a new TPU slice join within this of each oth
 
 
 class Reservation:
-    """One slice's resources, held or asked for. Nothing here waits for Ray to find them.
+    """The placement groups of one slice, granted or pending. No method waits for Ray.
 
     A TPU slice of several hosts takes two steps: claim the first host of any such slice, which
     makes the autoscaler bring a whole one, and then the others by that slice's name.
@@ -39,10 +39,10 @@ class Reservation:
         # The label keeps a job for one host off the hosts of a larger slice.
         labels = {"ray.io/tpu-topology": cluster.topology} if cluster.topology else {}
         if cluster.topology and cluster.hosts_per_slice > 1:
-            pod = private_tpu.infer_tpu_pod_type_from_topology(cluster.topology, _ray_type(cluster))
+            head = internals.tpu_head_resource(cluster.topology, _ray_type(cluster))
             labels |= {_SLICE_NAME: f"!in({','.join(sorted(avoid))})"} if avoid else {}
             self._claim = placement_group(
-                [{f"TPU-{pod}-head": 1}], name=self._new_name(), bundle_label_selector=[labels]
+                [{head: 1}], name=self._new_name(), bundle_label_selector=[labels]
             )
         else:
             self._hosts = placement_group(
@@ -53,7 +53,7 @@ class Reservation:
             )
 
     def actor_options(self) -> list[dict[str, Any]]:
-        """For each host, in the slice's own order. Empty until Ray has said which slice it is."""
+        """Returns each host's actor options in slice order; none until Ray has chosen a slice."""
         if not (self._hosts or self._follow_claim()):
             return []
         assert self._hosts
@@ -67,13 +67,13 @@ class Reservation:
         ]
 
     def alternative(self) -> "Reservation | None":
-        """A better request than this one, which waits for a TPU slice that lacks a host."""
+        """Returns a reservation to replace this one, if it waits for an incomplete TPU slice."""
         cluster = self._cluster
         if self._slice is None:
-            mended = frozenset(filter(self._is_whole, self._avoid))
-            return Reservation(cluster, self._owner, self._avoid - mended) if mended else None
+            complete = frozenset(filter(self._is_complete, self._avoid))
+            return Reservation(cluster, self._owner, self._avoid - complete) if complete else None
         overdue = time.monotonic() - self._claimed_at > _ASSEMBLY_S
-        if not self._is_whole(self._slice) and (
+        if not self._is_complete(self._slice) and (
             overdue or tpu.get_num_ready_tpu_slices(str(cluster.topology), _ray_type(cluster))
         ):
             return Reservation(cluster, self._owner, self._avoid | {self._slice})
@@ -83,7 +83,7 @@ class Reservation:
         for group in filter(None, (self._hosts, self._claim)):
             remove_placement_group(group)
 
-    def _is_whole(self, tpu_slice: str) -> bool:
+    def _is_complete(self, tpu_slice: str) -> bool:
         return len(tpu.get_tpu_nodes_for_slice(tpu_slice)) >= self._cluster.hosts_per_slice
 
     def _new_name(self) -> str:
@@ -108,7 +108,7 @@ class Reservation:
 
 
 def take_over(run_dir: str) -> str:
-    """Frees what earlier launches of a run still hold or ask for. Returns the run's mark."""
+    """Removes the placement groups of a run's earlier launches, and returns their name prefix."""
     owner = f"shoal-{hashlib.sha256(os.fsencode(run_dir)).hexdigest()[:16]}"
     for identity, group in placement_group_table().items():
         if group["name"].startswith(owner) and group["state"] != "REMOVED":
@@ -126,9 +126,8 @@ def host_resources(cluster: Cluster) -> dict[str, float]:
 
 
 def check_topology(cluster: Cluster) -> None:
-    manager, version = private_tpu.TPUAcceleratorManager, _ray_type(cluster)
-    if not manager.is_valid_tpu_accelerator_topology(version, str(cluster.topology)):
-        known = private_tpu.VALID_TPU_TOPOLOGY[tpu.get_tpu_version_from_type(version)]
+    if not internals.is_tpu_topology(str(cluster.topology), _ray_type(cluster)):
+        known = internals.tpu_topologies(tpu.get_tpu_version_from_type(_ray_type(cluster)))
         smallest = sorted(known, key=lambda name: (tpu.get_num_chips_from_topology(name), name))
         raise JobError(
             f"cluster.topology = {cluster.topology!r}: Ray knows no such {cluster.type} slice; "
@@ -137,29 +136,20 @@ def check_topology(cluster: Cluster) -> None:
 
 
 def multislice_variables(first_node: str, slices: int, slice_index: int) -> dict[str, str]:
-    """How libtpu finds the other slices. It waits for ever on values from an earlier group."""
+    """Returns the `MEGASCALE_*` variables by which libtpu finds the other slices."""
     return tpu.get_tpu_coordinator_env_vars(first_node, slices, slice_index) if slices > 1 else {}
 
 
 def without_multislice(environment: Mapping[str, str]) -> dict[str, str]:
+    """Drops inherited `MEGASCALE_*` variables: stale values make libtpu wait for ever."""
     ours = multislice_variables("", 2, 0)
     return {name: value for name, value in environment.items() if name not in ours}
 
 
 def await_free_devices(cluster: Cluster) -> None:
-    """A killed worker's TPU chips stay busy for a moment."""
+    """Waits for a killed worker's TPU chips, which stay busy for a moment."""
     if cluster.accelerator == "tpu":
-        private_tpu.wait_for_tpu_vfio_ready()
-
-
-def draining_nodes() -> set[str]:
-    return set(ray._private.state.state.get_draining_nodes())
-
-
-def ran_out_of_memory(actor: Any) -> bool:
-    """Whether Ray has killed this actor, as it does before the kernel would."""
-    record = ray._private.state.state.actor_table(actor._actor_id.hex())
-    return bool(record) and record["DeathCause"].HasField("oom_context")
+        internals.wait_for_tpu_chips()
 
 
 def _ray_type(cluster: Cluster) -> str:

@@ -1,4 +1,4 @@
-"""The run's figures on Ray's Prometheus endpoint, as `ray_shoal_<name>{run="<job's name>"}`."""
+"""The run's metrics on Ray's Prometheus endpoint, as `ray_shoal_<name>{run="<job's name>"}`."""
 
 import time
 from typing import get_args
@@ -28,11 +28,11 @@ class Gauges:
         self._gauges: dict[str, Gauge] = {}
 
     def update(self, history: History) -> None:
-        """Call often: Ray forgets a gauge that is not set again."""
+        """Sets every gauge. Call it often, since Ray drops a gauge that is not set again."""
         if time.monotonic() - self._updated_at < _EVERY_S:
             return
         self._updated_at, incidents = time.monotonic(), history.incidents
-        figures = {
+        values = {
             "step": history.step,
             "total_steps": history.total_steps,
             "committed_step": max(history.checkpoints, default=0),
@@ -42,14 +42,14 @@ class Gauges:
             "steps_lost": sum(incident.steps_lost for incident in incidents),
             "downtime_seconds": sum(incident.downtime_s for incident in incidents),
         }
-        figures |= {name: history.latest[m] for name, m in _METRICS.items() if m in history.latest}
-        for name, value in figures.items():
+        values |= {name: history.latest[m] for name, m in _METRICS.items() if m in history.latest}
+        for name, value in values.items():
             self._set(name, value)
         for state in get_args(RunState):
             self._set("state", state == history.state, state=state)
 
     def _set(self, name: str, value: float, **tags: str) -> None:
         if name not in self._gauges:
-            about = f"Shoal's {name.replace('_', ' ')}"
-            self._gauges[name] = Gauge(f"shoal_{name}", about, ("run", *tags))
+            description = f"Shoal's {name.replace('_', ' ')}"
+            self._gauges[name] = Gauge(f"shoal_{name}", description, ("run", *tags))
         self._gauges[name].set(float(value), {"run": self._run, **tags})

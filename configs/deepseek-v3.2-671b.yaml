@@ -1,4 +1,4 @@
-# DeepSeek-V3.2 on 512 TPU v5p chips, with its makers' two-stage recipe. Compiled, not run.
+# DeepSeek-V3.2 on 512 TPU v5p chips, with DeepSeek's two-stage recipe. Compiled, not run.
 # To train, add model.pretrained=<DeepSeek-V3.1's weights> and data.train=<long documents>.
 name: deepseek-v3.2-671b
 trainer: moe
@@ -49,5 +49,6 @@ stages:
     memory: {mode: aggressive}
 
 cluster: {accelerator: tpu, type: v5p, topology: 8x8x8}
-# 32 devices share a row, so the warm-up's 16 rows fill the slice. Each has one expert of a layer.
+# 32 devices share each sequence, so the warm-up's 16 sequences fill the slice.
+# Each device holds one expert of each layer.
 mesh: {fsdp: -1, expert: 8, context: 32, expert_axes: [expert, context]}

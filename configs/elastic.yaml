@@ -1,4 +1,4 @@
-# A run that goes on with whatever hosts it has. To watch it lose one and get it back:
+# A run that continues on whatever hosts it has. To watch it lose one and get it back:
 #   shoal drill configs/elastic.yaml
 extends: quickstart.yaml
 name: elastic

@@ -1,5 +1,6 @@
-# Kimi K2 at 32K context on 512 TPU v5p chips, with 128-way experts. Compiled, not run.
-# kimi-k2/ has other layouts. To train, add model.pretrained=<its weights> and data.train=<tokens>.
+# Kimi K2 at 32K context on 512 TPU v5p chips, with 128-way expert parallelism.
+# Compiled, not run. kimi-k2/ has other meshes.
+# To train, add model.pretrained=<its weights> and data.train=<tokens>.
 name: kimi-k2-1t
 trainer: moe
 

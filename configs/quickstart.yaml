@@ -5,7 +5,7 @@ trainer: moe
 
 model:
   model_type: deepseek_v32
-  vocab_size: 257 # bytes, and an end token
+  vocab_size: 257 # 256 bytes and an end-of-document token
   hidden_size: 64
   num_hidden_layers: 2
   num_attention_heads: 4

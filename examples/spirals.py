@@ -24,7 +24,7 @@ class Spirals(FlaxTrainer):
         )
 
     def examples(self, data: Data, split: str, indices: np.ndarray) -> dict[str, np.ndarray]:
-        # Each row follows from its index, so any host can make it, after any fault.
+        # Each example depends only on its index, so any host can produce it after any fault.
         seeds = [(split == "eval", index) for index in indices]
         radius = np.array([np.random.default_rng(seed).uniform(0.2, 3) for seed in seeds])
         arm = indices % 3

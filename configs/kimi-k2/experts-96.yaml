@@ -1,4 +1,5 @@
-# 12 hosts of 8 H100s, with 96-way experts and 16-way context. docs/memory.md has its plan.
+# 12 hosts of 8 H100s, with 96-way expert and 16-way context parallelism.
+# docs/benchmarks.md has its memory estimate.
 extends: ../kimi-k2-1t.yaml
 name: kimi-k2-experts-96
 model: {param_dtype: bfloat16}

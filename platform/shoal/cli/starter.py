@@ -1,4 +1,4 @@
-"""`shoal init`."""
+"""`shoal init`: writes a small job file, and its JSON Schema for editors."""
 
 import json
 from importlib import resources
@@ -8,8 +8,9 @@ from shoal.errors import JobError
 from shoal.job.reference import json_schema
 
 
-def write_starter(place: Path) -> Path:
-    path = place if place.suffix.lower() in (".yaml", ".yml") else place / "job.yaml"
+def write_starter(destination: Path) -> Path:
+    is_file = destination.suffix.lower() in (".yaml", ".yml")
+    path = destination if is_file else destination / "job.yaml"
     if path.exists():
         raise JobError(f"{path} is already there; name a new file, as in shoal init other.yaml")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,11 +1,11 @@
 # yaml-language-server: $schema=shoal.schema.json
-# A small DeepSeek-V3.2 that trains on this machine in about a minute. `shoal schema --markdown`
-# lists every key.
+# A small DeepSeek-V3.2 that trains on a laptop's CPU: `shoal run job.yaml`.
+# `shoal schema --markdown` lists every key.
 trainer: moe
 
 model:
   model_type: deepseek_v32 # or `pretrained: a-folder-or-hub-id`, in place of these sizes
-  vocab_size: 257 # bytes, and an end token
+  vocab_size: 257 # 256 bytes and an end-of-document token
   hidden_size: 64
   num_hidden_layers: 2
   first_k_dense_replace: 0
@@ -24,7 +24,7 @@ model:
 
 data:
   train: sample:python-stdlib # or your text, JSON Lines or Parquet: a file, folder, glob or s3://
-  eval: 0.02
+  eval: 0.02 # holds out the last 2% for evaluation
   seq_len: 128
   batch_size: 16
 

@@ -9,9 +9,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, mod
 
 from shoal.job.section import Section, problem
 
-# The most chips on a host that is a slice by itself. On these types a chip is one JAX device.
-_LONE_HOST_CHIPS = {"v4": 4, "v5e": 8, "v5litepod": 8, "v5p": 4, "v6e": 8}
-_HOST_CHIPS = 4
+# The most chips in a single-host slice. On these types a chip is one JAX device.
+_SINGLE_HOST_CHIPS = {"v4": 4, "v5e": 8, "v5litepod": 8, "v5p": 4, "v6e": 8}
+_CHIPS_PER_HOST = 4
 Count = Annotated[int, Field(gt=0, le=10_000)]
 
 
@@ -21,9 +21,9 @@ def as_range(slices: Any) -> Any:
 
 class Slices(Section):
     min: Count = 1
-    """The run waits below this."""
+    """The run waits until it has at least this many slices."""
     max: Count = 1
-    """It grows up to this. Default: `min`."""
+    """The run grows up to this many slices. The default is `min`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -40,40 +40,51 @@ class Slices(Section):
 
 class StageCluster(Section):
     slices: Slices = Slices()
-    """A number, by default 1, or `{min: 1, max: 4}`. A slice comes and goes as a whole."""
+    """The number of slices to train on is fixed, as in `2`, or elastic, as in `{min: 1, max: 4}`.
+    The default is 1. A slice is a group of hosts that joins and leaves the run as a whole."""
 
 
 class Cluster(StageCluster):
     accelerator: Literal["cpu", "gpu", "tpu"] = "cpu"
-    """Or `gpu` or `tpu`; see [Clusters](clusters.md#gpu-and-tpu-hosts)."""
+    """The devices to train on are `cpu`, `gpu` or `tpu`; see
+    [Clusters](clusters.md#gpu-and-tpu-hosts)."""
     type: str | None = None
-    """Ray's accelerator type, such as `h100` or `v5p`."""
+    """Hosts must have this Ray accelerator type, such as `h100` or `v5p`. By default any type will
+    do."""
     topology: str | None = None
-    """A TPU slice's chips, such as `4x4x8`, for `v4`, `v5e`, `v5p` and `v6e`. Sets the defaults of
-    the next two."""
+    """The chips of a TPU slice have this shape, such as `4x4x8`. It needs a `type` of `v4`, `v5e`
+    (or `v5litepod`), `v5p` or `v6e`, and sets the defaults of `hosts_per_slice` and
+    `devices_per_host`."""
     hosts_per_slice: Count = 1
-    """One JAX process each."""
+    """Each slice has this many hosts, and each host runs one JAX process."""
     devices_per_host: Count = 1
-    """Virtual devices on CPU."""
+    """Each host uses this many GPUs or TPU chips. On CPU they are virtual devices."""
     device_tflops: PositiveFloat | None = None
-    """One device's peak, for the [`mfu` metric](speed.md#utilisation-and-traces). Default: by its
-    kind."""
+    """The [`mfu` metric](speed.md#utilisation-and-traces) takes this as one device's peak TFLOP/s.
+    The default is the vendor's bfloat16 figure, or a measurement on CPU."""
     device_memory_gib: PositiveFloat | None = None
-    """For a type that [the plan](memory.md#will-it-fit) does not know."""
+    """Each device has this many GiB of memory. Set it for a `type` that [`shoal
+    plan`](memory.md#will-it-fit) does not know."""
     host_memory_gib: PositiveFloat | None = None
-    """Likewise."""
+    """Each host has this many GiB of memory. Set it for hosts that [`shoal
+    plan`](memory.md#will-it-fit) does not know."""
     gpu_allocator: Literal["bfc", "cuda_async"] | None = None
-    """`bfc` (default) or `cuda_async`."""
+    """JAX allocates GPU memory with `bfc`, its own allocator and the default, or with `cuda_async`,
+    which is CUDA's."""
     gpu_memory_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The share of a GPU that JAX takes at the start. Default: 0.9."""
+    """JAX preallocates this fraction of each GPU's memory. The default is 0.9."""
     hang_timeout_s: PositiveFloat | None = None
-    """How long nothing may move; see [Recovery](recovery.md). Default: from the step time."""
+    """The workers restart after this many seconds without progress. The default is ten step times,
+    and at least 60; see [Recovery](recovery.md#hangs)."""
     notice_s: NonNegativeFloat = 30.0
-    """How long a host is left unused after notice of preemption."""
+    """After a preemption notice, the run avoids that slice for this many seconds if it can do
+    without it."""
     max_failures: NonNegativeInt = 2
-    """Allowed without getting past the furthest step."""
+    """The run survives this many errors, crashes and hangs in a row. The count restarts whenever
+    training passes its furthest step so far."""
     max_preemptions: NonNegativeInt = 10
-    """Likewise."""
+    """The run survives this many killed workers and lost hosts in a row. The count restarts
+    whenever training passes its furthest step so far."""
 
     @model_validator(mode="before")
     @classmethod
@@ -82,12 +93,13 @@ class Cluster(StageCluster):
             return given
         if not re.fullmatch(r"[1-9]\d{0,2}(x[1-9]\d{0,2}){1,2}", str(topology)):
             raise problem("topology", topology, "should be a TPU slice's chips, such as 4x4x8")
-        most = _LONE_HOST_CHIPS.get(str(given.get("type")).lower())
+        most = _SINGLE_HOST_CHIPS.get(str(given.get("type")).lower())
         if given.get("accelerator") != "tpu" or most is None:
-            needs = f"cluster.accelerator: tpu and a cluster.type of {', '.join(_LONE_HOST_CHIPS)}"
-            raise problem("topology", topology, f"needs {needs}")
+            types = ", ".join(_SINGLE_HOST_CHIPS)
+            remedy = f"needs cluster.accelerator: tpu and a cluster.type of {types}"
+            raise problem("topology", topology, remedy)
         chips, hosts = _chips(topology), given.get("hosts_per_slice")
-        usual = chips if chips <= most and hosts in (None, 1) else _HOST_CHIPS
+        usual = chips if chips <= most and hosts in (None, 1) else _CHIPS_PER_HOST
         devices = given.get("devices_per_host", usual)
         implied = max(1, chips // devices) if isinstance(devices, int) and devices > 0 else 1
         return {"hosts_per_slice": implied, "devices_per_host": devices, **given}
@@ -112,11 +124,11 @@ class Cluster(StageCluster):
 
     @property
     def gpu_share(self) -> float:
-        """Of a GPU's memory, for JAX. NCCL's buffers and CUDA's own come out of the rest."""
+        """The fraction of GPU memory that JAX takes. NCCL and CUDA allocate from the rest."""
         return self.gpu_memory_fraction or 0.9
 
     def describe(self) -> str:
-        """One slice, in words."""
+        """Describes one slice, for messages."""
         if self.topology:
             return f"a {self.type} TPU slice of {self.topology}"
         hosts = "one host" if self.hosts_per_slice == 1 else f"{self.hosts_per_slice} hosts"

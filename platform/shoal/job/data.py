@@ -21,9 +21,9 @@ class MixtureComponent(Section):
     """One source of a mixture."""
 
     path: Paths
-    """A file, folder, glob or sample, or a list of them."""
+    """The source is a file, a folder, a glob, a `sample:` name, or a list of those."""
     weight: PositiveFloat = 1.0
-    """Its share of the examples, relative to the others'."""
+    """The source supplies examples in proportion to this weight."""
 
     @field_validator("path", mode="before")
     @classmethod
@@ -46,35 +46,42 @@ _MIXTURE = pydantic.TypeAdapter(tuple[MixtureComponent, ...])
 
 class Data(Section):
     train: Sources | None = None
-    """A file, folder, glob or sample, a list of them, or a mixture; see [Data](data.md)."""
+    """The training data is a file, a folder, a glob, `sample:python-stdlib`,
+    `sample:random-tokens`, a list of paths, or a mixture of `{path, weight}` blocks; see
+    [Data](data.md)."""
     eval: float | Sources | None = None
-    """The same, or a fraction such as `0.02`, cut from the end of `train`."""
+    """The evaluation data takes the same forms as `data.train`, or is a fraction such as `0.02`,
+    which is held out from the end of the training data. By default nothing is evaluated."""
     eval_every_steps: PositiveInt = 100
-    """Evaluation also runs at each stage's end."""
+    """Evaluation runs after every this many steps, and at the end of each stage."""
     eval_batches: PositiveInt = 8
-    """The same examples each time, none of them twice."""
+    """Each evaluation reads at most this many batches. It reads the same examples every time, and
+    none of them twice."""
     limit: PositiveInt | None = None
-    """Train on the first N examples only."""
+    """Training uses only this many examples from the start of each source. By default it uses
+    all."""
     column: Columns | None = None
-    """In JSON Lines and Parquet: the text's column, or a prompt's and its completion's. Default:
-    `text`, or `[prompt, completion]`."""
+    """JSON Lines and Parquet records have their text in this column, or a prompt and its completion
+    in a list of two columns. The default is `text`, or `[prompt, completion]` if records have
+    those."""
     token_dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
-    """Of `.bin` files: `uint16`, `uint32`, `int32` or `int64`. Default: the widest under which
-    most ids are in the vocabulary."""
+    """The token ids in `.bin` files are `uint16`, `uint32`, `int32` or `int64`. The default is the
+    widest type under which most ids are in the vocabulary."""
     tokenizer: str | None = None
-    """`bytes`, a `tokenizer.json`, a folder with one, or a hub id. Default: the pretrained model's,
-    else `bytes`."""
+    """The tokenizer is `bytes`, a `tokenizer.json`, a folder that holds one, or a Hugging Face hub
+    id. The default is the pretrained model's tokenizer, or else `bytes`."""
     end_token: NonNegativeInt | None = None
-    """The id that ends a document. Default: the tokenizer's."""
+    """This token id ends each document (EOS). The default is the tokenizer's."""
     seq_len: PositiveInt = 512
-    """Tokens in a sequence."""
+    """Each training sequence has this many tokens."""
     batch_size: PositiveInt = 16
-    """Sequences in one optimizer step, over all devices."""
+    """The global batch of one optimizer step has this many sequences, over all devices."""
     microbatch_size: PositiveInt | None = None
-    """The most sequences that a device works on at once; gradients accumulate exactly. Default: all
-    of its own."""
+    """A device processes at most this many sequences at once, and accumulates gradients over the
+    micro-batches. By default it processes its whole share of the batch at once."""
     shuffle: bool = True
-    """A new order each epoch. With `false`, examples come in order."""
+    """With `true`, each epoch has a new random order. With `false`, examples come in the order of
+    the files."""
 
     @field_validator("column", mode="before")
     @classmethod

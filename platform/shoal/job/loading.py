@@ -1,4 +1,4 @@
-"""From a job file and its overrides to a `Job`."""
+"""Loads a job file, with its `extends` chain and overrides, as a `Job`."""
 
 import os
 import sys
@@ -25,13 +25,17 @@ def as_job(job: JobOrPath) -> Job:
 def load_job(path: str | os.PathLike[str], overrides: Overrides | None = None) -> Job:
     """Reads a job file. `overrides` maps dotted keys to values, or lists `key=value` texts."""
     tree = {"name": Path(path).stem} | _read(Path(path).absolute(), ())
-    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides or ())
+    pairs = (
+        overrides.items()
+        if isinstance(overrides, Mapping)
+        else map(_parse_override, overrides or ())
+    )
     keys = []
     for key, value in pairs:
         tree = with_value(tree, key, anchored(value, Path.cwd(), key))
         keys.append(key)
     job = Job(**tree)
-    _look_beside(Path(path).absolute().parent, job.trainer)
+    _add_trainer_to_path(Path(path).absolute().parent, job.trainer)
     for key in keys:
         if all(_sets(stage, key) for stage in tree["stages"]) and key != "name":
             advice = f"every stage sets its own; use stages.0.{key}"
@@ -39,8 +43,8 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides | None = None) -
     return job
 
 
-def _look_beside(folder: Path, trainer: str) -> None:
-    """A trainer's module may lie beside the job file, as a script's would."""
+def _add_trainer_to_path(folder: Path, trainer: str) -> None:
+    """Makes a trainer's module importable if it is beside the job file."""
     top = trainer.partition(":")[0].partition(".")[0]
     is_there = top.isidentifier() and any((folder / n).exists() for n in (top, f"{top}.py"))
     if ":" in trainer and is_there and str(folder) not in sys.path:
@@ -57,8 +61,8 @@ def _sets(tree: Any, dotted_key: str) -> bool:
 
 def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in extended_by:
-        circle = " -> ".join(file.name for file in (*extended_by, path))
-        raise JobError(f"extends goes in a circle ({circle}); remove one")
+        cycle = " -> ".join(file.name for file in (*extended_by, path))
+        raise JobError(f"extends goes in a circle ({cycle}); remove one")
     if len(extended_by) > MAX_EXTENDS:
         raise JobError(f"{path}: extends goes at most {MAX_EXTENDS} files deep; merge some")
     tree = anchored(read_mapping(path), path.parent)
@@ -71,7 +75,7 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
             raise JobError(f"{path}: extends = {other!r}: should be the path of one job file")
 
 
-def _split(override: str) -> tuple[str, Any]:
+def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not (key and equals):
         raise JobError(f"{override!r} is not an override; write key=value, as in mesh.expert=2")

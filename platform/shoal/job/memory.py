@@ -15,7 +15,7 @@ class MemoryPolicy(NamedTuple):
     offload_optimizer: bool
 
 
-# From the fastest to the smallest.
+# Ordered from the fastest to the one that needs the least memory.
 MODES = {
     "minimal": MemoryPolicy("none", False, False),
     "balanced": MemoryPolicy("selective", False, False),
@@ -28,28 +28,39 @@ class Memory(Section):
     renamed = {"remat_policy": "remat", "optimizer_memory_host_offload": "offload_optimizer"}  # noqa: RUF012
 
     mode: Literal["minimal", "balanced", "aggressive", "maximum", "auto"] = "minimal"
-    """Or `balanced`, `aggressive`, `maximum`, `auto`; see [Memory](memory.md#making-it-fit)."""
+    """The mode is a preset for `remat` and the offloads. From the fastest to the smallest, the
+    presets are `minimal`, `balanced`, `aggressive` and `maximum`, and `auto` takes the fastest that
+    fits; see [Memory](memory.md#making-it-fit)."""
     remat: Remat | None = None
-    """What a layer recomputes: `none`, `selective` or `full`. Default: the mode's."""
+    """The remat (activation checkpointing) policy says what each layer saves for the backward pass:
+    `none` saves its input, attention output and matmul outputs, `selective` its input and attention
+    output, and `full` only its input. The default follows `mode`."""
     offload_activations: bool | None = None
-    """What is kept waits on the host. Default: the mode's."""
+    """With `true`, saved activations are offloaded to host memory until the backward pass. The
+    default follows `mode`."""
     offload_optimizer: bool | None = None
-    """Adam's moments live on the host. Default: the mode's."""
+    """With `true`, the optimizer state is offloaded to host memory and fetched one layer at a time.
+    The default follows `mode`."""
     reshard_after_forward: bool | int = True
-    """Or `false`, or the number of devices over which weights stay sharded between the passes."""
+    """With `true`, FSDP frees a layer's gathered weights after the forward pass and gathers them
+    again for the backward pass. With `false` they stay gathered, and with a number they stay
+    sharded over that many devices."""
     gradient_bucket_mb: PositiveFloat | None = None
-    """GPU and TPU: the most MiB of gradients in one reduction."""
+    """On GPU and TPU, one collective reduces at most this many MiB of gradients. By default the
+    compiler decides."""
     prefetch_weights: bool | None = None
-    """GPU and TPU: whether gathers start early."""
+    """On GPU and TPU, `true` starts the all-gathers of weights early, so that they overlap
+    computation, and `false` saves the memory that this takes. By default the compiler decides."""
     profile: bool = False
-    """Show [where a stage's memory goes](memory.md#measuring)."""
+    """With `true`, each stage prints [where its memory goes](memory.md#measuring) at its first
+    checkpoint."""
 
     @property
     def policy(self) -> MemoryPolicy:
-        """The mode's, but for those given singly. `auto` starts at the foot of the ladder."""
+        """The mode's preset, overridden by the keys that are set. `auto` starts as `minimal`."""
         given = {key: getattr(self, key) for key in MemoryPolicy._fields}
-        rung = MODES.get(self.mode, MODES["minimal"])
-        return rung._replace(**{key: value for key, value in given.items() if value is not None})
+        preset = MODES.get(self.mode, MODES["minimal"])
+        return preset._replace(**{k: value for k, value in given.items() if value is not None})
 
     @property
     def savings(self) -> MemoryPolicy:

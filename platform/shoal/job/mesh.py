@@ -10,37 +10,44 @@ from pydantic import (
 
 from shoal.job.section import Section, problem
 
-# From the slowest links to the fastest.
+# Ordered from the slowest interconnect to the fastest.
 AXES = ("data", "pipeline", "fsdp", "expert", "context", "tensor_transpose", "tensor")
 ExpertAxis = Literal["data", "fsdp", "expert", "context", "tensor_transpose", "tensor"]
 
 
 class Mesh(Section):
     data: int = 1
-    """Devices of a slice along this axis: replicas. The one axis at `-1` takes those that are left;
-    see [Parallelism](parallelism.md)."""
+    """The data-parallel degree is the number of model replicas in a slice. One mesh axis may be
+    `-1`, and takes the devices that the others leave; see [Parallelism](parallelism.md)."""
     pipeline: int = 1
-    """Stages of the MoE layers."""
+    """The pipeline-parallel degree is the number of pipeline stages over which the MoE layers are
+    split."""
     fsdp: int = -1
-    """Shards of the weights."""
+    """The FSDP degree is the number of devices over which weights, gradients and optimizer state
+    are sharded. `-1` takes the devices that the other axes leave."""
     expert: int = 1
-    """Shares of the experts."""
+    """The expert-parallel degree is the number of devices over which each layer's experts are
+    split."""
     context: int = 1
-    """Parts of each sequence."""
+    """The context-parallel degree is the number of devices over which each sequence is split."""
     tensor: int = 1
-    """Parts of the heads and of the hidden dimensions."""
+    """The tensor-parallel degree is the number of devices over which attention heads and the
+    feed-forward hidden dimension are split."""
     tensor_transpose: int = 1
-    """Parts of the feed-forward weights' model dimension."""
+    """The model dimension of feed-forward and expert weights is split over this many devices. In
+    attention they act as more context parallelism."""
     across_slices: Literal["data", "fsdp"] = "data"
-    """The axis that more slices multiply: `data` or `fsdp`."""
+    """With several slices, `data` gives each slice its own replica, and `fsdp` shards the weights
+    across the slices too."""
     expert_axes: tuple[ExpertAxis, ...] = ("expert",)
-    """The axes over whose devices the experts are spread: any but `pipeline`. Default:
-    `[expert]`."""
+    """The experts are split over the devices of these mesh axes: any of `data`, `fsdp`, `expert`,
+    `context`, `tensor_transpose` and `tensor`. The default is `[expert]`."""
     use_ring_of_experts: bool = False
-    """Gather tokens at the experts, instead of an all-to-all."""
+    """With `true`, tokens reach their experts by an all-gather and return by a reduce-scatter. With
+    `false`, they go both ways by all-to-all."""
 
     def sizes(self, devices: int) -> dict[str, int]:
-        """Of each axis, in a slice of so many devices."""
+        """Returns the size of each axis in a slice of `devices` devices, with -1 resolved."""
         given = {axis: getattr(self, axis) for axis in AXES}
         taken = abs(math.prod(given.values()))
         left = 1 if devices % taken else devices // taken

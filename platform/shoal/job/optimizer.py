@@ -22,34 +22,42 @@ class OptimizerDefaults(Section):
     renamed = {"learning_rate": "lr"}  # noqa: RUF012
 
     name: Literal["adamw"] = "adamw"
-    """The only one."""
+    """The optimizer is `adamw`, which is the only choice."""
     lr: NonNegativeFloat | None = None
-    """The peak learning rate. Every stage needs one."""
+    """The schedule peaks at this learning rate. Every stage needs one, of its own or from the top
+    level."""
     schedule: Literal["constant", "cosine", "linear", "wsd"] = "constant"
-    """Or `cosine`, `linear`, `wsd` (also spelled `warmup-stable-decay`)."""
+    """After the warm-up, the learning rate follows a `constant`, `cosine`, `linear` or `wsd`
+    schedule. `wsd` may be spelled `warmup-stable-decay`."""
     warmup_steps: NonNegativeInt = 0
-    """Step n of the warm-up has the rate `lr * n / warmup_steps`."""
+    """The learning rate rises linearly over this many steps of each stage: step n has `lr * n /
+    warmup_steps`."""
     decay_steps: PositiveInt | None = None
-    """Where the decay ends, counted from the stage's start. Default: the stage's length when it got
-    its first checkpoint, so that extending it does not rewrite its past."""
+    """The decay ends this many steps after the stage's start. The default is the length that the
+    stage had at its first checkpoint, so that extending a stage does not change the rates that it
+    has already used."""
     decay_fraction: Annotated[float, Field(gt=0, le=1)] = 0.2
-    """For `wsd`: the last share of `decay_steps`, over which the rate falls linearly."""
+    """A `wsd` schedule decays linearly over this final fraction of `decay_steps`."""
     final_lr_fraction: Fraction = 0.0
-    """The share of `lr` that is left after the decay."""
+    """The learning rate decays to this fraction of `lr`."""
     b1: Decay = 0.9
-    """The decay of Adam's first moment."""
+    """Adam's first moment decays at this rate (beta1)."""
     b2: Decay = 0.95
-    """The decay of its second."""
+    """Adam's second moment decays at this rate (beta2)."""
     eps: PositiveFloat = 1e-8
-    """Added to the root of the second."""
+    """Adam adds this epsilon to the square root of its second moment."""
     weight_decay: NonNegativeFloat = 0.1
-    """Spares norms and biases."""
+    """AdamW applies this decoupled weight decay to all trained parameters except norms and
+    biases."""
     clip_norm: PositiveFloat | None = 1.0
-    """`null` for none. The indexer and the main model are clipped separately."""
+    """Gradients are clipped to this global norm, and `null` turns clipping off. The indexer and the
+    main model are clipped separately."""
     moment_dtype: FloatType = "float32"
-    """Or `bfloat16`, for both stored moments. Updates are computed in float32."""
+    """Adam's two moments are stored as `float32` or `bfloat16`. Updates are always computed in
+    float32."""
     reset: bool = False
-    """Moments carry into a stage that trains the same parameters, unless this is set."""
+    """With `true`, the stage starts with fresh optimizer state. With `false`, it takes over the
+    previous stage's state if both train the same parameters."""
 
     @field_validator("schedule", mode="before")
     @classmethod

@@ -12,17 +12,17 @@ def merged(base: Any, over: Any) -> Any:
     return base | {key: merged(base.get(key), value) for key, value in over.items()}
 
 
-def beyond(base: dict[str, Any], whole: dict[str, Any]) -> dict[str, Any]:
-    """The least that gives `whole` when merged into `base`."""
+def diff(base: dict[str, Any], whole: dict[str, Any]) -> dict[str, Any]:
+    """Returns the smallest tree that gives `whole` when it is merged into `base`."""
     rest = {key: value for key, value in whole.items() if (key, value) not in base.items()}
     for key, value in list(rest.items()):
         if isinstance(value, dict) and isinstance(base.get(key), dict):
-            rest[key] = beyond(base[key], value)
+            rest[key] = diff(base[key], value)
     return {key: value for key, value in rest.items() if value != {}}
 
 
 def with_value(tree: Any, dotted_key: str, value: Any) -> Any:
-    """A copy of `tree` with one key set. A list item goes by its index or its `name`."""
+    """Returns a copy of `tree` with one key set. A list item is addressed by index or `name`."""
 
     def assign(node: Any, parts: list[str], parent: str) -> Any:
         if not parts:

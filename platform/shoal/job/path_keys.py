@@ -17,9 +17,9 @@ def is_url(text: str) -> bool:
     return re.match(r"[a-z][a-z0-9+.-]+://", text) is not None
 
 
-def is_temporary(place: object) -> bool:
-    """Whether it lies in a Ray job's working directory."""
-    return isinstance(place, Path) and _RAY_WORKING_DIRS in os.path.realpath(place)
+def is_temporary(path: object) -> bool:
+    """Returns whether `path` is in a Ray job's working directory, which Ray deletes."""
+    return isinstance(path, Path) and _RAY_WORKING_DIRS in os.path.realpath(path)
 
 
 def _path(text: str, base: Path) -> str:
@@ -69,7 +69,7 @@ def holds_path(dotted_key: str) -> bool:
 
 
 def anchored(tree: Any, base: Path, key: str = "") -> Any:
-    """`tree`, which stands at the dotted `key` of a job, with its paths made absolute."""
+    """Returns `tree`, the value of a job's dotted `key`, with its paths made absolute."""
     key = re.sub(r"^stages(\.(?!data\b)[^.]+)?(\.|$)", "", key)
     if isinstance(tree, dict):
         return {name: anchored(v, base, f"{key}.{name}".lstrip(".")) for name, v in tree.items()}

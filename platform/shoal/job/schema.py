@@ -1,4 +1,4 @@
-"""What a job may say. The keys' docstrings become the JSON Schema and the manual's reference."""
+"""The job file's schema. The keys' docstrings become editor tooltips and the reference page."""
 
 import re
 import unicodedata
@@ -20,7 +20,7 @@ from shoal.job.data import Data
 from shoal.job.memory import Memory
 from shoal.job.mesh import Mesh
 from shoal.job.optimizer import Optimizer, OptimizerDefaults
-from shoal.job.overrides import beyond, merged
+from shoal.job.overrides import diff, merged
 from shoal.job.path_keys import anchored, is_url
 from shoal.job.section import Section, explained, problem
 from shoal.storage.bucket import SCHEMES
@@ -40,33 +40,37 @@ Name = Annotated[str, Field(max_length=200), pydantic.AfterValidator(_printable)
 
 class Checkpoint(Section):
     every_steps: PositiveInt = 100
-    """Also at each stage's end, and before a stop or a resize."""
+    """A checkpoint is saved after every this many steps. One is also saved at the end of each
+    stage, and before a stop or a resize."""
     every_seconds: PositiveFloat | None = None
-    """Also save when this long has passed since the last save, or since training began again."""
+    """A checkpoint is also saved once this many seconds have passed since the last one, or since
+    training resumed."""
     keep: PositiveInt = 3
-    """The newest ones. Each stage's final checkpoint is always kept."""
+    """The run keeps this many of its newest checkpoints. It always keeps the final checkpoint of
+    each stage too."""
     keep_every: PositiveInt | None = None
-    """Also save and keep the multiples of this step."""
+    """A checkpoint is saved at every multiple of this step, and is never deleted."""
 
 
 class StartFrom(Section):
     renamed = {"run_dir": "run"}  # noqa: RUF012
 
     run: Annotated[str, Field(min_length=1)]
-    """The directory of the run to [go back](recovery.md#going-back) to."""
+    """The new run starts from a checkpoint in this run directory; see
+    [Rollback](recovery.md#rollback)."""
     step: PositiveInt | None = None
-    """One that it has kept. Default: its newest."""
+    """The new run starts from the checkpoint of this step. The default is the newest checkpoint."""
 
 
 class Tracking(Section):
     uri: str | None = None
-    """An MLflow server or database. Default: `MLFLOW_TRACKING_URI`, else `mlflow.db` beside
-    `run_dir`, or in `runs/` for a bucket."""
+    """Metrics go to this MLflow server or database. The default is `MLFLOW_TRACKING_URI`, or else
+    `mlflow.db` beside `run_dir` (in `runs/` if `run_dir` is in a bucket)."""
     experiment: Name = "shoal"
-    """MLflow's name for it."""
+    """The run is filed under this MLflow experiment."""
     trace_steps: tuple[Steps, Steps] | None = None
-    """A step or `[first, last]` to [record with JAX's
-    profiler](speed.md#utilisation-and-traces)."""
+    """[JAX's profiler](speed.md#utilisation-and-traces) records this step, or this range of steps
+    as `[first, last]`."""
 
     @field_validator("trace_steps", mode="before")
     @classmethod
@@ -95,9 +99,9 @@ class StageConfig(Section):
     """One stage, with all that it inherits from the job's top level filled in."""
 
     name: Name
-    """Unique in the job."""
+    """The stage's name must be unique in the job."""
     steps: Steps
-    """Optimizer steps."""
+    """The stage trains for this many optimizer steps."""
     trainable_parameters_mask: Mask | None = None
     optimizer: Optimizer
     objective: dict[str, Any] = Field(default_factory=dict)
@@ -111,46 +115,56 @@ class Job(Section):
     """A whole run. Relative paths given here are relative to the current directory."""
 
     name: Name
-    """Names the MLflow run. Default: the file's name."""
+    """The MLflow run and the default `run_dir` take this name. The default is the job file's
+    name."""
     trainer: str = "moe"
-    """Or `embedding`, or [your own](own-model.md) as `my_package.module:MyTrainer`."""
+    """The trainer is `moe` for language models, `embedding` for sparse embedding tables, or [your
+    own](own-model.md), written `my_package.module:MyTrainer`."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """For initial weights and the order of the data."""
+    """The seed determines the initial weights and the order of the data."""
     run_dir: str = ""
-    """A folder that every host mounts, or one [in a bucket](buckets.md). Default: `runs/<name>`."""
+    """Checkpoints, metrics and logs go to this folder, which every host must mount, or to this path
+    [in a bucket](buckets.md). The default is `runs/<name>`."""
     model: dict[str, Any] = Field(default_factory=dict)
-    """The trainer's own keys; see [MoE trainer](moe.md) and [Sparse embeddings](embedding.md)."""
+    """This block describes the model. Its keys depend on the trainer; see [MoE trainer](moe.md) and
+    [Sparse embeddings](embedding.md)."""
     data: Data = Data()
-    """What is read, and in what batches."""
+    """This block names the data and the tokenizer, and sets the batch size."""
     trainable_parameters_mask: Mask | None = None
-    """Regular expressions, searched for in the parameters' names. Default: all train."""
+    """Only parameters whose names contain a match of one of these regular expressions are trained;
+    the rest are frozen. By default all are trained."""
     optimizer: OptimizerDefaults = OptimizerDefaults()
-    """AdamW and its schedule."""
+    """This block configures the optimizer and its learning-rate schedule."""
     objective: dict[str, Any] = Field(default_factory=dict)
-    """The trainer's own keys, which a stage may change."""
+    """This block configures the losses. Its keys depend on the trainer, and a stage may change
+    them."""
     cluster: Cluster = Cluster()
-    """The machines. A stage may change `slices`."""
+    """This block describes the machines and how their faults are handled. A stage may change only
+    `slices`."""
     mesh: Mesh = Mesh()
-    """How a slice's devices share the work."""
+    """This block divides a slice's devices among the kinds of parallelism."""
     memory: Memory = Memory()
-    """What is recomputed and offloaded."""
+    """This block trades speed for memory, through remat and offloading."""
     checkpoint: Checkpoint = Checkpoint()
-    """When to save, and what to keep."""
+    """This block says when checkpoints are saved and which are kept."""
     tracking: Tracking = Tracking()
-    """MLflow and the profiler."""
+    """This block configures MLflow and the profiler."""
     start_from: StartFrom | None = None
-    """Begin at a kept step of another run."""
+    """This block starts the run from a checkpoint of another run, with its optimizer state and data
+    position."""
     skip_batches: tuple[tuple[Steps, Steps], ...] = ()
-    """`[first, last]`, or a list of such ranges of steps."""
+    """Training skips the batches of this range of steps, written `[first, last]`, or of a list of
+    such ranges; see [Rollback](recovery.md#rollback)."""
     stages: Annotated[list[StageConfig], Field(min_length=1)]
-    """A list, run in order."""
+    """The stages in this list train in order. Each inherits the top level's settings and may
+    override them."""
 
     def __init__(self, /, **keys: Any) -> None:
         keys = _plain(keys)
         if not keys.get("run_dir"):
             keys["run_dir"] = f"runs/{_folder_name(keys.get('name'))}"
         with explained():
-            super().__init__(**_inherited(anchored(keys, Path.cwd())))
+            super().__init__(**_with_stage_defaults(anchored(keys, Path.cwd())))
 
     @field_validator("run_dir")
     @classmethod
@@ -189,29 +203,30 @@ class Job(Section):
 
     @pydantic.model_serializer(mode="wrap")
     def _without_inherited(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """So that a change to a dumped job's top level still reaches its stages."""
+        """Omits inherited values, so that overriding a dumped job still reaches its stages."""
         job = dump(self)
         if "stages" in job:
-            job["stages"] = [beyond(_heritage(job), stage) for stage in job["stages"]]
+            job["stages"] = [diff(_stage_defaults(job), stage) for stage in job["stages"]]
         return job
 
 
-def _heritage(job: dict[str, Any]) -> dict[str, Any]:
+def _stage_defaults(job: dict[str, Any]) -> dict[str, Any]:
+    """Returns the top-level settings that every stage inherits."""
     shared = ("trainable_parameters_mask", "optimizer", "objective", "data", "mesh", "memory")
-    heritage: dict[str, Any] = {"optimizer": {}} | {key: job[key] for key in shared if key in job}
+    defaults: dict[str, Any] = {"optimizer": {}} | {key: job[key] for key in shared if key in job}
     if isinstance(cluster := job.get("cluster"), dict) and "slices" in cluster:
-        heritage["cluster"] = {"slices": as_range(cluster["slices"])}
-    return heritage
+        defaults["cluster"] = {"slices": as_range(cluster["slices"])}
+    return defaults
 
 
-def _inherited(job: dict[str, Any]) -> dict[str, Any]:
+def _with_stage_defaults(job: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(stages := job.get("stages"), list):
         return job
-    return job | {"stages": [merged(_heritage(job), stage) for stage in stages]}
+    return job | {"stages": [merged(_stage_defaults(job), stage) for stage in stages]}
 
 
 def _plain(value: Any) -> Any:
-    """Sections, paths and tuples that a program passes, as a job file would hold them."""
+    """Converts the sections, paths and tuples that a program passes to what YAML would give."""
     match value:
         case pydantic.BaseModel():
             return _plain(value.model_dump(exclude_unset=True))

@@ -25,20 +25,20 @@ class Section(pydantic.BaseModel):
         coerce_numbers_to_str=True,
         protected_namespaces=(),
     )
-    renamed: ClassVar[Mapping[str, str]] = {}  # spellings from elsewhere -> ours
+    renamed: ClassVar[Mapping[str, str]] = {}  # other trainers' names for a key -> Shoal's
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _check_keys(cls, given: Any) -> Any:
         for key, value in given.items() if isinstance(given, Mapping) else ():
             if key not in cls.model_fields:
-                raise problem(key, value, cls._advise(key))
+                raise problem(key, value, cls._unknown_key_hint(key))
             if isinstance(value, bool) and not _accepts_bool(cls.model_fields[key].annotation):
                 raise problem(key, value, "this key does not take true or false")
         return given
 
     @classmethod
-    def _advise(cls, key: str) -> str:
+    def _unknown_key_hint(cls, key: str) -> str:
         if key in cls.renamed:
             return f"unknown key; Shoal calls it {cls.renamed[key]}"
         if close := difflib.get_close_matches(str(key), cls.model_fields, n=1):
@@ -47,7 +47,7 @@ class Section(pydantic.BaseModel):
 
 
 def problem(key: str, value: Any, remedy: str) -> PydanticCustomError:
-    """For a validator of a whole section to raise about one of its keys."""
+    """Returns the error that a section's validator raises about one of its keys."""
     return PydanticCustomError("key", "{remedy}", {"key": key, "value": value, "remedy": remedy})
 
 

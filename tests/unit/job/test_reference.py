@@ -1,6 +1,7 @@
 """The job file's limits, its schema, and the files that are written from it."""
 
 import json
+import re
 import shlex
 
 import jsonschema
@@ -46,6 +47,18 @@ def test_the_schema_takes_every_job_here_and_no_mistyped_key():
         validator.validate(yaml.safe_load(path.read_text()))
     for mistake in ({"data": {"seq_length": 1}}, {"stages": [{"steps": "many"}]}):
         assert not validator.is_valid(mistake)
+
+
+def test_every_tooltip_stands_alone_and_names_every_legal_value():
+    schema = json_schema()
+    blocks = [schema, *schema["$defs"].values()]
+    for about in (about for block in blocks for about in block["properties"].values()):
+        tooltip = about["description"]
+        assert len(tooltip.split()) > 6
+        assert not tooltip.startswith(("Or ", "Likewise", "The same", "Also "))
+        for values in re.findall(r'"enum": (\[.*?\])', json.dumps(about)):
+            for value in set(json.loads(values)) - {"warmup_stable_decay"}:
+                assert f"`{value}`" in tooltip
 
 
 def test_the_manuals_reference_is_the_generated_one():

@@ -1,4 +1,4 @@
-"""A training step of the embedding layers by the table's size, beside `nnx.Embed` with Optax."""
+"""Times a step of the embedding layers at two table sizes, against `nnx.Embed` with Optax."""
 
 import argparse
 import statistics
@@ -98,7 +98,7 @@ def main() -> None:
     }
     steps = {(name, rows): kinds[name](rows, ids[rows][0]) for name in kinds for rows in ids}
     times: dict[tuple[str, int], list[float]] = {case: [] for case in steps}
-    for start in range(0, 10 * rounds, 10):  # in turns, since the machine's speed drifts
+    for start in range(0, 10 * rounds, 10):  # interleaved, since the machine's speed drifts
         for (name, rows), step in steps.items():
             for n in range(start, start + 10):
                 began = time.perf_counter()

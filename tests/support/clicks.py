@@ -28,7 +28,7 @@ CLICKS = {
 
 
 def click_log(rows):
-    """Columns as lists. Even users and cheap items get more clicks."""
+    """Returns the columns as lists. Even users and cheap items get more clicks."""
     random = np.random.default_rng(0)
     users, prices = random.integers(30, size=rows), random.integers(1, 400, size=rows) / 4
     seen = [random.integers(50, size=count).tolist() for count in random.integers(5, size=rows)]

@@ -16,8 +16,8 @@ class PlainTable:
 
     def lookup(self, ids, weights, combiner):
         found = np.zeros((*ids.shape[:-1], self.weight.shape[1]))
-        for place, row, share in entries(ids, weights, combiner):
-            found[place] += share * self.weight[row]
+        for index, row, scale in entries(ids, weights, combiner):
+            found[index] += scale * self.weight[row]
         return found
 
     def update(self, gradients, lr):
@@ -30,17 +30,17 @@ class PlainTable:
             if self.optimizer == "rowwise_adam":
                 state["mu"][row] = 0.9 * state["mu"][row] + 0.1 * gradient
                 state["nu"][row] = 0.999 * state["nu"][row] + 0.001 * np.mean(gradient**2)
-                spread = np.sqrt(state["nu"][row] / (1 - 0.999**self.steps))
-                gradient = state["mu"][row] / (1 - 0.9**self.steps) / (spread + 1e-8)
+                rms = np.sqrt(state["nu"][row] / (1 - 0.999**self.steps))
+                gradient = state["mu"][row] / (1 - 0.9**self.steps) / (rms + 1e-8)
             self.weight[row] -= lr * gradient
 
 
 def entries(ids, weights, combiner):
-    for place in np.ndindex(ids.shape[:-1]):
-        bag = [(i, w) for i, w in zip(ids[place], weights[place], strict=True) if i >= 0 and w]
+    for index in np.ndindex(ids.shape[:-1]):
+        bag = [(i, w) for i, w in zip(ids[index], weights[index], strict=True) if i >= 0 and w]
         own = np.array([weight for _, weight in bag], float)
         divisor = {"sum": 1, "mean": own.sum(), "sqrtn": np.sqrt(np.sum(own**2))}[combiner]
-        yield from ((place, row, weight / divisor) for row, weight in bag)
+        yield from ((index, row, weight / divisor) for row, weight in bag)
 
 
 class PlainEmbed:
@@ -76,8 +76,8 @@ class PlainEmbed:
     def _by_row(self, batch, gradients):
         sums = {name: defaultdict(float) for name in self.tables if name not in self.frozen}
         for name, (table, combiner) in self.features.items():
-            for place, row, share in entries(*batch[name], combiner) if table in sums else ():
-                sums[table][row] += share * gradients[name][place]
+            for index, row, scale in entries(*batch[name], combiner) if table in sums else ():
+                sums[table][row] += scale * gradients[name][index]
         return sums
 
 
@@ -92,15 +92,15 @@ class PlainLogistic:
         self._mu = self._nu = self._steps = 0
 
     def step(self, x, labels, lr):
-        """The loss, the inputs' gradients and its own gradient's squared norm."""
+        """Returns the loss, the inputs' gradients, and the squared norm of its own gradient."""
         x = np.column_stack([x, np.ones(len(x))])
-        chance = 1 / (1 + np.exp(-x @ self.parameters))
-        error = (chance - labels) / len(x)
+        probability = 1 / (1 + np.exp(-x @ self.parameters))
+        error = (probability - labels) / len(x)
         by_input, gradient = np.outer(error, self.parameters[:-1]), error @ x
         self._steps += 1
         self._mu = 0.9 * self._mu + 0.1 * gradient
         self._nu = 0.95 * self._nu + 0.05 * gradient**2
-        spread = np.sqrt(self._nu / (1 - 0.95**self._steps))
-        self.parameters -= lr * self._mu / (1 - 0.9**self._steps) / (spread + 1e-8)
-        loss = -np.mean(np.log(np.where(labels, chance, 1 - chance)))
+        rms = np.sqrt(self._nu / (1 - 0.95**self._steps))
+        self.parameters -= lr * self._mu / (1 - 0.9**self._steps) / (rms + 1e-8)
+        loss = -np.mean(np.log(np.where(labels, probability, 1 - probability)))
         return loss, by_input, np.sum(gradient**2)

@@ -79,13 +79,13 @@ def test_csv_gives_the_same(tmp_path, name, content):
     [
         ("1,10,,,,", "row 4, column 'user': the id 10 is past model.tables.ids.rows = 10"),
         ("1,-3,,,,", "the id -3 is negative"),
-        ("1,ann,,,,", "'ann' is no id; for other values set model.tables.ids.hashed: true"),
-        ("2,1,,,,", "row 4, column 'clicked': '2' is no label"),
+        ("1,ann,,,,", "'ann' is not an id; for other values set model.tables.ids.hashed: true"),
+        ("2,1,,,,", "row 4, column 'clicked': '2' is not a label"),
         ("1,1,1|2|3,1|1|1,,", "it has 3 values, and max_ids = 2"),
         ("1,1,1|2,1,,", "an id of 'seen' has no weight"),
         ("1,1,1,1|2,,", "a weight has no id in 'seen'"),
         ('1,1,"[1, 2]",1|1,,', "without brackets"),
-        ('1,1,,,,"1,5"', "column 'price': '1,5' is no number"),
+        ('1,1,,,,"1,5"', "column 'price': '1,5' is not a number"),
         ("1,1", "Row #5: Expected 6 columns, got 2"),
     ],
 )

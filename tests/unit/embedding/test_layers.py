@@ -66,7 +66,7 @@ def mesh_of(kind, *shape):
         (PipelinedSparseCoreEmbed, None, 1),
         (PipelinedSparseCoreEmbed, (AxisType.Explicit, 4, 2), 8),
         pytest.param(PipelinedSparseCoreEmbed, (AxisType.Auto, 6), 6, marks=pytest.mark.long),
-        pytest.param(SparseCoreEmbed, (AxisType.Explicit, 5, 3), 3, marks=pytest.mark.long),
+        pytest.param(SparseCoreEmbed, (AxisType.Explicit, 5, 3), 3, marks=pytest.mark.extended),
     ],
 )
 def test_ids_sequences_and_bags_on_any_mesh_train_as_a_plain_loop(layer, mesh, shards):

@@ -19,7 +19,7 @@ def test_an_example_is_a_word_after_those_of_its_own_document(tmp_path):
     [programs] = programs_of(job)
     batch = programs.stage.examples("train", np.arange(9))
     names = np.array(["?", ".", "be", "not", "to", "_"])
-    windows = np.column_stack([batch["ids.context"], batch["label"]])[batch["real"]]
+    windows = np.column_stack([batch["ids.context"], batch["label"]])[batch["loss_mask"]]
     assert [" ".join(names[window]) for window in windows] == [
         *("to be ?", "be ? ?", "? ? not", "? not to", "not to be", "to be ."),
         *("_ be not", "be not ."),

@@ -11,21 +11,23 @@ from support.in_process import programs_of
 LOG, SIZE = click_log(200), 10
 FEATURES = {n: (f["table"], f.get("combiner", "sum")) for n, f in enumerate(CLICKS["features"])}
 ONE_TWO_MANY = [{"name": f"of-{steps}", "steps": steps} for steps in (1, 2, 7)]
-long = pytest.mark.long
+long, extended = pytest.mark.long, pytest.mark.extended
 
 
 def plain_batch(step):
-    rows = slice((step - 1) * SIZE, step * SIZE)
+    batch = slice((step - 1) * SIZE, step * SIZE)
 
     def bags(name, filler):
-        return np.array([[*bag, *[filler] * 4][:4] for bag in LOG[name][rows]])
+        return np.array([[*bag, *[filler] * 4][:4] for bag in LOG[name][batch]])
 
-    singles = (np.array([[-1 if i is None else i] for i in LOG[c][rows]]) for c in ("user", "item"))
+    singles = (
+        np.array([[-1 if i is None else i] for i in LOG[c][batch]]) for c in ("user", "item")
+    )
     ids = [
         *((ids, np.ones(ids.shape)) for ids in singles),
         *[(bags("seen", -1), bags("seconds", 0))] * 3,
     ]
-    return dict(enumerate(ids)), np.log1p(LOG["price"][rows]), np.array(LOG["clicked"][rows])
+    return dict(enumerate(ids)), np.log1p(LOG["price"][batch]), np.array(LOG["clicked"][batch])
 
 
 class Reference:
@@ -95,8 +97,8 @@ def follow(folder, optimizer, pipelined, stages, **changes):
     ("optimizer", "pipelined", "stages"),
     [
         ("adagrad", True, ONE_TWO_MANY[2:]),
-        pytest.param("sgd", True, ONE_TWO_MANY, marks=long),
-        pytest.param("adagrad", True, ONE_TWO_MANY[:2], marks=long),
+        pytest.param("sgd", True, ONE_TWO_MANY, marks=extended),
+        pytest.param("adagrad", True, ONE_TWO_MANY[:2], marks=extended),
         pytest.param("rowwise_adam", True, ONE_TWO_MANY, marks=long),
         pytest.param("adagrad", False, ONE_TWO_MANY[2:], marks=long),
     ],
@@ -130,7 +132,7 @@ def test_a_stage_that_is_extended_goes_on_as_if_it_had_been_longer(tmp_path):
     assert metrics["loss"] == pytest.approx(last_of(longer)[2]["loss"], rel=1e-6)
 
 
-def test_evaluation_gives_the_log_loss_and_auc_of_the_held_out_rows(tmp_path):
+def test_evaluation_gives_the_log_loss_and_auc_of_the_held_out_examples(tmp_path):
     data = {"eval": 0.5, "batch_size": 64}
     [programs] = programs_of(clicks_job(tmp_path, data=data, cluster={"devices_per_host": 2}))
     model = programs.initial_model()

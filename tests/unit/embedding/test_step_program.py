@@ -43,8 +43,8 @@ def test_only_a_pipeline_frees_the_dense_part_from_the_steps_lookup_and_update(t
 @pytest.mark.parametrize(
     ("optimizer", "pipelined", "devices"),
     [
-        ("rowwise_adam", True, 2),
-        pytest.param("adagrad", True, 1, marks=pytest.mark.long),
+        pytest.param("rowwise_adam", True, 2, marks=pytest.mark.long),
+        pytest.param("adagrad", True, 1, marks=pytest.mark.extended),
         pytest.param("sgd", False, 2, marks=pytest.mark.long),
     ],
 )
@@ -59,7 +59,7 @@ def test_no_temporary_has_a_tables_size(tmp_path, optimizer, pipelined, devices)
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 1e6
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @needs_libtpu
 def test_a_v5p_looks_up_and_updates_on_its_sparse_core(tmp_path):
     command = [sys.executable, "-m", "support.sparse_core", tmp_path]

@@ -17,9 +17,9 @@ from shoal.job.optimizer import Decay, FloatType
 from shoal.job.section import Section, problem
 from shoal_trainers.embedding.layers.features import Combiner
 from shoal_trainers.embedding.layers.optimizers import SGD, Adagrad, RowwiseAdam, SparseOptimizer
-from shoal_trainers.embedding.layers.table import MOST_ROWS
+from shoal_trainers.embedding.layers.table import MAX_ROWS
 
-Rows = Annotated[int, Field(gt=0, le=MOST_ROWS)]
+Rows = Annotated[int, Field(gt=0, le=MAX_ROWS)]
 _OPTIMIZERS = {"sgd": SGD, "adagrad": Adagrad, "rowwise_adam": RowwiseAdam}
 
 
@@ -32,8 +32,8 @@ class TableOptimizer(Section):
     b2: Decay | None = None
     eps: PositiveFloat | None = None
 
-    def at_unit_rate(self) -> SparseOptimizer:
-        """The rate belongs to the stage and its step."""
+    def at_unit_lr(self) -> SparseOptimizer:
+        """Returns the optimizer with lr = 1, since each step scales it by the schedule."""
         return _OPTIMIZERS[self.name](lr=1.0, **self._settings())
 
     def _settings(self) -> dict[str, float]:
@@ -60,7 +60,7 @@ class TableConfig(Section):
 
 
 class Column(Section):
-    """A column of ids: categorical, or with `max_ids` multi-hot."""
+    """A column of ids. It is categorical, or multi-hot if `max_ids` is above 1."""
 
     column: str
     table: str
@@ -114,7 +114,7 @@ class ClicksConfig(ModelConfig):
 
     @property
     def inputs(self) -> list[str]:
-        """The columns that the model reads."""
+        """The names of the columns that the model reads."""
         named = (name for f in self.features for name in (f.column, f.weights) if name is not None)
         return list(dict.fromkeys([*named, *self.numeric]))
 

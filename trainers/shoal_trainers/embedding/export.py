@@ -1,4 +1,4 @@
-"""Writes the weights as safetensors, with a pipeline's last update applied to their copy."""
+"""Writes the weights as safetensors, with the pipeline's pending update applied to the copy."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -51,7 +51,10 @@ def export(config: ModelConfig, task: Task, stored: StoredModel, folder: Path, d
 def _updated_rows(
     config: ModelConfig, task: Task, table: TableConfig, model: Stored, carry: Stored
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that the pending update changes, and their values: from a table of just those."""
+    """Returns the rows that the pending update changes, and their values after it.
+
+    The update runs on a small table of only those rows, so the whole one is never in memory.
+    """
 
     def pending(part: str) -> dict[str, Any]:
         paths = {n: f"pipeline.embed.gradients.{part}.{n}" for n in features}
@@ -61,7 +64,7 @@ def _updated_rows(
     if not (ids := pending("ids")):
         return np.zeros(0, int), np.zeros((0, table.width))
     rows = np.unique(np.concatenate([array.ravel() for array in ids.values()]).clip(0))
-    small = Table(len(rows), table.width, config.table_optimizer.at_unit_rate())
+    small = Table(len(rows), table.width, config.table_optimizer.at_unit_lr())
     layer = SparseCoreEmbed({table.name: small}, features, rngs=nnx.Rngs(0))
     for path, variable in nnx.to_flat_state(nnx.state(layer, TableState)):
         array = model[".".join(map(str, ("embed", *path)))]

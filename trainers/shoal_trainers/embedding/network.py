@@ -1,4 +1,4 @@
-"""The model: tables, then a multi-layer perceptron over their activations side by side."""
+"""The model: embedding tables, and an MLP over their concatenated activations."""
 
 import itertools
 from collections.abc import Collection, Mapping
@@ -19,7 +19,7 @@ class Network(nnx.Module):
     def __init__(
         self, config: ModelConfig, task: Task, frozen: Collection[str], rngs: nnx.Rngs
     ) -> None:
-        optimizer = config.table_optimizer.at_unit_rate()
+        optimizer = config.table_optimizer.at_unit_lr()
         initializer = jax.nn.initializers.normal(config.initializer_range)
         tables = {
             t.name: Table(t.rows, t.width, optimizer, initializer, t.name in frozen)
@@ -48,11 +48,13 @@ class Network(nnx.Module):
 
 
 def arrays(network: Network, kinds: Any) -> dict[str, Any]:
-    """By dotted path, without a pipeline's empty places."""
+    """Returns the variables of those kinds by dotted path, without empty pipeline buffers."""
     return {path: array for path, array in by_path(nnx.state(network, kinds)).items() if array.size}
 
 
-def assembled(abstract: Network, given: Mapping[str, jax.Array]) -> Network:
+def assemble(abstract: Network, given: Mapping[str, jax.Array]) -> Network:
+    """Returns the network with the `given` arrays, and zeros for the rest."""
+
     def filled(path: Any, kind: nnx.Variable[Any]) -> nnx.Variable[Any]:
         blank, key = kind.get_value(), dotted(*path)
         return kind.replace(given[key] if key in given else jnp.zeros(blank.shape, blank.dtype))

@@ -1,4 +1,4 @@
-"""A stage: AdamW for the dense part, and the tables' own optimizer for the rows that are seen."""
+"""A stage that trains the dense layers with AdamW, and the tables with their sparse optimizer."""
 
 from collections.abc import Iterator
 from functools import cache, partial
@@ -17,14 +17,14 @@ from shoal.kit.parameters import Trained, match_mask
 from shoal.parallel.layout import Layout
 from shoal.trainer import Batch, Carry, IdleSetting, Metrics, Model, StepBytes
 from shoal_trainers.embedding.config import EmbeddingConfig
-from shoal_trainers.embedding.layers import placement
+from shoal_trainers.embedding.layers import sharding
 from shoal_trainers.embedding.layers.features import Bag
 from shoal_trainers.embedding.layers.state import PipelineState, TableState
-from shoal_trainers.embedding.network import Network, arrays, assembled, table_path
+from shoal_trainers.embedding.network import Network, arrays, assemble, table_path
 from shoal_trainers.embedding.notices import idle_settings
 from shoal_trainers.embedding.task import Task
 
-_COPIES_OF_ROWS = 6  # looked up, sent and received, and likewise their gradients
+_ROW_COPIES = 6  # a row is looked up, sent and received, and so is its gradient
 
 
 class EmbeddingStage(GradientStage):
@@ -68,11 +68,11 @@ class EmbeddingStage(GradientStage):
         self, model: Model, carry: Carry, batches: tuple[Batch, ...], key: jax.Array
     ) -> tuple[Model, Carry, Metrics]:
         network, (ids, *upcoming) = self._network(model, carry), map(self._ids, batches)
-        activations = self._as_rows(network.embed(ids, *upcoming))
-        (dense, metrics, _), by_row = self.gradients_with_inputs(
+        activations = self._padded(network.embed(ids, *upcoming))
+        (dense, metrics, _), by_example = self.gradients_with_inputs(
             model, batches[0] | activations, list(activations)
         )
-        gradients = {name: self._without_filling(rows) for name, rows in by_row.items()}
+        gradients = {name: self._without_padding(array) for name, array in by_example.items()}
         metrics["grad_norm"] = jnp.hypot(norm(dense), network.embed.gradient_norm(ids, gradients))
         rate = learning_rate(self._table_schedule, self.spec.steps, carry["steps_done"])
         network.embed.update(ids, gradients, rate, skip=~is_finite(metrics))
@@ -89,50 +89,54 @@ class EmbeddingStage(GradientStage):
         return model | arrays(network, TableState)
 
     def counts(self, batch: Batch) -> Arrays:
-        return dict.fromkeys((self._task.loss_name, "tally"), batch["real"].sum())
+        return dict.fromkeys((self._task.loss_name, "eval_counts"), batch["loss_mask"].sum())
 
     def totals(self, model: Model, batch: Batch, evaluating: bool) -> tuple[Arrays, Any]:
         gathered = {path: jax.reshard(model[path], jax.P()) for path in self._dense}
         activations = [batch[name] for name in self._task.features]
         logits = self._network(model | gathered).logits(activations, batch.get("numeric"))
         losses = self._task.losses(logits, batch["label"])
-        totals = {self._task.loss_name: jnp.where(batch["real"], losses, 0).sum()}
-        return totals | ({"tally": self._task.tally(logits, batch)} if evaluating else {}), None
+        totals = {self._task.loss_name: jnp.where(batch["loss_mask"], losses, 0).sum()}
+        if evaluating:
+            totals["eval_counts"] = self._task.eval_counts(logits, batch)
+        return totals, None
 
     def evaluate(self, model: Model, batch: Batch) -> Any:
         activations = self._network(model).embed.lookup(self._ids(batch))
-        return super().evaluate(model, batch | self._as_rows(activations))
+        return super().evaluate(model, batch | self._padded(activations))
 
     def summarise(self, sums: dict[str, Any]) -> dict[str, float]:
-        tally, examples = sums.pop("tally")
-        return super().summarise(sums) | self._task.scores(tally, examples) if examples else {}
+        counts, examples = sums.pop("eval_counts")
+        if not examples:
+            return {}
+        return super().summarise(sums) | self._task.eval_metrics(counts, examples)
 
     def step_bytes(self, model: Model) -> StepBytes:
         task, own = self._task, super().step_bytes(model)
-        rows = sum(task.rows_per_example[table.name] * table.width for table in task.tables)
-        sparse = _COPIES_OF_ROWS * rows * self.layout.microbatches
+        rows = sum(task.lookups_per_example[table.name] * table.width for table in task.tables)
+        sparse = _ROW_COPIES * rows * self.layout.microbatches
         dense = 2 * (task.inputs + sum(self._config.hidden_sizes) + task.outputs)
         gathered = 2 * sum(model[path].size for path in self._dense)
         floats = (sparse + dense) * self.layout.microbatch_size + gathered
         return own._replace(temporaries=own.temporaries + 4 * floats)
 
     def _network(self, model: Model, carry: Carry | None = None) -> Network:
-        return assembled(self._abstract, model | (carry["pipeline"] if carry else {}))
+        return assemble(self._abstract, model | (carry["pipeline"] if carry else {}))
 
     def _ids(self, batch: Batch) -> dict[str, Any]:
         found = {}
         for name in self._task.features:
-            ids = jnp.where(batch["real"][:, None], batch[f"ids.{name}"], -1)
+            ids = jnp.where(batch["loss_mask"][:, None], batch[f"ids.{name}"], -1)
             found[name] = Bag(ids, batch[f"weights.{name}"]) if f"weights.{name}" in batch else ids
-        return jax.tree.map(self._without_filling, found)
+        return jax.tree.map(self._without_padding, found)
 
-    def _without_filling(self, rows: jax.Array) -> jax.Array:
-        """The number of empty rows depends on the mesh, and the carry's shapes must not."""
+    def _without_padding(self, array: jax.Array) -> jax.Array:
+        """Drops the padding examples: their number depends on the mesh, and the carry must not."""
         size = self.spec.data.batch_size
-        return placement.with_rows(
-            rows, size, placement.dividing_axes(size, self.layout.batch_axes)
+        return sharding.resize_and_shard(
+            array, size, sharding.dividing_axes(size, self.layout.batch_axes)
         )
 
-    def _as_rows(self, activations: Arrays) -> Arrays:
-        rows, axes = self.layout.rows, self.layout.batch_axes
-        return {name: placement.with_rows(a, rows, axes) for name, a in activations.items()}
+    def _padded(self, activations: Arrays) -> Arrays:
+        size, axes = self.layout.rows, self.layout.batch_axes
+        return {name: sharding.resize_and_shard(a, size, axes) for name, a in activations.items()}

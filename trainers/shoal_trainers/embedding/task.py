@@ -1,4 +1,4 @@
-"""What differs between the things that the trainer can predict."""
+"""The interface of a prediction task: its tables, its data, its loss and its metrics."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -15,21 +15,24 @@ from shoal_trainers.embedding.layers.features import Feature
 
 
 class Task(Protocol):
-    """A batch has `real`, `label` and `ids.<feature>`; perhaps `weights.<feature>`, `numeric`."""
+    """A task's batches hold `ids.<feature>`, `label` and `loss_mask`.
+
+    They may also hold `weights.<feature>` and `numeric`.
+    """
 
     loss_name: str
     tables: list[TableConfig]
     features: dict[str, Feature]
-    inputs: int  # of the dense part
+    inputs: int  # the input width of the dense layers
     outputs: int
-    rows_per_example: dict[str, int]  # by table, at most
+    lookups_per_example: dict[str, int]  # the most ids that an example has, by table
 
     def check(self, data: Data) -> None:
-        """Refuses the settings that it would ignore."""
+        """Raises `JobError` for `data` settings that the task would ignore."""
 
     def source(self, data: Data, split: Split) -> Source | Mixture: ...
 
-    def companions(self) -> dict[str, bytes]: ...
+    def tokenizer_files(self) -> dict[str, bytes]: ...
 
     def blank_example(self) -> Batch: ...
 
@@ -37,7 +40,7 @@ class Task(Protocol):
 
     def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array: ...
 
-    def tally(self, logits: jax.Array, batch: Batch) -> jax.Array:
-        """Sums to add up over an evaluation."""
+    def eval_counts(self, logits: jax.Array, batch: Batch) -> jax.Array:
+        """Returns counts that add up over an evaluation's batches, for `eval_metrics`."""
 
-    def scores(self, tally: Any, examples: float) -> dict[str, float]: ...
+    def eval_metrics(self, counts: Any, examples: float) -> dict[str, float]: ...

@@ -35,14 +35,14 @@ class EmbeddingTrainer:
         self._dense = arrays(abstract, nnx.Param)
         dense, tables = sum(array.size for array in self._dense.values()), self.task.tables
         self.parameters = dense + sum(table.rows * table.width for table in tables)
-        seen = (min(t.rows, self.task.rows_per_example[t.name]) * t.width for t in tables)
-        self.active_parameters = dense + sum(seen)
+        active = (min(t.rows, self.task.lookups_per_example[t.name]) * t.width for t in tables)
+        self.active_parameters = dense + sum(active)
 
     def init(self, key: jax.Array) -> Model:
         return arrays(Network(self.config, self.task, (), nnx.Rngs(key)), (nnx.Param, TableState))
 
     def partition(self, path: str, shape: tuple[int, ...]) -> jax.sharding.PartitionSpec:
-        """A table has no replicas: keeping them equal would cost more than a lookup does."""
+        """Shards tables over all devices: syncing replicas would cost more than the lookups."""
         return jax.P("fsdp" if path in self._dense else _USED_AXES)
 
     def stage(self, spec: StageSpec, layout: Layout) -> EmbeddingStage:
@@ -60,7 +60,7 @@ class EmbeddingTrainer:
         return self.task.source(data, split)
 
     def companions(self, data: Data) -> dict[str, bytes]:
-        return self.task.companions()
+        return self.task.tokenizer_files()
 
     def export(self, stored: StoredModel, data: Data, folder: Path, dtype: str | None) -> None:
         export(self.config, self.task, stored, folder, dtype or "float32")

@@ -19,7 +19,7 @@ _DELIMITERS = ",\t;"
 
 
 def read_columns(key: str, file: AnyPath, names: Sequence[str]) -> Iterator[list[pa.Array]]:
-    """A CSV file's cells stay text. It has a header, and may be compressed."""
+    """Yields the named columns in batches. CSV needs a header, and its cells stay text."""
     try:
         with file.open("rb") as start:
             is_parquet = start.read(4) == b"PAR1" or file.name.lower().endswith(".parquet")

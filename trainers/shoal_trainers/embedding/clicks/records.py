@@ -1,4 +1,4 @@
-"""The cache of a source's rows: one memory-mapped file of records, which hold a batch's arrays."""
+"""The cache of a source's examples: one memory-mapped file with a fixed-size record for each."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,7 @@ def record_type(config: ClicksConfig) -> np.dtype:
 
 
 def feature_name(number: int) -> str:
-    """A column's own name may be any text, and two features may read it."""
+    """Names a feature by number, since a column's name is any text and may be used twice."""
     return f"feature_{number}"
 
 

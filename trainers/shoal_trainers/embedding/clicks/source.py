@@ -25,7 +25,7 @@ _MARKERS = ("_SUCCESS", "_metadata", "_common_metadata", "_committed_", "_starte
 class ClickSource:
     """Reads every file once to check and fingerprint it; writes nothing until `prepare`."""
 
-    def __init__(self, config: ClicksConfig, key: str, least_rows: int, paths: Paths) -> None:
+    def __init__(self, config: ClicksConfig, key: str, min_examples: int, paths: Paths) -> None:
         if isinstance(paths, str) and paths.startswith(SAMPLE):
             raise JobError(f"{key} = {paths!r}: model.task = clicks needs Parquet or CSV files")
         self._config, self._key, self._kind = config, key, records.record_type(config)
@@ -36,8 +36,8 @@ class ClickSource:
         for block in self._blocks():
             digest.update(block.tobytes())
             rows += len(block)
-        if rows < least_rows:
-            raise JobError(f"{key} = {paths!r}: it has {rows} rows; give {least_rows} or more")
+        if rows < min_examples:
+            raise JobError(f"{key} = {paths!r}: it has {rows} rows; give {min_examples} or more")
         self.fingerprint = digest.hexdigest()[:20]
 
     def prepare(self, folder: Path, parallel_map: ParallelMap) -> None:
@@ -59,8 +59,8 @@ class ClickSource:
             try:
                 return convert(columns[name], *settings)
             except cells.BadCell as error:
-                place = f"row {done + error.row + 1}, column {name!r}"
-                raise JobError(f"{self._key} = {str(file)!r}, {place}: {error}") from None
+                cell = f"row {done + error.row + 1}, column {name!r}"
+                raise JobError(f"{self._key} = {str(file)!r}, {cell}: {error}") from None
 
         config, tables = self._config, {table.name: table for table in self._config.tables}
         block = np.zeros(len(columns[config.label]), self._kind)

@@ -1,4 +1,4 @@
-"""Each row is an example: columns of ids, columns of numbers, and a label of 0 or 1."""
+"""Click prediction. An example has categorical ids, numeric features, and a label of 0 or 1."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +20,7 @@ from shoal_trainers.embedding.config import ClicksConfig
 from shoal_trainers.embedding.layers.features import Feature
 
 # The AUC comes from a histogram over asinh(logit), since histograms add up over batches.
-_BINS, _REACH = 1 << 15, 4.0
+_BINS, _RANGE = 1 << 15, 4.0
 
 
 class Clicks:
@@ -33,7 +33,7 @@ class Clicks:
         }
         widths = {table.name: table.width for table in config.tables}
         self.inputs = sum(widths[f.table] for f in config.features) + len(config.numeric)
-        self.rows_per_example = {
+        self.lookups_per_example = {
             name: sum(f.max_ids for f in config.features if f.table == name) for name in widths
         }
 
@@ -50,11 +50,11 @@ class Clicks:
 
         if (sources := getattr(data, split)) is None:
             raise JobError(f"data.{split} is missing: give Parquet or CSV files")
-        least_rows = 1 + isinstance(data.eval, float)
-        single = partial(ClickSource, self._config, f"data.{split}", least_rows)
+        min_examples = 1 + isinstance(data.eval, float)
+        single = partial(ClickSource, self._config, f"data.{split}", min_examples)
         return source_or_mixture(sources, single)
 
-    def companions(self) -> dict[str, bytes]:
+    def tokenizer_files(self) -> dict[str, bytes]:
         return {}
 
     def blank_example(self) -> Batch:
@@ -69,21 +69,21 @@ class Clicks:
     def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
         return optax.sigmoid_binary_cross_entropy(logits[:, 0], labels)
 
-    def tally(self, logits: jax.Array, batch: Batch) -> jax.Array:
-        """[label, bin]"""
-        place = (jnp.arcsinh(logits[:, 0]) + _REACH) / (2 * _REACH)
-        bins = jnp.clip(place * _BINS, 0, _BINS - 1).astype(int)
-        slots = jnp.where(batch["real"], batch["label"].astype(int) * _BINS + bins, 2 * _BINS)
+    def eval_counts(self, logits: jax.Array, batch: Batch) -> jax.Array:
+        """Returns a histogram of the logits for each label, of shape [label, bin]."""
+        scaled = (jnp.arcsinh(logits[:, 0]) + _RANGE) / (2 * _RANGE)
+        bins = jnp.clip(scaled * _BINS, 0, _BINS - 1).astype(int)
+        slots = jnp.where(batch["loss_mask"], batch["label"].astype(int) * _BINS + bins, 2 * _BINS)
         counts = jnp.zeros(2 * _BINS, int).at[jax.reshard(slots, jax.P())].add(1, mode="drop")
         return counts.reshape(2, _BINS)
 
-    def scores(self, tally: Any, examples: float) -> dict[str, float]:
-        misses, clicks = tally
-        if not (pairs := misses.sum() * clicks.sum()):
+    def eval_metrics(self, counts: Any, examples: float) -> dict[str, float]:
+        negatives, positives = counts
+        if not (pairs := negatives.sum() * positives.sum()):
             return {}
-        return {"eval/auc": clicks @ (misses.cumsum() - misses / 2) / pairs}
+        return {"eval/auc": positives @ (negatives.cumsum() - negatives / 2) / pairs}
 
     def _batch(self, examples: list[bytes]) -> Batch:
         records = np.frombuffer(b"".join(examples), self._kind)
         batch = {name: records[name] for name in self._kind.names or ()}
-        return batch | {"real": np.ones(len(records), bool)}
+        return batch | {"loss_mask": np.ones(len(records), bool)}

@@ -1,1 +1,1 @@
-"""The Flax layers. They need nothing of Shoal's loop."""
+"""The Flax layers. They also work outside Shoal's training loop."""

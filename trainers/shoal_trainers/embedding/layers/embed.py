@@ -1,4 +1,4 @@
-"""The two embedding layers. A step with either is:
+"""The two embedding layers. A training step with either one is:
 
 activations = embed(ids, upcoming_ids)
 gradients = ...  # of the loss, with respect to the activations
@@ -22,9 +22,9 @@ _Bags = dict[str, Bag]
 
 
 class SparseCoreEmbed(nnx.Module):
-    """Tables that train themselves, row by row. Each lookup sees every update before it.
+    """Embedding tables with their own sparse optimizers. Each lookup sees every earlier update.
 
-    Rows are split over `axes` of the current mesh, by default over all that divide them.
+    Rows are sharded over `axes` of the current mesh, by default over all that divide them.
     """
 
     def __init__(
@@ -46,31 +46,31 @@ class SparseCoreEmbed(nnx.Module):
         )
 
     def __call__(self, ids: Ids, upcoming: Ids | None = None) -> Arrays:
-        """A training step's activations. `upcoming` are the next step's ids, for a pipeline."""
+        """Returns a step's activations. A pipelined layer prefetches the `upcoming` ids."""
         return self.lookup(ids)
 
     def update(
         self, ids: Ids, gradients: Mapping[str, jax.Array], scale: Any = 1.0, skip: Any = False
     ) -> None:
-        """`scale` multiplies the tables' learning rates. With `skip`, nothing changes."""
-        self._apply(*self._to_apply(ids, gradients, skip), scale)
+        """Applies the activations' gradients, unless `skip`. `scale` multiplies each table's lr."""
+        self._apply(*self._trainable_gradients(ids, gradients, skip), scale)
 
     def start(self, ids: Ids) -> None:
-        """Optional: gives a pipeline's state its final shapes, before a loop begins with `ids`."""
+        """Optionally fills the pipeline for the first `ids`, which fixes its state's shapes."""
 
     def drain(self) -> None:
-        """Applies the update that a pipeline still holds."""
+        """Applies the update that is still pending in the pipeline."""
 
     def lookup(self, ids: Ids) -> Arrays:
-        """In the tables as they are, changing nothing: for evaluation."""
-        return self._look_up(self._bags(ids))
+        """Returns activations for evaluation. It changes nothing, and ignores a pending update."""
+        return self._lookup_bags(self._bags(ids))
 
     def gradient_norm(self, ids: Ids, gradients: Mapping[str, jax.Array]) -> jax.Array:
-        """Of the trained tables' gradients. It costs another exchange between the devices."""
-        bags, gradients = self._to_apply(ids, gradients, False)
+        """Returns the norm of the trained tables' gradients, at the cost of another all-to-all."""
+        bags, gradients = self._trainable_gradients(ids, gradients, False)
         squares = (
-            table.squared_norm(theirs, [gradients[name] for name in names])
-            for table, names, theirs in self._by_table(bags)
+            table.squared_norm(table_bags, [gradients[name] for name in names])
+            for table, names, table_bags in self._by_table(bags)
         )
         return jnp.sqrt(sum(squares, jnp.float32(0)))
 
@@ -84,11 +84,11 @@ class SparseCoreEmbed(nnx.Module):
             for name, feature in self.features
         }
 
-    def _to_apply(
+    def _trainable_gradients(
         self, ids: Ids, gradients: Mapping[str, jax.Array], skip: Any
     ) -> tuple[_Bags, Arrays]:
-        """For the features whose tables train."""
-        bags, kept, given = {}, {}, self._bags(ids)
+        """Returns the bags and gradients of the features whose tables are not frozen."""
+        bags, trained, given = {}, {}, self._bags(ids)
         for name, feature in self.features:
             if (table := self.tables[feature.table].table).frozen:
                 continue
@@ -96,31 +96,34 @@ class SparseCoreEmbed(nnx.Module):
             if name not in gradients or gradients[name].shape != shape:
                 raise ValueError(f"feature {name!r} needs gradients of shape {shape}")
             bags[name] = Bag(given[name].ids, jnp.where(skip, 0, given[name].weights))
-            kept[name] = jnp.where(skip, 0, gradients[name].astype(jnp.float32))
-        return bags, kept
+            trained[name] = jnp.where(skip, 0, gradients[name].astype(jnp.float32))
+        return bags, trained
 
-    def _look_up(self, bags: _Bags) -> Arrays:
+    def _lookup_bags(self, bags: _Bags) -> Arrays:
         found: Arrays = {}
-        for table, names, theirs in self._by_table(bags):
-            found.update(zip(names, table.lookup(theirs), strict=True))
+        for table, names, table_bags in self._by_table(bags):
+            found.update(zip(names, table.lookup(table_bags), strict=True))
         return found
 
     def _apply(self, bags: _Bags, gradients: Arrays, scale: Any) -> None:
-        for table, names, theirs in self._by_table(bags):
-            table.update(theirs, [gradients[name] for name in names], scale)
+        for table, names, table_bags in self._by_table(bags):
+            table.update(table_bags, [gradients[name] for name in names], scale)
 
     def _by_table(self, bags: _Bags) -> Iterator[tuple[ShardedTable, list[str], list[Bag]]]:
         for table_name, table in self.tables.items():
             if users := {n: f for n, f in self.features if f.table == table_name and n in bags}:
-                shared = [Bag(bags[n].ids, f.shares(bags[n].weights)) for n, f in users.items()]
-                yield table, list(users), shared
+                weighted = [
+                    Bag(bags[n].ids, f.combiner_weights(bags[n].weights)) for n, f in users.items()
+                ]
+                yield table, list(users), weighted
 
 
 class PipelinedSparseCoreEmbed(SparseCoreEmbed):
-    """Batch i sees the updates through batch i-2, so a step's dense work waits for no table.
+    """Pipelines lookups and updates, so that a step's dense work never waits for a table.
 
-    A call applies the last step's update and looks up `upcoming`. What it returns was looked up a
-    step ago, and is NaN where `ids` are not those that were `upcoming` then.
+    Batch i sees the updates through batch i-2. A call applies the previous step's update and
+    prefetches `upcoming`. It returns the activations that the previous step prefetched, with NaN
+    wherever `ids` differ from that step's `upcoming`.
     """
 
     def __init__(
@@ -132,52 +135,55 @@ class PipelinedSparseCoreEmbed(SparseCoreEmbed):
         axes: Sequence[str] | None = None,
     ) -> None:
         super().__init__(tables, features, rngs=rngs, axes=axes)
-        self.activations, self.gradients = _Slot([*features]), _Slot([*features])
+        self.activations, self.gradients = _Buffer([*features]), _Buffer([*features])
         self.scale = PipelineState(jnp.zeros((), jnp.float32))
 
     def __call__(self, ids: Ids, upcoming: Ids | None = None) -> Arrays:
         self.drain()
-        bags, (stored, activations) = self._bags(ids), self.activations.take()
+        bags, (stored, activations) = self._bags(ids), self.activations.pop()
         if stored:
-            activations = {n: _if_same(stored[n], bags[n], activations[n], jnp.nan) for n in bags}
+            activations = {
+                n: _where_ids_match(stored[n], bags[n], activations[n], jnp.nan) for n in bags
+            }
         else:
-            activations = self._look_up(bags)
+            activations = self._lookup_bags(bags)
         if upcoming is not None:
-            self.activations.put(ahead := self._bags(upcoming), self._look_up(ahead))
+            self.activations.put(ahead := self._bags(upcoming), self._lookup_bags(ahead))
         return activations
 
     def update(
         self, ids: Ids, gradients: Mapping[str, jax.Array], scale: Any = 1.0, skip: Any = False
     ) -> None:
         self.drain()
-        self.gradients.put(*self._to_apply(ids, gradients, skip))
+        self.gradients.put(*self._trainable_gradients(ids, gradients, skip))
         self.scale.set_value(jnp.asarray(scale, jnp.float32))
 
     def start(self, ids: Ids) -> None:
-        """On a full pipeline, as after a restore, this replaces the lookups of other ids."""
-        bags, (stored, kept) = self._bags(ids), self.activations.take()
-        found = self._look_up(bags)
+        """Fills the pipeline. After a restore, it redoes only the lookups whose ids changed."""
+        bags, (stored, prefetched) = self._bags(ids), self.activations.pop()
+        found = self._lookup_bags(bags)
         if stored:
             found = {
-                name: _if_same(stored[name], bags[name], kept[name], found[name]) for name in bags
+                name: _where_ids_match(stored[name], bags[name], prefetched[name], found[name])
+                for name in bags
             }
         self.activations.put(bags, found)
-        if not self.gradients.held():
-            self.gradients.put(*self._to_apply(ids, found, skip=True))
+        if not self.gradients.filled_features():
+            self.gradients.put(*self._trainable_gradients(ids, found, skip=True))
 
     def drain(self) -> None:
-        self._apply(*self.gradients.take(), self.scale.get_value())
+        self._apply(*self.gradients.pop(), self.scale.get_value())
 
 
-class _Slot(nnx.Module):
-    """A batch's bags, with their activations or gradients. Empty, its arrays have no entries."""
+class _Buffer(nnx.Module):
+    """Holds one batch's bags with their activations or gradients, or else arrays of size 0."""
 
     def __init__(self, features: Sequence[str]) -> None:
         self.ids, self.weights, self.values = (
             nnx.data({name: PipelineState(jnp.zeros(0)) for name in features}) for _ in range(3)
         )
 
-    def held(self) -> list[str]:
+    def filled_features(self) -> list[str]:
         return [name for name, ids in self.ids.items() if ids.get_value().size]
 
     def put(self, bags: _Bags, values: Arrays) -> None:
@@ -186,15 +192,15 @@ class _Slot(nnx.Module):
             self.weights[name].set_value(bag.weights)
             self.values[name].set_value(values[name])
 
-    def take(self) -> tuple[_Bags, Arrays]:
-        names, nothing = self.held(), jnp.zeros(0)
+    def pop(self) -> tuple[_Bags, Arrays]:
+        names, empty = self.filled_features(), jnp.zeros(0)
         bags = {n: Bag(self.ids[n].get_value(), self.weights[n].get_value()) for n in names}
         values = {name: self.values[name].get_value() for name in names}
-        self.put(dict.fromkeys(names, Bag(nothing, nothing)), dict.fromkeys(names, nothing))
+        self.put(dict.fromkeys(names, Bag(empty, empty)), dict.fromkeys(names, empty))
         return bags, values
 
 
-def _if_same(stored: Bag, given: Bag, activations: jax.Array, otherwise: Any) -> jax.Array:
+def _where_ids_match(stored: Bag, given: Bag, activations: jax.Array, otherwise: Any) -> jax.Array:
     if stored.ids.shape != given.ids.shape:
         raise ValueError(
             f"these ids have the shape {given.ids.shape}, but those that the last step gave as "

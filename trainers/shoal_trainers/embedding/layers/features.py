@@ -1,4 +1,4 @@
-"""What is looked up. Single ids, sequences and bags all become weighted bags."""
+"""Features, the inputs of a lookup. Single ids, sequences and bags all become weighted bags."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
@@ -19,7 +19,10 @@ class Bag(NamedTuple):
 
 @dataclass(frozen=True)
 class Feature:
-    """Without a combiner each id gives a row; with one, the ids' last axis gives one row.
+    """An input that is looked up in `table`.
+
+    Without a combiner, each id gives an embedding. With one, the ids' last axis is a bag, which is
+    pooled into one embedding.
 
     Negative ids are padding, and so is `padding_id`. Padding reads as zeros and is never trained.
     """
@@ -33,7 +36,7 @@ class Feature:
             raise ValueError(f"combiner = {self.combiner!r}: should be sum, mean, sqrtn or None")
 
     def as_bag(self, name: str, given: Any, rows: int) -> Bag:
-        """A traced id cannot raise an error, so one past the table makes its activation NaN."""
+        """Returns ids and weights. A traced id cannot raise, so one out of range weighs NaN."""
         ids, weights = given if isinstance(given, Bag) else (given, None)
         ids = ids if isinstance(ids, jax.Array) else np.asarray(ids)
         self._check(name, ids, weights, rows)
@@ -43,8 +46,8 @@ class Feature:
         bag = Bag(ids, jnp.where(padding, 0, weights).astype(jnp.float32))
         return bag if self.combiner else Bag(bag.ids[..., None], bag.weights[..., None])
 
-    def shares(self, weights: jax.Array) -> jax.Array:
-        """What each id's row is multiplied by before its bag is summed."""
+    def combiner_weights(self, weights: jax.Array) -> jax.Array:
+        """Normalises the weights, so that the combiner becomes a weighted sum."""
         if self.combiner in (None, "sum"):
             return weights
         total = jnp.sum(weights if self.combiner == "mean" else weights**2, -1, keepdims=True)

@@ -1,4 +1,4 @@
-"""Optimizers that touch only the rows they are given, each of them once."""
+"""Sparse optimizers. They update only the given table rows, which must be unique."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -6,7 +6,7 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 
-from shoal_trainers.embedding.layers.sparse_core import add, take
+from shoal_trainers.embedding.layers.sparse_core import gather, scatter_add
 
 Accumulators = dict[str, jax.Array]  # each has a row for every row of the table
 
@@ -20,7 +20,7 @@ class SparseOptimizer(Protocol):
     def direction(
         self, state: Accumulators, rows: jax.Array, gradients: jax.Array, step: jax.Array
     ) -> tuple[Accumulators, jax.Array]:
-        """The new state, and what the rows lose at a rate of 1. `step` counts from 1."""
+        """Returns the new state, and the update to subtract at lr = 1. `step` counts from 1."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class SGD:
 
 @dataclass(frozen=True)
 class Adagrad:
-    """As `optax.adagrad`, with its defaults."""
+    """Adagrad, with the update and the defaults of `optax.adagrad`."""
 
     lr: float = 0.01
     initial_accumulator: float = 0.1
@@ -50,15 +50,16 @@ class Adagrad:
     def direction(
         self, state: Accumulators, rows: jax.Array, gradients: jax.Array, step: jax.Array
     ) -> tuple[Accumulators, jax.Array]:
-        squares = add(state["squares"], rows, gradients**2)
-        return {"squares": squares}, gradients * jax.lax.rsqrt(take(squares, rows) + self.eps)
+        squares = scatter_add(state["squares"], rows, gradients**2)
+        return {"squares": squares}, gradients * jax.lax.rsqrt(gather(squares, rows) + self.eps)
 
 
 @dataclass(frozen=True)
 class RowwiseAdam:
-    """Adam with one second moment a row, from its mean squared gradient.
+    """Adam with one second moment for each row, from the row's mean squared gradient.
 
-    A row's moments rest while it is not seen. The bias correction counts the table's steps.
+    It is lazy: only the rows in a batch have their moments updated. The bias correction counts
+    the table's steps.
     """
 
     lr: float = 0.001
@@ -72,11 +73,11 @@ class RowwiseAdam:
     def direction(
         self, state: Accumulators, rows: jax.Array, gradients: jax.Array, step: jax.Array
     ) -> tuple[Accumulators, jax.Array]:
-        def averaged(moment: jax.Array, sample: jax.Array, decay: float) -> tuple[jax.Array, ...]:
-            moment = add(moment, rows, (1 - decay) * (sample - take(moment, rows)))
-            # Read again: XLA would copy the whole moment to keep its old rows for later.
-            return moment, take(moment, rows) / (1 - decay**step)
+        def ema(moment: jax.Array, sample: jax.Array, decay: float) -> tuple[jax.Array, ...]:
+            moment = scatter_add(moment, rows, (1 - decay) * (sample - gather(moment, rows)))
+            # Gather again: to keep the old rows alive, XLA would copy the whole moment.
+            return moment, gather(moment, rows) / (1 - decay**step)
 
-        mu, mean = averaged(state["mu"], gradients, self.b1)
-        nu, square = averaged(state["nu"], jnp.mean(gradients**2, -1), self.b2)
+        mu, mean = ema(state["mu"], gradients, self.b1)
+        nu, square = ema(state["nu"], jnp.mean(gradients**2, -1), self.b2)
         return {"mu": mu, "nu": nu}, mean / (jnp.sqrt(square)[:, None] + self.eps)

@@ -1,4 +1,4 @@
-"""The layers' kinds of variable. Neither is a `Param`, so dense optimizers pass them by."""
+"""The layers' variable types. Neither is a `Param`, so dense optimizers ignore them."""
 
 import jax
 from flax import nnx
@@ -7,11 +7,11 @@ MUTABLE = ("embedding_tables", "embedding_pipeline")  # their collections in Lin
 
 
 class TableState(nnx.Variable[jax.Array]):
-    """A table, or its optimizer's state."""
+    """A table's weights, or its optimizer state."""
 
 
 class PipelineState(nnx.Variable[jax.Array]):
-    """Ids, activations and gradients on their way from one step to the next."""
+    """The ids, activations and gradients that a pipelined layer holds between two steps."""
 
 
 for name, kind in zip(MUTABLE, (TableState, PipelineState), strict=True):

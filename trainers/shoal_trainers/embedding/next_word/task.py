@@ -30,7 +30,7 @@ class NextWord:
         self.tables = [TableConfig(name="words", rows=self.outputs, width=config.embedding_size)]
         self.features = {"context": Feature("words")}
         self.inputs = config.context * config.embedding_size
-        self.rows_per_example = {"words": config.context}
+        self.lookups_per_example = {"words": config.context}
         self._words: WordTokenizer | None = None
         self._tokenizer: str | None = None
 
@@ -42,14 +42,14 @@ class NextWord:
             )
 
     def source(self, data: Data, split: Split) -> Source | Mixture:
-        """The first text that is asked for gives the vocabulary of every stage."""
+        """Returns the split's tokens. The first text that is read fixes the vocabulary."""
         self._tokenizer = data.tokenizer
         if not (data.tokenizer or self._words) and (files := text_files(data, split)):
             self._words = WordTokenizer(files, data.column, self.outputs)
         windows = data.model_copy(update={"seq_len": self._context})
         return token_source(windows, split, Vocabulary(self.outputs, self._words))
 
-    def companions(self) -> dict[str, bytes]:
+    def tokenizer_files(self) -> dict[str, bytes]:
         if self._tokenizer:
             return tokenizers.files_of(self._tokenizer)
         return {"vocab.txt": self._words.listing} if self._words else {}
@@ -67,18 +67,18 @@ class NextWord:
         is_label = labels[:, None] == jnp.arange(self.outputs)
         return jax.nn.logsumexp(logits, -1) - jnp.where(is_label, logits, 0).sum(-1)
 
-    def tally(self, logits: jax.Array, batch: Batch) -> jax.Array:
-        return jnp.sum(batch["real"] & (logits.argmax(-1) == batch["label"]))
+    def eval_counts(self, logits: jax.Array, batch: Batch) -> jax.Array:
+        return jnp.sum(batch["loss_mask"] & (logits.argmax(-1) == batch["label"]))
 
-    def scores(self, tally: Any, examples: float) -> dict[str, float]:
-        return {"eval/accuracy": tally / examples}
+    def eval_metrics(self, counts: Any, examples: float) -> dict[str, float]:
+        return {"eval/accuracy": counts / examples}
 
     def _batch(self, windows: list[Window]) -> Batch:
-        """Words of an earlier document are padding, and a document's first word is no example."""
+        """Pads out the words of earlier documents, and masks the loss of a document's first."""
         words = np.full((len(windows), self._context + 1), -1, np.int32)
-        for row, (ids, documents, _) in enumerate(windows):
+        for number, (ids, documents, _) in enumerate(windows):
             own = ids[documents == documents[-1]]
-            words[row, -len(own) :] = own
+            words[number, -len(own) :] = own
         in_prompt = np.array([np.ravel(window.is_prompt)[-1] for window in windows], bool)
-        real = (words[:, -2] >= 0) & ~in_prompt
-        return {"ids.context": words[:, :-1], "label": words[:, -1], "real": real}
+        loss_mask = (words[:, -2] >= 0) & ~in_prompt
+        return {"ids.context": words[:, :-1], "label": words[:, -1], "loss_mask": loss_mask}

@@ -1,4 +1,4 @@
-"""A tokenizer of whole words: the commonest ones of a training text."""
+"""A word-level tokenizer, whose vocabulary is the most frequent words of the training text."""
 
 import hashlib
 import heapq
@@ -21,13 +21,15 @@ _SPECIAL = ("<unknown>", "<end>")  # `_WORD` never finds these
 class WordTokenizer:
     end_token: int | None = 1
 
-    def __init__(self, files: Sequence[AnyPath], column: Columns | None, most: int) -> None:
+    def __init__(self, files: Sequence[AnyPath], column: Columns | None, max_size: int) -> None:
         counts = Counter[str]()
         for file in files:
             for blocks, prompt in read_documents(file, column):
                 for text in itertools.chain([prompt], blocks):
                     counts.update(_words(text))
-        common = heapq.nsmallest(most - len(_SPECIAL), counts, lambda word: (-counts[word], word))
+        common = heapq.nsmallest(
+            max_size - len(_SPECIAL), counts, lambda word: (-counts[word], word)
+        )
         self._ids = {word: number for number, word in enumerate((*_SPECIAL, *common))}
         self.listing = "".join(f"{word}\n" for word in self._ids).encode()
         self.vocab_size = len(self._ids)

@@ -1,4 +1,5 @@
-# Every target sets up its own environment: only python3 and make are needed.
+# Every target sets up its own environment: only python3 and make are needed. test-extended also
+# needs micromamba, and apt unless Chromium is installed.
 PYTHON ?= python3
 VENV ?= .venv
 PINS ?= --constraint constraints.txt
@@ -7,10 +8,20 @@ READY := $(VENV)/.ready
 TORCH := .venv-torch/.ready
 MINIO := .venv-minio/bin/minio
 LIBTPU := $(VENV)/libtpu/.ready
-FAULT_TESTS := $(wildcard tests/end_to_end/test_*_faults.py) tests/end_to_end/test_elastic.py
-MODEL_TESTS := tests/unit/lm tests/unit/embedding
+SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install run drill ui test test-long test-faults test-runs test-model test-all lint pins
+# Two workers take whole files, in the order that tests/conftest.py gives them: slowest first.
+PYTEST = $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder \
+	--durations=15 --junit-xml=reports/$@.xml
+COMPATIBILITY_TESTS = \
+	tests/end_to_end/test_conformance.py \
+	tests/unit/test_conformance.py \
+	tests/end_to_end/test_recovery.py::test_a_killed_worker_changes_no_loss \
+	tests/unit/worker/test_gloo.py \
+	$(sort $(shell find tests/unit -name 'test_*internals*.py'))
+
+.PHONY: install run drill ui test test-long test-extended test-all test-compatibility lint pins \
+	libtpu chromium
 
 install: $(READY)
 
@@ -27,15 +38,25 @@ $(TORCH):
 	$(@D)/bin/python -m pip install --quiet --no-compile torch==2.13.0 transformers==5.27.1
 	@touch $@
 
-# Only for the test that compiles for TPUs. Off the path, or every JAX program would look for one.
+# Only for the tests that compile for TPUs. Off the path, or every JAX program would look for one.
 $(LIBTPU): $(READY)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --no-deps "$$($(BIN)/python -c \
 		"import importlib.metadata as m; print(min(r for r in m.requires('jax') if 'libtpu' in r).split(';')[0])")"
 	@touch $@
 
+# libtpu is built for Linux on x86-64 alone, and not every package mirror serves it.
+libtpu: $(READY)
+	@$(MAKE) --no-print-directory $(LIBTPU) || echo 'warning: no libtpu, so NOTHING IS COMPILED FOR TPUS'
+
 # Only for the tests of buckets.
 $(MINIO):
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-minio --channel conda-forge minio-server
+
+# Only for the tests of the report.
+chromium:
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || { \
+		$(SUDO) apt-get update -qq && \
+		$(SUDO) apt-get install -qq --yes --no-install-recommends chromium >/dev/null; }
 
 run: $(READY)
 	@$(BIN)/shoal run configs/quickstart.yaml $(ARGS)
@@ -47,24 +68,19 @@ ui: $(READY)
 	@$(BIN)/shoal ui
 
 test: $(READY)
-	$(BIN)/pytest -m 'not long and not extended' --numprocesses=2 --dist=loadfile $(ARGS)
+	$(PYTEST) -m 'not long and not extended' $(ARGS)
 
-# All at once: a fault test spends much of its time waiting, and the model's tests fill that in.
-test-long: $(READY)
-	$(MAKE) --jobs=3 --no-print-directory test-runs test-faults test-model
+test-long: $(READY) libtpu
+	$(PYTEST) -m 'long and not extended' $(ARGS)
 
-test-faults: $(READY)
-	$(BIN)/pytest -m long $(FAULT_TESTS) $(ARGS)
+test-extended: $(READY) $(TORCH) $(MINIO) libtpu chromium
+	$(PYTEST) -m extended $(ARGS)
 
-test-runs: $(READY) $(MINIO)
-	$(BIN)/pytest -m long $(addprefix --ignore=,$(FAULT_TESTS) $(MODEL_TESTS)) $(ARGS)
+test-all: test test-long test-extended
 
-# libtpu is built for Linux on x86-64 alone, and not every package mirror serves it.
-test-model: $(READY) $(TORCH)
-	@$(MAKE) --no-print-directory $(LIBTPU) || echo 'warning: no libtpu, so NOTHING IS COMPILED FOR TPUS'
-	$(BIN)/pytest -m long $(MODEL_TESTS) $(ARGS)
-
-test-all: test test-long
+# What another version of JAX, Orbax or Ray is most likely to break. CI runs it without pins.
+test-compatibility: $(READY)
+	$(PYTEST) -m 'not extended' $(COMPATIBILITY_TESTS) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

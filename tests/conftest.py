@@ -1,8 +1,11 @@
 import os
+import sys
+import tempfile
 from pathlib import Path
 
 import hypothesis
 import pytest
+from filelock import FileLock
 
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "FORCE_COLOR"):
     os.environ.pop(name, None)
@@ -24,7 +27,46 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 
+# Workers take files in this order, and then the rest, so that both finish at about the same time.
+SLOWEST_FIRST = (
+    "tests/end_to_end/test_recovery.py",
+    "tests/unit/lm/",
+    "tests/end_to_end/test_host_faults.py",
+    "tests/end_to_end/test_elastic.py",
+    "tests/end_to_end/test_quickstart.py",
+    "tests/end_to_end/test_checkpoint_faults.py",
+    "tests/end_to_end/",
+    "tests/unit/test_conformance.py",
+    "tests/unit/embedding/",
+    "tests/",
+)
 
-@pytest.fixture(scope="session", autouse=True)
-def machine_cache(tmp_path_factory):
-    os.environ["SHOAL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+def pytest_configure(config):
+    """The workers of pytest-xdist inherit these variables, and so share one cache."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="shoal-tests-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["SHOAL_TEST_SESSION"] = folder.name
+        os.environ["SHOAL_CACHE"] = f"{folder.name}/cache"
+
+
+def pytest_collection_modifyitems(items):
+    def rank(item):
+        return next((n for n, path in enumerate(SLOWEST_FIRST) if item.nodeid.startswith(path)), 0)
+
+    items.sort(key=rank)
+    if not Path(sys.prefix, "libtpu/.ready").exists():
+        reason = "nothing was compiled for TPUs, because `make libtpu` has not installed libtpu"
+        for item in items:
+            if item.get_closest_marker("libtpu"):
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """libtpu refuses to load while another process has it."""
+    if not item.get_closest_marker("libtpu"):
+        return (yield)
+    with FileLock(Path(os.environ["SHOAL_TEST_SESSION"], "libtpu.lock")):
+        return (yield)

@@ -1,1 +1,1 @@
-"""Renders plans, statuses and reports from plain data. It imports nothing from `shoal`."""
+"""Views of runs for people."""

@@ -1,4 +1,4 @@
-"""Formats quantities for people to read."""
+"""Quantities as people read them."""
 
 from humanize import naturalsize
 

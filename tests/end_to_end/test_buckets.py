@@ -22,7 +22,7 @@ from support.processes import Running, metrics_of, shoal_command
 from support.trainers import digest
 
 LINES = "".join(f'{{"text": "the square of {n} is {n * n}"}}\n' for n in range(500))
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.extended
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +45,7 @@ def small_job(folder, run_dir, train, steps):
     )
 
 
+@pytest.mark.promise(9)
 def test_two_hosts_survive_a_kill_and_an_outage_and_resume_from_elsewhere(tmp_path, store, mlflow):
     paths.as_path("s3://bucket/data/é/a.jsonl.gz").write_bytes(gzip.compress(LINES.encode()))
     job = small_job(tmp_path, "s3://bucket/runs/a", "s3://bucket/data/**/*.gz", 10**6)

@@ -1,6 +1,5 @@
 """Faults in and around saving and restoring."""
 
-import itertools
 import os
 import signal
 from pathlib import Path
@@ -11,9 +10,16 @@ import pytest
 
 from shoal.checkpoint import commits
 from support.gates import await_hold, gate, hold, kill_at
-from support.jobs import ENDLESS, save, toy_job
+from support.jobs import save, toy_job
 from support.mlflow_store import Tracked
-from support.processes import Running, metrics_of, shoal_command, snapshot, training_values
+from support.processes import (
+    Running,
+    metrics_of,
+    printed_metrics,
+    shoal_command,
+    snapshot,
+    training_values,
+)
 from support.ray_nodes import RayCluster
 
 pytestmark = pytest.mark.long
@@ -34,37 +40,31 @@ def flip_a_bit(file):
     file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
 
 
-def test_a_kill_during_a_save_resumes_from_the_save_before(tmp_path, cluster, toy_reference):
-    job = toy_job(tmp_path, cluster={"slices": 2})
-    hold(job, "save-10", "checksums-15")
-    with Running(job, env=cluster.env) as running:
-        # The loop does not wait for a save in the background, until the next is due.
-        running.until(lambda now: now["step"] == 15)
-        kill_at(running, job, "save-10", rank=1, committed=5)
-        running.until(lambda now: now["step"] == 20)
-        kill_at(running, job, "checksums-15", rank=0, committed=10)
-        status = running.ends_with(0)
-    assert [incident["steps_lost"] for incident in status["incidents"]] == [10, 10]
-    assert training_values(metrics_of(job)) == toy_reference
-    assert sound_checkpoints(job) == [10, 15, 20]
-    assert {path.name for path in Path(job.run_dir, "checkpoints").iterdir()} == {"10", "15", "20"}
-
-
-def test_damaged_checkpoints_are_skipped_and_never_replaced_by_step_0(
+@pytest.mark.promise(2)
+def test_torn_and_damaged_checkpoints_are_skipped_and_never_replaced_by_step_0(
     tmp_path, cluster, toy_reference
 ):
     job = toy_job(tmp_path, cluster={"slices": 2}, checkpoint={"every_steps": 3, "keep": 4})
-    hold(job, 14)
+    hold(job, "save-6", "checksums-9", 14)
     with Running(job, env=cluster.env) as running:
+        # The loop does not wait for a save in the background, until the next is due.
+        running.until(lambda now: now["step"] == 9)
+        kill_at(running, job, "save-6", rank=1, committed=3)
+        running.until(lambda now: now["step"] == 12)
+        kill_at(running, job, "checksums-9", rank=0, committed=6)
+
         running.until(lambda now: now["committed_step"] == 12)
         flip_a_bit(weights_file(job, 12))
         os.truncate(weights_file(job, 9), 10)
         weights_file(job, 6).unlink()
         kill_at(running, job, 14, rank=0, committed=12)
-        [incident] = running.ends_with(0)["incidents"]
-    assert incident["steps_lost"] == 13 - 3
+        incidents = running.ends_with(0)["incidents"]
+    assert [incident["steps_lost"] for incident in incidents] == [9 - 3, 12 - 6, 13 - 3]
     assert [running.output.count(f"the damaged checkpoint {n}:") for n in (12, 9, 6)] == [1, 1, 1]
     assert training_values(metrics_of(job)) == toy_reference
+    assert sound_checkpoints(job) == [12, 15, 18, 20]
+    folders = Path(job.run_dir, "checkpoints").iterdir()
+    assert {folder.name for folder in folders} == {"12", "15", "18", "20"}
 
     for step in sound_checkpoints(job):
         flip_a_bit(weights_file(job, step))
@@ -74,6 +74,8 @@ def test_damaged_checkpoints_are_skipped_and_never_replaced_by_step_0(
     assert snapshot(job.run_dir) == before
 
 
+@pytest.mark.promise(2)
+@pytest.mark.promise(9)
 def test_a_save_that_fails_is_reported_and_the_run_is_not_finished(
     tmp_path, cluster, toy_reference
 ):
@@ -99,16 +101,20 @@ def test_a_save_that_fails_is_reported_and_the_run_is_not_finished(
     assert training_values(metrics_of(job)) == toy_reference
 
 
+@pytest.mark.promise(1)
 def test_kills_around_stage_changes_and_evaluations_change_nothing(tmp_path, cluster, mlflow):
-    def staged(folder):
+    def staged(folder, **more):
         stages = [{"name": name, "steps": 8} for name in "ab"]
         optimizer = {"schedule": "cosine", "warmup_steps": 3}
         data, saves = {"eval": 0.1, "eval_every_steps": 4}, {"every_steps": 2}
-        return toy_job(folder, stages=stages, optimizer=optimizer, data=data, checkpoint=saves)
+        return toy_job(
+            folder, stages=stages, optimizer=optimizer, data=data, checkpoint=saves, **more
+        )
 
-    reference, job = staged(tmp_path / "reference"), staged(tmp_path / "disturbed")
+    reference = staged(tmp_path / "reference")
+    job = staged(tmp_path / "disturbed", tracking={"uri": mlflow})
     shoal_command("run", save(reference), env=cluster.env)
-    kills = [(3, 2), ("evaluate", 2), ("checksums-4", 2), (8, 6), ("stage-1", 8), (10, 8), (14, 12)]
+    kills = [(3, 2), ("evaluate", 2), ("checksums-4", 2), (8, 6), (9, 8), (10, 8), (14, 12)]
     hold(job, *(point for point, _ in kills))
     with Running(job, env=cluster.env) as running:
         for point, committed in kills:
@@ -124,18 +130,21 @@ def test_kills_around_stage_changes_and_evaluations_change_nothing(tmp_path, clu
     assert {run.info.status for run in tracked.stages.values()} == {"FINISHED"}
 
 
-def test_a_run_goes_on_in_a_new_and_smaller_cluster(tmp_path, cluster, mlflow, toy_reference):
-    job = toy_job(tmp_path, cluster={"slices": 2})
+@pytest.mark.extended
+def test_a_run_goes_on_in_a_new_and_smaller_cluster(
+    tmp_path, cluster, tracking_server, toy_reference
+):
+    job = toy_job(tmp_path, cluster={"slices": 2}, tracking={"uri": tracking_server})
     hold(job, 15)
     with (
-        RayCluster(cpus=2, MLFLOW_TRACKING_URI=mlflow) as doomed,
+        RayCluster(cpus=2) as doomed,
         Running(job, env=doomed.env) as running,
     ):
         running.until(lambda now: now["committed_step"] == 10)
         await_hold(running, job, 15)
         running.process.send_signal(signal.SIGSTOP)
-        running.until(lambda _: Tracked.steps_so_far(job, mlflow) == 14)
-    first = Tracked(job, mlflow)
+        running.until(lambda _: Tracked.steps_so_far(job, tracking_server) == 14)
+    first = Tracked(job, tracking_server)
 
     gate(job, "hold", 15).unlink()
     output = shoal_command("run", save(job), "cluster.slices=1", env=cluster.env).stdout
@@ -143,7 +152,7 @@ def test_a_run_goes_on_in_a_new_and_smaller_cluster(tmp_path, cluster, mlflow, t
     assert "cannot write" not in output
     losses = [row["loss"] for row in toy_reference]
     assert [row["loss"] for row in metrics_of(job)] == pytest.approx(losses, rel=1e-4)
-    tracked = Tracked(job, mlflow)
+    tracked = Tracked(job, tracking_server)
     assert tracked.parent.info.run_id == first.parent.info.run_id
     assert tracked.stages["only"].info.run_id == first.stages["only"].info.run_id
     assert tracked.steps("loss") == tracked.steps("loss", "only") == list(range(1, 21))
@@ -157,32 +166,22 @@ def test_bad_steps_are_skipped_until_there_are_too_many_and_never_saved(tmp_path
             yield ocp.StandardCheckpointer().restore(folder / "model")["weight"]
             yield from ocp.StandardCheckpointer().restore(folder / "carry")["adam"]["nu"].values()
 
-    job = toy_job(tmp_path / "poisoned", checkpoint={"every_steps": 2, "keep": 9})
+    job = toy_job(tmp_path, checkpoint={"every_steps": 2, "keep": 9})
     for step in (4, *range(7, 20)):
         gate(job, "poison", step).touch()
     with Running(job, env=cluster.env) as running:
         status = running.ends_with(1)
     assert "step 4 was not finite, so its update was skipped" in running.output
     assert "5 steps in a row, up to 11, were not finite" in status["detail"]
-    assert [row["step"] for row in metrics_of(job) if row.get("skipped")] == [4, *range(7, 12)]
+    assert [row["step"] for row in printed_metrics(job) if row.get("skipped")] == [4, *range(7, 12)]
     assert {2, 4, 6, 8} <= set(sound_checkpoints(job))
     assert all(np.isfinite(values).all() for values in saved_values(job))
 
-    # A finite gradient can still make an update that is not.
+
+def test_weights_that_a_finite_gradient_makes_infinite_are_never_saved(tmp_path, cluster):
     stages = [{"name": "a", "steps": 2}, {"name": "b", "steps": 5, "optimizer": {"lr": 3e38}}]
-    job = toy_job(tmp_path / "exploding", stages=stages, optimizer={"weight_decay": 100})
+    job = toy_job(tmp_path, stages=stages, optimizer={"weight_decay": 100})
     with Running(job, env=cluster.env) as running:
         status = running.ends_with(1)
     assert "the state after step 5 is not finite" in status["detail"]
     assert sound_checkpoints(job) == [2]
-
-
-def test_saving_by_the_clock(tmp_path, cluster):
-    saves = {"every_steps": 10**6, "every_seconds": 1.5, "keep": 9}
-    job = toy_job(tmp_path, stages=ENDLESS, cluster={"slices": 2}, checkpoint=saves)
-    with Running(job, env=cluster.env) as running:
-        timed = running.until(lambda now: len(now["checkpoints"]) >= 3)["checkpoints"]
-        running.run.stop()
-        assert running.ends_with(75)["incidents"] == []
-    assert all(later - earlier > 1 for earlier, later in itertools.pairwise(timed))
-    assert set(timed) <= set(sound_checkpoints(job))

@@ -1,15 +1,17 @@
-"""The losses and gradient norms that PyTorch gets, through the real command."""
+"""The losses and gradient norms that PyTorch gets, through the real command.
 
-import json
+tests/unit/test_conformance.py has every case, in one process.
+"""
 
 import pytest
 
 import shoal
+from support.conformance import assert_conforms
 from support.jobs import CONFORMANCE
 from support.mlflow_store import Tracked
-from support.processes import metrics_of, shoal_command
+from support.processes import at_default_optimisation, metrics_of, shoal_command
 
-TOLERANCE = {"loss/lm": 1e-4, "loss/indexer": 1e-4, "grad_norm": 1e-3}
+pytestmark = pytest.mark.long
 TWO_HOSTS = (
     "cluster.hosts_per_slice=2 cluster.devices_per_host=2 "
     "mesh.context=2 mesh.expert_axes=[fsdp,context]"
@@ -20,19 +22,14 @@ def conform(case, run_dir, overrides="", env=None):
     overrides = [f"run_dir={run_dir}", *overrides.split()]
     shoal_command("run", CONFORMANCE / case / "job.yaml", *overrides, env=env)
     job = shoal.load_job(CONFORMANCE / case / "job.yaml", overrides)
-    expected = json.loads((CONFORMANCE / case / "expected.json").read_text())["steps"]
-    for row, wanted in zip(metrics_of(job), expected, strict=True):
-        assert (row["step"], row["stage"]) == (wanted["step"], wanted["stage"])
-        assert row.keys() & TOLERANCE.keys() == wanted.keys() & TOLERANCE.keys()
-        for key in wanted.keys() & TOLERANCE.keys():
-            assert row[key] == pytest.approx(wanted[key], rel=TOLERANCE[key])
+    assert_conforms(case, metrics_of(job))
     assert shoal.Run(job.run_dir).status()["incidents"] == []
     return job
 
 
-def test_deepseek_v32_with_its_trace_utilisation_and_memory_by_stage(tmp_path, cluster):
-    in_sqlite = cluster.env | {"MLFLOW_TRACKING_URI": ""}
-    job = conform("deepseek-v32", tmp_path / "run", "tracking.trace_steps=[2,3]", in_sqlite)
+def test_deepseek_v32_fully_optimised_with_its_trace_utilisation_and_memory_by_stage(tmp_path):
+    as_for_a_user = at_default_optimisation(tmp_path / "cache")
+    job = conform("deepseek-v32", tmp_path / "run", "tracking.trace_steps=[2,3]", as_for_a_user)
     traces = sorted((tmp_path / "run/logs/traces").glob("*/plugins/profile/*/*.xplane.pb"))
     assert [trace.parents[3].name for trace in traces] == ["step-2-rank-0", "step-3-rank-0"]
     assert all(b"jit_step" in trace.read_bytes() for trace in traces)
@@ -55,14 +52,18 @@ def test_deepseek_v32_with_its_trace_utilisation_and_memory_by_stage(tmp_path, c
         assert memory["memory/host_rss_bytes"] <= 1.01 * memory["memory/peak_bytes"]
 
 
-@pytest.mark.long
+def test_qwen3_moe_with_tensor_parallelism_across_two_hosts(tmp_path, cluster):
+    overrides = "cluster.hosts_per_slice=2 mesh.tensor=2"
+    conform("qwen3-moe-options", tmp_path / "run", overrides, cluster.env)
+
+
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("case", "overrides"),
     [
         ("deepseek-v32", f"{TWO_HOSTS} memory.mode=maximum"),
         ("deepseek-v32-mixed", "cluster.devices_per_host=2 mesh.pipeline=2 memory.mode=balanced"),
         ("deepseek-v3-options", "memory.mode=aggressive data.microbatch_size=2"),
-        ("qwen3-moe-options", "cluster.hosts_per_slice=2 mesh.tensor=2"),
     ],
 )
 def test_other_layouts_and_models(tmp_path, cluster, case, overrides):

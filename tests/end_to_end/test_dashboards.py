@@ -14,14 +14,17 @@ from support.mlflow_store import Tracked
 from support.processes import Running, shoal_command, until
 
 NAME, STAGE = "a[1]//b", "<script>alert(1)</script>"
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.extended
 
 
 def report_of(job):
     return Path(shoal_command("report", job.run_dir).stdout.strip())
 
 
-def test_a_live_run_has_a_report_and_every_metric_that_grafana_asks_for(tmp_path, cluster, mlflow):
+def test_a_live_run_has_a_report_and_every_metric_that_grafana_asks_for(
+    tmp_path, cluster_with_dashboard, tracking_server
+):
+    cluster = cluster_with_dashboard
     job = moe_job(
         tmp_path,
         name=NAME,
@@ -31,6 +34,7 @@ def test_a_live_run_has_a_report_and_every_metric_that_grafana_asks_for(tmp_path
         cluster={"slices": 1, "devices_per_host": 2},
         mesh={"expert": 2},
         checkpoint={"every_steps": 3},
+        tracking={"uri": tracking_server},
         stages=[{"name": STAGE, "steps": 9}],
     )
     dashboard = (ROOT / "dashboards/shoal_dashboards/grafana/shoal.json").read_text()
@@ -64,7 +68,7 @@ def test_a_live_run_has_a_report_and_every_metric_that_grafana_asks_for(tmp_path
             assert page.locator("script").count() == 0
         gate(job, "hold", 8).unlink()
         running.ends_with(0)
-    tracked = Tracked(job, mlflow)
+    tracked = Tracked(job, tracking_server)
     attached = tracked.client.download_artifacts(
         tracked.parent.info.run_id, "report.html", tmp_path
     )

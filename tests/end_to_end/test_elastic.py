@@ -10,7 +10,7 @@ import pytest
 from support.gates import await_hold, gate, hold
 from support.in_process import programs_of
 from support.jobs import ENDLESS, toy_job
-from support.processes import Running, metrics_of, placement_of, runs_on, shoal_command
+from support.processes import NO_TRACKING, Running, metrics_of, placement_of, runs_on, shoal_command
 from support.trainers import digest
 
 pytestmark = pytest.mark.long
@@ -26,6 +26,7 @@ def summary(status):
     return [(incident["category"], incident["steps_lost"] > 0) for incident in status["incidents"]]
 
 
+@pytest.mark.promise(1)
 def test_from_two_nodes_to_one_and_back_every_batch_is_the_same(tmp_path, nodes):
     for name, words in (("a", 9), ("b", 4)):
         (tmp_path / name).mkdir()
@@ -79,7 +80,7 @@ def test_a_slice_goes_as_a_whole_and_the_run_waits_visibly_for_another(tmp_path,
         assert not any(psutil.pid_exists(host["pid"]) for host in hosts)
         demand = "get_cluster_status(address).resource_demands.placement_group_demand"
         wanted = f"[[b.bundle, b.count] for group in {demand} for b in group.bundles_by_count]"
-        running.until(lambda _: nodes.ask(wanted) == [[{"CPU": 1}, 2]])
+        nodes.until(f"{wanted} == {[[{'CPU': 1}, 2]]}")
         nodes.add_node()
         status = running.ends_with(0)
     [incident] = status["incidents"]
@@ -117,6 +118,7 @@ def test_a_drain_loses_no_step_and_workers_hear_of_the_live_slices_only(tmp_path
     assert stale.keys().isdisjoint(seen[2][0])
 
 
+@pytest.mark.promise(9)
 def test_a_new_host_that_cannot_start_is_named_and_holds_nothing_up(tmp_path, nodes):
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken/jax.py").write_text("import os; os._exit(3)")
@@ -152,6 +154,7 @@ def test_resizing_and_notice_lose_no_step(tmp_path, cluster):
     assert status["replays"]["compared"] == sum(i["steps_lost"] for i in status["incidents"]) == 0
 
 
+@pytest.mark.promise(1)
 def test_a_stage_gets_its_own_size_and_mesh(tmp_path, cluster, toy_reference):
     wide = {"cluster": {"slices": 2}, "mesh": {"across_slices": "fsdp"}}
     stages = [
@@ -168,9 +171,10 @@ def test_a_stage_gets_its_own_size_and_mesh(tmp_path, cluster, toy_reference):
     assert [row["loss"] for row in metrics_of(job)] == pytest.approx(losses, rel=1e-4)
 
 
-def test_the_drill_loses_a_host_and_gets_it_back(tmp_path, mlflow):
+@pytest.mark.extended
+def test_the_drill_loses_a_host_and_gets_it_back(tmp_path):
     job = toy_job(tmp_path, stages=ENDLESS, cluster=ELASTIC)
-    with Running(job, command="drill", env=os.environ | {"MLFLOW_TRACKING_URI": mlflow}) as running:
+    with Running(job, command="drill", env=os.environ | NO_TRACKING) as running:
         running.until(lambda now: runs_on(2)(now) and len(now["incidents"]) == 2)
         family = running.family()
         running.run.stop()

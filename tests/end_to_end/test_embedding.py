@@ -48,6 +48,7 @@ def reference(cluster, tmp_path_factory):
     return trained(staged(tmp_path_factory.mktemp("clicks")), cluster)
 
 
+@pytest.mark.promise(1)
 def test_kills_with_the_pipeline_full_change_no_bit(tmp_path, cluster, reference):
     job, kills = staged(tmp_path), {7: 4, 11: 8}  # a batch that is awaited: the step restored
     hold(job, *kills)
@@ -67,6 +68,7 @@ def test_kills_with_the_pipeline_full_change_no_bit(tmp_path, cluster, reference
     assert [stored(job, step)["embed.tables.users.steps"] for step in (8, 12, 14)] == [7, 11, 13]
 
 
+@pytest.mark.extended
 def test_one_host_goes_on_from_two_to_rounding(tmp_path, cluster, reference):
     start = {"run": reference.run_dir, "step": 4}
     job = trained(staged(tmp_path, cluster={"slices": 1}, start_from=start), cluster)
@@ -76,6 +78,7 @@ def test_one_host_goes_on_from_two_to_rounding(tmp_path, cluster, reference):
         assert row == pytest.approx(other | {"devices": 1}, rel=1e-4)
 
 
+@pytest.mark.extended
 def test_an_export_has_the_pending_update(tmp_path, cluster, reference):
     shutil.copytree(Path(reference.run_dir).parent, tmp_path, dirs_exist_ok=True)
     frozen = {"name": "third", "steps": 1, "trainable_parameters_mask": ["dense"]}
@@ -89,6 +92,7 @@ def test_an_export_has_the_pending_update(tmp_path, cluster, reference):
     np.testing.assert_equal(exported["dense.0.kernel"], stored(reference, 14)["dense.0.kernel"])
 
 
+@pytest.mark.extended
 def test_the_shakespeare_example_memorises_its_windows(tmp_path, cluster):
     settings = {"data.train": "sample:python-stdlib", "run_dir": tmp_path / "run"}
     job = shoal.load_job(ROOT / "configs/embedding-shakespeare.yaml", settings)

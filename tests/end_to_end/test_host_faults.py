@@ -3,20 +3,17 @@
 import os
 import re
 import signal
-import subprocess
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-import shoal
 from shoal.rundir.lease import EXPIRE_S
 from support.gates import await_hold, gate, hold, kill_at
 from support.jobs import ENDLESS, save, toy_job
 from support.mlflow_store import Tracked
 from support.processes import (
-    BIN,
     Running,
     alive,
     metrics_of,
@@ -40,34 +37,33 @@ def processes_of_hosts(status):
     return [process for worker in workers for process in (worker, *worker.parents()[:2])]
 
 
-def test_the_watchdog_names_the_rank_and_phase_that_hang(tmp_path, cluster, toy_reference):
+@pytest.mark.promise(1)
+@pytest.mark.promise(9)
+def test_the_watchdog_names_the_rank_and_phase_that_hang_and_spares_slow_work(
+    tmp_path, cluster, toy_reference
+):
+    def outlast_the_timeout(point):
+        await_hold(running, job, point)
+        deadline = time.monotonic() + HANG_S + 2
+        running.until(lambda _: time.monotonic() > deadline)
+        gate(job, "spin", point).unlink()
+
     job = toy_job(tmp_path, cluster={"slices": 2, "hang_timeout_s": HANG_S})
     hold(job, 8, "restore-5", 13)
+    gate(job, "spin", "compile").touch(), gate(job, "spin", "checksums-20").touch()
     with Running(job, env=cluster.env) as running:
+        outlast_the_timeout("compile")
         for count, point in enumerate((8, "restore-5"), 1):
             running.until(lambda now, count=count: len(now["incidents"]) == count)
             gate(job, "hold", point).unlink()
         os.kill(await_hold(running, job, 13)["hosts"][0]["pid"], signal.SIGSTOP)
         gate(job, "hold", 13).unlink()
+        outlast_the_timeout("checksums-20")
         status = running.ends_with(0)
     hung = [(1, "step"), (1, "restore"), (0, "step")]
     assert causes(status) == [f"rank {rank} hung in {at} for {HANG_S} s" for rank, at in hung]
+    assert status["committed_step"] == 20
     assert training_values(metrics_of(job)) == toy_reference
-
-
-def test_a_long_compile_and_a_slow_last_rank_are_no_hang(tmp_path, cluster):
-    job = toy_job(tmp_path, cluster={"slices": 2, "hang_timeout_s": HANG_S})
-    slow = ("compile", "checksums-20")
-    for point in slow:
-        gate(job, "spin", point).touch()
-    with Running(job, env=cluster.env) as running:
-        for point in slow:
-            await_hold(running, job, point)
-            deadline = time.monotonic() + HANG_S + 2
-            running.until(lambda _, deadline=deadline: time.monotonic() > deadline)
-            gate(job, "spin", point).unlink()
-        status = running.ends_with(0)
-    assert (status["incidents"], status["committed_step"]) == ([], 20)
 
 
 def test_notice_to_either_worker_loses_no_step_and_uses_no_budget(tmp_path, cluster):
@@ -91,67 +87,57 @@ def test_notice_to_either_worker_loses_no_step_and_uses_no_budget(tmp_path, clus
     assert status["replays"]["compared"] == 0
 
 
-def test_a_paused_coordinator_loses_its_hosts_and_writes_nothing_more(
+@pytest.mark.promise(3)
+def test_a_killed_coordinator_is_replaced_at_once_and_a_paused_one_once_its_lease_expires(
     tmp_path, cluster, toy_reference
 ):
     job = toy_job(tmp_path, cluster={"slices": {"min": 2, "max": 3}})  # one request stays pending
-    hold(job, 13)
-    with Running(job, env=cluster.env) as first:
-        first.until(lambda now: now["committed_step"] == 10)
-        old = processes_of_hosts(await_hold(first, job, 13))
+    hold(job, 9, 13)
+    with Running(job, env=cluster.env) as killed:
+        killed.until(lambda now: now["committed_step"] == 5)
+        left = processes_of_hosts(await_hold(killed, job, 9))
+        killed.process.kill()
+        assert killed.ends_with(-signal.SIGKILL)["state"] == "stopped"
+    until(lambda: not any(map(alive, left)))
+    cluster.until("{x['state'] for x in ray.util.placement_group_table().values()} == {'REMOVED'}")
+
+    gate(job, "hold", 9).unlink()
+    with Running(job, env=cluster.env) as paused:
+        paused.until(lambda now: now["committed_step"] == 10)
+        old = processes_of_hosts(status := await_hold(paused, job, 13))
+        [incident] = status["incidents"]
+        assert (incident["cause"], incident["steps_lost"]) == ("the coordinator died", 3)
+        assert status["replays"] == {"compared": 3, "differences": []}
         refused = shoal_command("run", save(job), env=cluster.env, check=False)
         assert (refused.returncode, "has a live coordinator" in refused.stderr) == (2, True)
 
-        first.process.send_signal(signal.SIGSTOP)
-        until(lambda: psutil.Process(first.process.pid).status() == psutil.STATUS_STOPPED)
+        paused.process.send_signal(signal.SIGSTOP)
+        until(lambda: psutil.Process(paused.process.pid).status() == psutil.STATUS_STOPPED)
         gate(job, "hold", 13).unlink()  # its workers go on, and save what nobody commits
-        os.utime(Path(job.run_dir, "lease/000001.json"), (time.time() - EXPIRE_S - 1,) * 2)
-        shoal_command("run", save(job), env=cluster.env)  # it needs the first one's two CPUs
+        os.utime(Path(job.run_dir, "lease/000002.json"), (time.time() - EXPIRE_S - 1,) * 2)
+        shoal_command("run", save(job), env=cluster.env)  # it needs the paused one's two CPUs
         assert not any(map(alive, old))
 
         before = snapshot(job.run_dir, but="logs")
-        first.process.send_signal(signal.SIGCONT)
-        assert first.ends_with(1)["state"] == "finished"
-    assert "another coordinator took over" in first.output
+        paused.process.send_signal(signal.SIGCONT)
+        assert paused.ends_with(1)["state"] == "finished"
+    assert "another coordinator took over" in paused.output
     assert snapshot(job.run_dir, but="logs") == before
     assert training_values(metrics_of(job)) == toy_reference
-
-
-def test_a_killed_coordinator_leaves_nothing_and_is_replaced_at_once(
-    tmp_path, cluster, toy_reference
-):
-    job = toy_job(tmp_path, cluster={"slices": 2})
-    hold(job, 14)
-    with Running(job, env=cluster.env) as running:
-        running.until(lambda now: now["committed_step"] == 10)
-        left = processes_of_hosts(await_hold(running, job, 14))
-        running.process.kill()
-        assert running.ends_with(-signal.SIGKILL)["state"] == "stopped"
-    until(lambda: not any(map(alive, left)))
-    states = "[x['state'] for x in ray.util.placement_group_table().values()]"
-    until(lambda: set(cluster.ask(states)) == {"REMOVED"})
-
-    gate(job, "hold", 14).unlink()
-    with Running(job, env=cluster.env) as running:
-        status = running.ends_with(0)
-    assert training_values(metrics_of(job)) == toy_reference
-    [incident] = status["incidents"]
-    assert (incident["cause"], incident["steps_lost"]) == ("the coordinator died", 3)
-    assert status["replays"] == {"compared": 3, "differences": []}
 
 
 @pytest.mark.parametrize(
     ("action", "point", "error", "tries"),
     [
         ("raise", 8, "rank 1: ZeroDivisionError: told to fail", 3),
-        ("exhaust", 8, "RESOURCE_EXHAUSTED", 1),
+        pytest.param("exhaust", 8, "RESOURCE_EXHAUSTED", 1, marks=pytest.mark.extended),
         ("raise", "compile", "ZeroDivisionError in step: told to fail", 1),
     ],
 )
 def test_an_error_that_would_keep_coming_back_ends_the_run(
     tmp_path, cluster, mlflow, action, point, error, tries
 ):
-    job = toy_job(tmp_path, cluster={"slices": 2 if tries > 1 else 1})
+    job = toy_job(tmp_path, cluster={"slices": 2 if tries > 1 else 1}, tracking={"uri": mlflow})
     gate(job, action, point).touch()
     with Running(job, env=cluster.env) as running:
         status = running.ends_with(1)
@@ -161,11 +147,13 @@ def test_an_error_that_would_keep_coming_back_ends_the_run(
     assert ("model/weight" in status["detail"]) == (action == "exhaust")  # the memory's breakdown
 
 
-def test_under_auto_a_run_that_is_out_of_memory_climbs_and_carries_on(
+def test_under_auto_a_run_that_is_out_of_memory_retries_in_the_next_memory_mode(
     tmp_path, cluster, mlflow, toy_reference
 ):
     memory = {"mode": "auto", "profile": True}
-    job = toy_job(tmp_path, cluster={"slices": 2, "max_failures": 0}, memory=memory)
+    job = toy_job(
+        tmp_path, cluster={"slices": 2, "max_failures": 0}, memory=memory, tracking={"uri": mlflow}
+    )
     gate(job, "exhaust", "8-minimal").touch()
     with Running(job, env=cluster.env) as running:
         status = running.ends_with(0)
@@ -180,7 +168,7 @@ def test_under_auto_a_run_that_is_out_of_memory_climbs_and_carries_on(
 
 
 def test_a_step_that_comes_out_differently_the_second_time_is_reported(tmp_path, cluster, mlflow):
-    job = toy_job(tmp_path)
+    job = toy_job(tmp_path, tracking={"uri": mlflow})
     hold(job, 15), gate(job, "nudge", 13).touch()
     with Running(job, env=cluster.env) as running:
         await_hold(running, job, 15), gate(job, "nudge", 13).unlink()
@@ -192,22 +180,3 @@ def test_a_step_that_comes_out_differently_the_second_time_is_reported(tmp_path,
     tag = Tracked(job, mlflow).parent.data.tags["shoal.replay_difference.1"]
     assert "faulty hardware" in tag
     assert running.output.count(tag) == shoal_command("status", job.run_dir).stdout.count(tag) == 1
-
-
-def test_ray_job_stop_leaves_a_run_that_resumes(tmp_path, cluster):
-    def ray_job(verb, *arguments):
-        command = [BIN / "ray", "job", verb, f"--address={cluster.url}", *arguments]
-        subprocess.run(command, env=cluster.env | {"RAY_ADDRESS": cluster.url}, check=True)
-
-    job = toy_job(tmp_path, stages=ENDLESS, checkpoint={"every_steps": 20})
-    ray_job(
-        "submit", f"--submission-id={tmp_path.name}", "--no-wait", "--", "shoal", "run", save(job)
-    )
-    until(lambda: Path(job.run_dir, "checkpoints/20/shoal-commit.json").exists())
-    ray_job("stop", tmp_path.name)
-    status = shoal.Run(job.run_dir).wait()
-    assert status["state"] == "stopped"
-
-    steps = status["committed_step"] + 3
-    shoal_command("run", save(job), f"stages.0.steps={steps}", env=cluster.env)
-    assert [row["step"] for row in metrics_of(job)] == list(range(1, steps + 1))

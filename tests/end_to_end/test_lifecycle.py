@@ -1,4 +1,7 @@
+"""A run from its launch to its end, and launched again."""
+
 import ipaddress
+import itertools
 import os
 import select
 import signal
@@ -12,6 +15,7 @@ import psutil
 import pytest
 
 import shoal
+from shoal.checkpoint import commits
 from support.jobs import ENDLESS, save, toy_job
 from support.mlflow_store import Tracked
 from support.processes import (
@@ -22,6 +26,8 @@ from support.processes import (
     snapshot,
     until,
 )
+
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture
@@ -43,8 +49,10 @@ def addresses(processes):
     return {getattr(ip, "ipv4_mapped", None) or ip for ip in map(ipaddress.ip_address, found)}
 
 
+@pytest.mark.promise(5)
+@pytest.mark.promise(7)
 @pytest.mark.parametrize(
-    "ending", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.long)]
+    "ending", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.extended)]
 )
 def test_a_private_cluster_stays_on_loopback_and_a_signal_saves_and_leaves_nothing(
     tmp_path, unused_proxy, ending
@@ -53,11 +61,12 @@ def test_a_private_cluster_stays_on_loopback_and_a_signal_saves_and_leaves_nothi
         tmp_path, stages=ENDLESS, cluster={"slices": 2}, checkpoint={"every_steps": 10**6}
     )
     with Running(job, env=os.environ | unused_proxy) as running:
-        running.until(lambda now: now["step"] >= 3)
+        hosts = running.until(lambda now: now["step"] >= 3)["hosts"]
         refused = shoal_command("run", save(job), "--fresh", check=False)
         assert (refused.returncode, "has a live coordinator" in refused.stderr) == (2, True)
 
         family = running.family()
+        assert len({host["pid"] for host in hosts} & {process.pid for process in family}) == 2
         assert {
             ip.is_loopback for ip in addresses([psutil.Process(running.process.pid), *family])
         } == {True}
@@ -72,19 +81,25 @@ def test_a_private_cluster_stays_on_loopback_and_a_signal_saves_and_leaves_nothi
     assert [line for line in running.output.splitlines() if not line.startswith(known)] == []
 
 
-@pytest.mark.long
-def test_a_private_cluster_dies_with_a_killed_coordinator(tmp_path):
-    with Running(toy_job(tmp_path, stages=ENDLESS)) as running:
-        running.until(lambda now: now["step"] >= 3)
+def test_a_run_saves_by_the_clock_and_its_private_cluster_dies_with_a_killed_coordinator(tmp_path):
+    saves = {"every_steps": 10**6, "every_seconds": 1.5, "keep": 9}
+    job = toy_job(tmp_path, stages=ENDLESS, cluster={"slices": 2}, checkpoint=saves)
+    with Running(job) as running:
+        timed = running.until(lambda now: len(now["checkpoints"]) >= 3)["checkpoints"]
         family = running.family()
         [home] = [Path(p.environ()["HOME"]) for p in family if p.name() == "gcs_server"]
         running.process.kill()
-        assert running.ends_with(-signal.SIGKILL)["state"] == "stopped"
+        status = running.ends_with(-signal.SIGKILL)
+    assert (status["state"], status["incidents"]) == ("stopped", [])
     until(lambda: not any(map(alive, family)), "every process to end")
     assert not home.exists()
+    assert all(later - earlier > 1 for earlier, later in itertools.pairwise(timed))
+    folder = Path(job.run_dir, "checkpoints")
+    assert set(timed) <= set(commits.committed_steps(folder))
+    assert not any(commits.find_damage(folder / str(step)) for step in timed)
 
 
-@pytest.mark.long
+@pytest.mark.promise(3)
 def test_the_same_command_resumes_extends_refuses_or_starts_afresh(tmp_path, cluster, mlflow):
     job = toy_job(tmp_path)
 
@@ -104,7 +119,7 @@ def test_the_same_command_resumes_extends_refuses_or_starts_afresh(tmp_path, clu
 
     stages = "stages=[{name: only, steps: 22, optimizer: {lr: 0.01}}, {name: later, steps: 1}]"
     machines = ("cluster.devices_per_host=2", "mesh.data=2", "memory.mode=minimal")
-    output = run(stages, *machines, "tracking.experiment=moved").stdout
+    output = run(stages, *machines, "tracking.experiment=moved", f"tracking.uri={mlflow}").stdout
     assert "stages.0.optimizer.lr changes from 0.05 to 0.01 after step 20" in output
     assert metrics_of(job)[:20] == first
     assert [row["lr"] for row in metrics_of(job)[20:]] == pytest.approx([0.01, 0.01, 0.05])
@@ -116,7 +131,7 @@ def test_the_same_command_resumes_extends_refuses_or_starts_afresh(tmp_path, clu
     assert [row["step"] for row in metrics_of(job)] == list(range(1, 21))
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_the_sdk_runs_jobs_one_after_another_and_inside_a_ray_driver(tmp_path, cluster):
     stages = [{"name": "a", "steps": 2}, {"name": "b", "steps": 1}]
     job = toy_job(tmp_path, trainer="support.trainers:Peeking", stages=stages)

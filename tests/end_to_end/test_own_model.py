@@ -1,9 +1,5 @@
 """The example of a user's own Flax model."""
 
-import shutil
-import subprocess
-import sys
-
 import pytest
 from safetensors.numpy import load_file
 
@@ -15,27 +11,13 @@ EXAMPLE = ROOT / "examples/spirals.yaml"
 pytestmark = pytest.mark.long
 
 
-def test_submit_ships_the_example_and_it_learns(tmp_path, cluster):
-    shutil.copytree(EXAMPLE.parent, tmp_path / "mine")
-    program = f"""
-import shutil, shoal
-job = shoal.load_job("mine/spirals.yaml", {{"stages.0.steps": 100}})
-run = shoal.submit(job, address={cluster.url!r})
-shutil.move("mine", "gone")
-run.wait()
-"""
-    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=cluster.env, check=True)
-    rows = shoal.Run(tmp_path / "runs/spirals").metrics()
-    assert rows[0]["loss"] > 1 > 0.2 > rows[-1]["eval/loss"]
-    shoal_command("export", tmp_path / "runs/spirals", tmp_path / "out", cwd=tmp_path / "gone")
-    assert (tmp_path / "out/model.safetensors").exists()
-
-
+@pytest.mark.extended
 def test_the_example_trains_the_same_after_a_resume_and_a_resize(tmp_path, cluster):
     odd = ["data.batch_size=7", "data.microbatch_size=2"]
     assert "passes" in shoal_command("check", EXAMPLE, *odd, cwd=tmp_path, env=cluster.env).stdout
 
 
+@pytest.mark.extended
 def test_a_trainer_with_hidden_state_does_not(tmp_path, cluster):
     job = toy_job(tmp_path, trainer="support.trainers:Forgetful")
     done = shoal_command("check", save(job), env=cluster.env, check=False)

@@ -10,7 +10,7 @@ import pytest
 
 import shoal
 from support.jobs import ENDLESS, ROOT, save, toy_job
-from support.processes import BIN, PATIENCE_S, end_family, free_port, until
+from support.processes import BIN, NO_TRACKING, PATIENCE_S, end_family, free_port, until
 
 pytestmark = pytest.mark.long
 
@@ -29,20 +29,20 @@ def test_the_wheel_has_every_file_of_the_source(tmp_path):
     assert source < set(zipfile.ZipFile(wheel).namelist())
 
 
-def test_the_slurm_script_saves_and_requeues_when_warned(tmp_path, mlflow):
+@pytest.mark.extended
+def test_the_slurm_script_saves_and_requeues_when_warned(tmp_path):
     """On one node, with stand-ins for Slurm's commands and for the node's address."""
     stand_ins = {"hostname": "echo 127.0.0.1", "scontrol": f'echo "$@" > {tmp_path}/asked'}
     for name, body in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks metadata servers
-    variables = {
+    variables = NO_TRACKING | {
         "PATH": f"{tmp_path}:{BIN}:{os.environ['PATH']}",
         "HOME": str(tmp_path),
         "SLURM_JOB_NUM_NODES": "1",
         "SLURM_JOB_ID": "7",
         "SHOAL_RAY_PORT": str(free_port()),
-        "MLFLOW_TRACKING_URI": mlflow,
         "RAY_USAGE_STATS_REPORT_URL": "nowhere",
     }
     job = toy_job(tmp_path, stages=ENDLESS)

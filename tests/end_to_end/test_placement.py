@@ -1,5 +1,6 @@
 """Nodes that declare accelerators and have none: workers start, say where they are, and fail."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,16 @@ def placements(job):
     return sorted(map(placement_of, logs), key=lambda placed: placed["rank"])
 
 
+def reason_for_failing(status):
+    """What a worker raised. Only the missing devices may have stopped the run, before any step."""
+    [incident] = status["incidents"]
+    assert (status["state"], status["step"], incident["category"]) == ("failed", 0, "failure")
+    assert status["detail"].startswith(incident["cause"])
+    raised = re.fullmatch(r"rank \d: RuntimeError: (.*)", incident["cause"], re.DOTALL)
+    assert raised, incident["cause"]
+    return raised[1]
+
+
 def test_gpu_hosts_get_the_type_that_they_ask_for_and_see_only_their_own_devices(tmp_path, nodes):
     nodes.add_node(CPU=2, GPU=4, **{"accelerator_type:A100": 1})
     nodes.add_node(
@@ -29,9 +40,12 @@ def test_gpu_hosts_get_the_type_that_they_ask_for_and_see_only_their_own_devices
     cluster = {"accelerator": "gpu", "type": "h100", "slices": 2, "devices_per_host": 2}
     job = toy_job(tmp_path, cluster=cluster | {"max_failures": 0})
     with Running(job, env=nodes.env) as running:
-        detail = running.ends_with(1)["detail"]
-    assert "2 of gpu, but JAX finds" in detail or "cuda" in detail  # it never takes the CPU
+        reason = reason_for_failing(running.ends_with(1))
+    # JAX falls back on the CPU where it sees no GPU, and Shoal must not train there.
+    assert reason.startswith("cluster.devices_per_host = 2 of gpu, but JAX finds ")
+    assert " of cpu on 127.0.0.1" in reason
     seen = [sorted(placed["CUDA_VISIBLE_DEVICES"].split(",")) for placed in placements(job)]
+    assert [placed["rank"] for placed in placements(job)] == [0, 1]
     assert sorted(seen) == [["4", "5"], ["6", "7"]]
 
 
@@ -44,8 +58,12 @@ def test_tpu_slices_are_taken_whole_and_in_order_and_a_broken_one_is_passed_over
         assert "0 of the 2 slices needed, each a v5p TPU slice of 2x2x2" in waiting["detail"]
         for name, worker in (("x", 1), ("y", 1), ("y", 0), ("x", 0)):
             nodes.add_node(tpu_host(name, worker), TPU=4)
-        assert "tpu" in running.ends_with(1)["detail"].lower()
+        reason = reason_for_failing(running.ends_with(1))
+    # JAX gets this far only once all four workers have joined.
+    assert reason.startswith("Unable to initialize backend 'tpu'")
+    assert "libtpu.so" in reason
     workers = placements(job)
+    assert [worker["rank"] for worker in workers] == [0, 1, 2, 3]
     assert [worker["TPU_NAME"] for worker in workers] in (list("xxyy"), list("yyxx"))
     assert [worker["TPU_WORKER_ID"] for worker in workers] == list("0101")
     assert [worker["MEGASCALE_SLICE_ID"] for worker in workers] == list("0011")

@@ -11,7 +11,7 @@ from support.hub_folders import assert_bit_identical, store, tensors_in
 from support.jobs import CONFORMANCE, moe_job, save
 from support.processes import metrics_of, shoal_command
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.extended
 
 
 def test_a_checkpoint_resumes_under_other_layouts(tmp_path, cluster):

@@ -11,6 +11,8 @@ from support.processes import BIN
 
 
 @pytest.mark.long
+@pytest.mark.promise(5)
+@pytest.mark.promise(7)
 def test_the_quickstart_stays_private_learns_the_text_and_teaches_the_indexer(tmp_path):
     (home := tmp_path / "home").mkdir()
     as_for_a_newcomer = {"PATH": os.environ["PATH"], "HOME": str(home)}

@@ -1,3 +1,5 @@
+"""Killed workers, and what the run has trained once it has recovered."""
+
 import json
 import shutil
 from pathlib import Path
@@ -7,7 +9,15 @@ import pytest
 from support.gates import hold, kill_at
 from support.jobs import DENSE, WARMUP, moe_job, toy_job
 from support.mlflow_store import Tracked
-from support.processes import Running, metrics_of, shoal_command, training_values
+from support.processes import (
+    NO_TRACKING,
+    Running,
+    at_default_optimisation,
+    metrics_of,
+    printed_metrics,
+    shoal_command,
+    training_values,
+)
 
 
 def staged_moe(folder, steps=6, **changes):
@@ -33,13 +43,14 @@ def staged_moe(folder, steps=6, **changes):
     return moe_job(folder, **settings | changes)
 
 
+@pytest.mark.promise(1)
 def test_a_killed_worker_changes_no_loss(tmp_path, cluster, mlflow, toy_reference):
-    job = toy_job(tmp_path, cluster={"slices": 2})
+    job = toy_job(tmp_path, cluster={"slices": 2}, tracking={"uri": mlflow})
     hold(job, 13)
     with Running(job, env=cluster.env) as running:
         kill_at(running, job, 13, rank=0, committed=10)
         running.ends_with(0)
-    assert training_values(metrics_of(job)) == toy_reference
+    assert training_values(printed_metrics(job)) == toy_reference
     tracked = Tracked(job, mlflow)
     assert tracked.points("loss") == [(row["step"], row["loss"]) for row in toy_reference]
 
@@ -58,21 +69,35 @@ def test_a_killed_worker_changes_no_loss(tmp_path, cluster, mlflow, toy_referenc
     assert {path.name for path in Path(job.run_dir, "checkpoints").iterdir()} == {"10", "15", "20"}
 
 
-@pytest.mark.long
-def test_kills_in_every_stage_of_the_moe_leave_its_losses_bit_identical(tmp_path, cluster, mlflow):
-    reference, job = staged_moe(tmp_path / "reference"), staged_moe(tmp_path / "disturbed")
-    with Running(reference, env=cluster.env) as running:
+@pytest.fixture(scope="module")
+def fully_optimised(tmp_path_factory):
+    return at_default_optimisation(tmp_path_factory.mktemp("cache")) | NO_TRACKING
+
+
+@pytest.fixture(scope="module")
+def moe_reference(tmp_path_factory, fully_optimised):
+    job = staged_moe(tmp_path_factory.mktemp("reference"))
+    with Running(job, env=fully_optimised) as running:
         running.ends_with(0)
+    return job
+
+
+@pytest.mark.long
+@pytest.mark.promise(1)
+def test_kills_in_every_stage_of_the_moe_leave_its_losses_bit_identical(
+    tmp_path, fully_optimised, mlflow, moe_reference
+):
+    job = staged_moe(tmp_path, tracking={"uri": mlflow})
     # Before any checkpoint, inside a stage, just after a stage change, and after an evaluation.
     kills = [(3, 0, 0), (6, 1, 3), (9, 0, 6), (12, 1, 9), (14, 1, 12), (18, 0, 15)]
     hold(job, *(step for step, _, _ in kills))
-    with Running(job, env=cluster.env) as running:
+    with Running(job, env=fully_optimised) as running:
         for step, rank, committed in kills:
             kill_at(running, job, step, rank, committed)
         assert len(running.ends_with(0)["incidents"]) == len(kills)
 
     rows = training_values(metrics_of(job))
-    assert rows == training_values(metrics_of(reference))
+    assert rows == training_values(metrics_of(moe_reference))
     tracked = Tracked(job, mlflow)
     assert tracked.points("loss") == [(row["step"], row["loss"]) for row in rows]
     assert [step for step, _ in tracked.points("indexer/recall")] == [4, 6, 8, 12, 16, 18]
@@ -80,13 +105,34 @@ def test_kills_in_every_stage_of_the_moe_leave_its_losses_bit_identical(tmp_path
 
 
 @pytest.mark.long
+@pytest.mark.promise(1)
+def test_the_moes_first_step_on_half_the_hosts_agrees_to_rounding(tmp_path, cluster, moe_reference):
+    smaller = {"slices": 1, "devices_per_host": 2}
+    job = staged_moe(
+        tmp_path, cluster=smaller, start_from={"run": moe_reference.run_dir, "step": 15}
+    )
+    with Running(job, env=cluster.env) as running:
+        running.ends_with(0)
+    found, wanted = (training_values(metrics_of(each))[-3] for each in (job, moe_reference))
+    assert (found["step"], wanted["devices"]) == (16, 4)
+    assert found == pytest.approx(wanted | {"devices": 2}, rel=1e-4)
+
+
+@pytest.mark.extended
 def test_the_moe_stops_on_two_hosts_and_resumes_on_one(tmp_path, cluster, mlflow):
     def sparse_only(folder, steps, slices):
         stages, size = (
             [{"name": "sparse", "steps": steps}],
             {"slices": slices, "devices_per_host": 2},
         )
-        return staged_moe(folder, stages=stages, cluster=size, optimizer={}, checkpoint={})
+        return staged_moe(
+            folder,
+            stages=stages,
+            cluster=size,
+            optimizer={},
+            checkpoint={},
+            tracking={"uri": mlflow},
+        )
 
     job = sparse_only(tmp_path / "two", 100_000, slices=2)
     with Running(job, env=cluster.env) as running:

@@ -16,5 +16,5 @@ def specs_of(folder, stages=({},), seed=0, model=None, **data):
 
 
 def read(folder, indices, split="train", **data):
-    rows = TokenExamples(specs_of(folder, **data)[0], split)(np.array(indices))
-    return {name: values.tolist() for name, values in rows.items()}
+    batch = TokenExamples(specs_of(folder, **data)[0], split)(np.array(indices))
+    return {name: values.tolist() for name, values in batch.items()}

@@ -2,7 +2,8 @@
 
 A gate is called `<action>-<point>`. A point is a step's number (with `-<memory mode>`, only in
 that mode), `evaluate`, `stage-<index>`, `compile`, or `restore-`, `save-` or `checksums-` and a
-step. Unless only rank 0 gets there, it is the last rank that obeys.
+step. Unless only rank 0 gets there, it is the last rank that obeys. A stage may be built and
+compiled while the one before it trains, so only a step's gate says where training stands.
 """
 
 import os
@@ -66,7 +67,10 @@ def obey(folder, point, any_rank=False):
         resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
     while asked("hold") or asked("spin"):
         (folder / "gates" / f"held-{point}").touch()
-        time.sleep(0 if asked("spin") else 0.02)
+        busy_until = time.thread_time() + 0.01 * asked("spin")  # enough to count as working
+        while time.thread_time() < busy_until:
+            pass
+        time.sleep(0.05)
 
 
 def gated(stage, spec):
@@ -78,12 +82,12 @@ def gated(stage, spec):
         obey(folder, step if split == "train" else "evaluate")
         obey(folder, f"{step}-{spec.memory.mode}")
         if IN_WORKER and spec.steps >= ENDLESS[0]["steps"]:
-            time.sleep(0.03)  # or the journal would grow by hundreds of steps a second
-        rows = examples(split, indices)
+            time.sleep(0.05)  # or the journal would grow by hundreds of steps a second
+        batch = examples(split, indices)
         for action, error in (("poison", float("nan")), ("nudge", 1e-3)):
             if split == "train" and (folder / "gates" / f"{action}-{step}").exists():
-                rows["x"] += error
-        return rows
+                batch["x"] += error
+        return batch
 
     def tracing(*arguments, step=stage.step):
         obey(folder, "compile", any_rank=True)

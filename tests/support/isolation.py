@@ -1,15 +1,19 @@
 """A command in a network namespace that has only loopback, and what it did there."""
 
+import fcntl
 import ipaddress
 import json
 import re
+import socket
+import struct
 import subprocess
 import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_TCP_LISTEN = "0A"
 
 
 def run_isolated(command, **options):
@@ -37,13 +41,23 @@ def _tries():
     return sum(map(int, counted))
 
 
+def _listening():
+    """The namespace's own tables: psutil would also walk every process's open files."""
+    for table in (Path("/proc/net", name) for name in ("tcp", "tcp6", "udp", "udp6")):
+        if table.exists():
+            for _, local, _, state, *_ in map(str.split, table.read_text().splitlines()[1:]):
+                if state == _TCP_LISTEN or table.name.startswith("udp"):
+                    words = re.findall(".{8}", local.partition(":")[0])
+                    packed = b"".join(struct.pack("=I", int(word, 16)) for word in words)
+                    yield str(ipaddress.ip_address(packed))
+
+
 def _watch(findings, *command):
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    with socket.socket() as any_socket:  # as `ip link set lo up` does
+        fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
     process, listening = subprocess.Popen(command), set()
     while process.returncode is None:
-        listening |= {
-            c.laddr.ip for c in psutil.net_connections() if c.status in ("LISTEN", "NONE")
-        }
+        listening.update(_listening())
         with suppress(subprocess.TimeoutExpired):
             process.wait(0.25)
     Path(findings).write_text(json.dumps([sorted(listening), _tries()]))

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import secrets
 import socket
 import subprocess
@@ -15,24 +16,40 @@ import psutil
 import pytest
 
 import shoal
+from shoal.rundir.directory import RunDirectory
+from shoal.tracking.history import History
+from shoal.tracking.journal import read_journal
 from support.jobs import ROOT, save
 
+UNTRACKED = runpy.run_path(str(ROOT / "tests/sitecustomize.py"))["UNTRACKED"]
 BIN = Path(sys.executable).parent
 PATIENCE_S = int(os.environ.get("SHOAL_TEST_PATIENCE_S", 1200))
 LIBTPU = Path(sys.prefix, "libtpu")
 WITH_LIBTPU = os.environ | {"PYTHONPATH": f"{ROOT / 'tests'}:{LIBTPU}"}
-needs_libtpu = pytest.mark.skipif(
-    not (LIBTPU / ".ready").exists(), reason="`make test-model` has not installed libtpu"
-)
+needs_libtpu = pytest.mark.libtpu
+# A launch with these variables starts no MLflow mirror, unless its job sets `tracking.uri`.
+NO_TRACKING = {"MLFLOW_TRACKING_URI": UNTRACKED}
 
 
 def until(condition, what=""):
-    """Returns the condition's first true value."""
+    """Returns the condition's first true value. A costly condition is polled less often."""
     deadline = time.monotonic() + PATIENCE_S
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still waiting for {what or condition}"
-        time.sleep(0.1)
-    return value
+    while True:
+        began = time.monotonic()
+        if value := condition():
+            return value
+        assert began < deadline, f"still waiting for {what or condition}"
+        time.sleep(min(1, max(0.1, 4 * (time.monotonic() - began))))
+
+
+def at_default_optimisation(cache):
+    """The environment of a launch that compiles as a user's does, where other tests use level 0.
+
+    Workers inherit XLA's flags from their Ray node, so the launch starts a private cluster. With
+    a cache of its own it loads no program that another test compiled.
+    """
+    variables = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    return variables | {"SHOAL_CACHE": str(cache)}
 
 
 def free_port():
@@ -65,6 +82,10 @@ def shoal_command(*arguments, check=True, **options):
 
 
 def metrics_of(job):
+    return shoal.Run(job.run_dir).metrics()
+
+
+def printed_metrics(job):
     return [json.loads(line) for line in shoal_command("metrics", job.run_dir).stdout.splitlines()]
 
 
@@ -89,11 +110,28 @@ def runs_on(hosts):
     return lambda status: status["state"] == "running" and len(status["hosts"]) == hosts
 
 
+class _FollowedRun(shoal.Run):
+    """Reads each entry of the journal once, however often its status is polled."""
+
+    def __init__(self, run_dir):
+        super().__init__(run_dir)
+        self._journal, self._so_far, self._read = RunDirectory(run_dir).journal, History(), 0
+
+    def _history(self):
+        if not self._read:
+            super()._history()  # raises until the run exists
+        for entry in read_journal(self._journal, self._read):
+            self._so_far.apply(entry)
+            self._read = entry.number
+        return self._so_far
+
+
 class Running:
     """`shoal run` in the background."""
 
     def __init__(self, job, *arguments, env=None, command="run", folder=None):
         self.run = shoal.Run(job.run_dir)
+        self._polled = self.run if "--fresh" in arguments else _FollowedRun(job.run_dir)
         path = save(job, folder and folder / "job.yaml")
         self._log = path.with_name(f"console-{secrets.token_hex(3)}.txt")
         with self._log.open("w") as log:
@@ -123,7 +161,7 @@ class Running:
         def holds():
             ended = self.process.poll() is not None
             with suppress(shoal.JobError):
-                if condition(status := self.run.status()):
+                if condition(status := self._polled.status()):
                     return status
             assert not ended
             return None

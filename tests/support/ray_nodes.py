@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from shoal.control.ray.local_node import LocalNode
-from support.processes import BIN, end_family, free_port, until
+from support.processes import BIN, PATIENCE_S, end_family, free_port, until
 
 _ASK = """
 import json, os, ray, time
@@ -18,7 +18,9 @@ from ray._private import state
 from ray.autoscaler.v2.sdk import get_cluster_status
 ray.init(logging_level="ERROR")
 address = os.environ["RAY_ADDRESS"]
-print(json.dumps({}))
+while {wait} and not ({expression}):
+    time.sleep(0.2)
+print(json.dumps({wait} or ({expression})))
 """
 
 
@@ -73,8 +75,16 @@ class RayCluster:
 
     def ask(self, expression):
         """Evaluated in a driver of its own, since this process stays clear of Ray."""
-        program = [sys.executable, "-c", _ASK.format(expression)]
-        return json.loads(subprocess.check_output(program, env=self.env).splitlines()[-1])
+        return self._in_driver(expression, wait=False)
+
+    def until(self, expression):
+        """Waits in one such driver until the expression is true."""
+        self._in_driver(expression, wait=True)
+
+    def _in_driver(self, expression, wait):
+        program = [sys.executable, "-c", _ASK.format(expression=expression, wait=wait)]
+        printed = subprocess.check_output(program, env=self.env, timeout=PATIENCE_S)
+        return json.loads(printed.splitlines()[-1])
 
     def __enter__(self):
         return self

@@ -89,13 +89,30 @@ class SummingStage(DigestingStage):
         return {"weight": weight}, carry, {"loss": weight.max()}
 
 
+class Echoing(Digesting):
+    """Trains nothing: its metrics are the step's first sequence, position by position."""
+
+    def stage(self, spec, layout):
+        return EchoingStage(spec)
+
+
+class EchoingStage(DigestingStage):
+    def step(self, model, carry, batches, key):
+        metrics = {
+            f"{name}/{position}": value
+            for name, array in batches[0].items()
+            for position, value in enumerate(jax.sharding.reshard(array, jax.P())[0])
+        }
+        return model, carry, metrics | {"loss": 0.0}
+
+
 def digest(batch):
-    """Changes with any value and its place, and not with empty rows at the end."""
+    """Changes with any value and its position, and not with empty sequences at the end."""
     values = (
         batch["inputs"] + 257 * batch["segment_ids"] + 1031 * batch["positions"] + batch["targets"]
     )
-    places = np.arange(1, values.size + 1, dtype=np.int32).reshape(values.shape)
-    return (values * places).sum()
+    positions = np.arange(1, values.size + 1, dtype=np.int32).reshape(values.shape)
+    return (values * positions).sum()
 
 
 class Forgetful(Regression):

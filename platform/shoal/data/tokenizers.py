@@ -1,4 +1,4 @@
-"""The byte tokenizer and Hugging Face tokenizers."""
+"""Text to token ids."""
 
 import hashlib
 import json
@@ -76,7 +76,7 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 def files_of(name: str) -> dict[str, bytes]:
-    """Returns the tokenizer's files by name, in the form that transformers reads."""
+    """The tokenizer as transformers reads it."""
     if name == "bytes":
         return _byte_files()
     path = local_path("data.tokenizer", name, ALL_FILES)

@@ -1,17 +1,16 @@
-"""The events that the journal records. Their class and field names are the stored format."""
+"""What the journal records. These class and field names are part of the stored format."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
 RunState = Literal["starting", "running", "waiting", "stopped", "finished", "failed"]
 IncidentCategory = Literal["preemption", "failure", "resize"]
-Number = float | int  # a plain `float` would turn counts into floats when the journal is read
 ENDED = ("stopped", "finished", "failed")
 
 
 @dataclass(frozen=True)
 class Launched:
-    """A coordinator started or resumed the run."""
+    """A coordinator took the run."""
 
     launch: int
     run_id: str
@@ -35,32 +34,32 @@ class HostsAssigned:
 
 @dataclass(frozen=True)
 class StageStarted:
-    """Workers began a stage. Each new generation of workers reports it again."""
+    """Sent again whenever a new generation of workers takes the stage up."""
 
     stage: str
     mesh: str
     parameters: int
     trainable_parameters: int
-    memory: str = ""  # the memory setting and the micro-batch size
-    geography: dict[str, Any] | None = None  # the device assignment: a plan's `axes` and `hosts`
+    memory: str = ""  # the rung and the micro-batch
+    geography: dict[str, Any] | None = None  # the `axes` and `hosts` of a plan's mesh
 
 
 @dataclass(frozen=True)
 class Stepped:
-    """A step finished. It supersedes all earlier records of this step and of later ones."""
+    """Voids what was recorded for this step and later ones: those passes did not count."""
 
     step: int
     stage: str
-    values: dict[str, Number]
+    values: dict[str, float]
 
 
 @dataclass(frozen=True)
 class Measured:
-    """Further metrics of the latest step, such as an evaluation's."""
+    """More values for the latest step."""
 
     step: int
     stage: str
-    values: dict[str, Number]
+    values: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -69,12 +68,12 @@ class Tabulated:
 
     step: int
     name: str
-    rows: list[list[Number]]
+    rows: list[list[float]]
 
 
 @dataclass(frozen=True)
 class Profiled:
-    """A stage's memory profile on the first host."""
+    """Where a stage's memory went, on the first host."""
 
     stage: str
     text: str
@@ -88,18 +87,15 @@ class Committed:
 
 @dataclass(frozen=True)
 class Incident:
-    """A fault or a resize interrupted training.
-
-    It is recorded at its start, again if its cause is corrected, and in full after the next step.
-    """
+    """Recorded when training stalls, again if the cause changes, and whole after the next step."""
 
     number: int
     category: IncidentCategory
     cause: str
     step: int
     steps_lost: int
-    downtime_s: Number
-    phases_s: dict[str, Number]
+    downtime_s: float
+    phases_s: dict[str, float]
     over: bool = False
 
 

@@ -1,4 +1,4 @@
-"""A run's status and metrics, computed by replaying its journal."""
+"""What a journal adds up to."""
 
 import math
 from array import array
@@ -69,7 +69,7 @@ class History:
 
     @property
     def goodput(self) -> float:
-        """The fraction of wall time, over all launches, spent on steps that were not lost."""
+        """The share of the coordinators' time that went into steps which counted."""
         return min(1.0, math.fsum(self._step_times) / self._wall_time) if self._wall_time else 0.0
 
     def status(self) -> dict[str, Any]:
@@ -90,19 +90,19 @@ class History:
 
 
 def metric_rows(entries: Iterable[Entry]) -> list[dict[str, Any]]:
-    """Returns one row for each step, in order. A replayed step has its last pass's values."""
+    """Each step once, in order; for a replayed step, its last pass."""
     rows: list[dict[str, Any]] = []
 
-    def drop_after(step: int) -> None:
+    def void_after(step: int) -> None:
         while rows and rows[-1]["step"] > step:
             rows.pop()
 
     for entry in entries:
         match entry.event:
             case events.Launched(restore_step=step):
-                drop_after(step)
+                void_after(step)
             case events.Stepped(step, stage, values):
-                drop_after(step - 1)
+                void_after(step - 1)
                 rows.append({"step": step, "stage": stage} | values)
             case events.Measured(step, _, values) if rows and rows[-1]["step"] == step:
                 rows[-1] |= values

@@ -1,4 +1,4 @@
-"""The journal: numbered events in immutable files named `<first>-<last>.json`.
+"""Numbered events in files that are written once, named `<first>-<last>.json`.
 
 Small files are merged into a larger one and then deleted, so a long run leaves few. Readers take
 each number once from whichever file has it.
@@ -67,7 +67,7 @@ class JournalWriter:
 
 
 def read_journal(folder: AnyPath, after: int = 0) -> Iterator[Entry]:
-    """Yields the entries numbered above `after`, in order. Unknown events are skipped."""
+    """The entries with numbers above `after`, in order."""
     gap_confirmed = False
     while True:
         for segment in _segments(folder):
@@ -75,11 +75,10 @@ def read_journal(folder: AnyPath, after: int = 0) -> Iterator[Entry]:
                 continue
             if segment.first > after + 1 and not gap_confirmed:
                 break
-            for number, when, record in json_files.read(segment.path) or ():
+            for number, when, event in json_files.read(segment.path) or ():
                 if number > after:
                     after, gap_confirmed = number, False
-                    if event := _decode(record):
-                        yield Entry(number, when, event)
+                    yield Entry(number, when, _decode(event))
         else:
             if gap_confirmed or all(segment.last <= after for segment in _segments(folder)):
                 return

@@ -2,46 +2,13 @@ import socket
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 import shoal
 from shoal.driver.preflight import check_job
-from support.jobs import DENSE, ROOT, moe_job, save
-
-BAD_INPUTS = {
-    "experts": (
-        ["model.n_routed_experts=12", "mesh.expert=8", "cluster.devices_per_host=8"],
-        ["mesh.expert = 8", "model.n_routed_experts = 12", "'mesh.fsdp=2 mesh.expert=4' or"],
-    ),
-    "mask": (
-        ["stages.0.trainable_parameters_mask=[.*indexr.*]"],
-        ["stages.0.trainable_parameters_mask = '.*indexr.*' matches no parameter", ".indexer."],
-    ),
-    "token": (
-        ["data.train=tokens.npy"],
-        ["tokens.npy", "token id 300", "model.vocab_size = 257", "raise it to 301"],
-    ),
-    "file": (["data.train=absent.txt"], ["data.train = ", "absent.txt", "check the path"]),
-}
-# Fails the command if anything imports Ray.
-WITHOUT_RAY = "import sys; sys.modules['ray'] = None; from shoal.cli import main; main()"
+from support.jobs import DENSE, ROOT, moe_job
 
 V5P = {"accelerator": "tpu", "type": "v5p"}
-
-
-@pytest.mark.parametrize("case", BAD_INPUTS)
-def test_bad_input_exits_2_before_ray_starts(tmp_path, case):
-    overrides, fragments = BAD_INPUTS[case]
-    np.save(tmp_path / "tokens.npy", np.array([1, 2, 300, 4]))
-    path = save(moe_job(tmp_path))
-    command = [sys.executable, "-c", WITHOUT_RAY, "run", path, *overrides]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stdout) == (2, ""), done.stderr
-    assert len(done.stderr.splitlines()) == 1
-    for fragment in fragments:
-        assert fragment in done.stderr
-    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(

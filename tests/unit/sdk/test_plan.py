@@ -1,4 +1,4 @@
-"""`shoal plan`, by estimate. tests/moe/test_memory.py has the compiler's side."""
+"""`shoal plan`, by estimate. tests/unit/lm/test_memory.py has the compiler's side."""
 
 import json
 
@@ -34,6 +34,7 @@ def test_the_real_configs_have_their_published_sizes(config, overrides, total, a
         assert stage["active_parameters"] == pytest.approx(active, rel=0.04)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "changes",
     [
@@ -50,6 +51,7 @@ def test_the_estimates_state_bytes_are_those_of_real_arrays(tmp_path, changes):
         assert stage["bytes"][name] == real == shard_bytes(tree)
 
 
+@pytest.mark.long
 def test_a_job_that_does_not_fit_exits_1_and_its_remedies_do(tmp_path):
     overrides = [
         "stages.0.memory.mode=minimal",
@@ -74,6 +76,7 @@ def test_under_a_target_the_remedy_is_another_target():
     assert not shoal.plan(small_hosts, "h100-96")["fits"]
 
 
+@pytest.mark.long
 def test_the_picture_has_every_host_of_512_devices_on_two_screens():
     shown = shoal_command("plan", ROOT / "configs/kimi-k2-1t.yaml").stdout
     assert "an estimate" in shown
@@ -108,14 +111,14 @@ def test_the_smallest_elastic_size_must_fit_too():
 
 
 @pytest.mark.parametrize(
-    ("mode", "rows"), [("minimal", 2), ("minimal", 1), ("balanced", 1), ("maximum", 1)]
+    ("mode", "sequences"), [("minimal", 2), ("minimal", 1), ("balanced", 1), ("maximum", 1)]
 )
-def test_auto_takes_the_lowest_rung_and_then_the_largest_micro_batch_that_fit(mode, rows):
+def test_auto_takes_the_fastest_memory_mode_and_largest_micro_batch_that_fit(mode, sequences):
     def planned(mode, **more):
         settings = {"memory.mode": mode, "memory.offload_activations": None} | more
         return shoal.plan(shoal.load_job(QWEN, settings))["stages"][0]
 
-    wanted = planned(mode, **{"data.microbatch_size": rows})
+    wanted = planned(mode, **{"data.microbatch_size": sequences})
     room = {"cluster.device_memory_gib": 1.001 * wanted["device_bytes"] / GIB}
     assert planned("auto", **room)["sizes"][0] == wanted["sizes"][0] | {"fits": True}
 

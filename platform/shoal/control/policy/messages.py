@@ -1,7 +1,4 @@
-"""The state machine's inputs (observations) and outputs (commands).
-
-A journal `Event` is also a command: it tells the coordinator to record that event.
-"""
+"""What the decision function observes, and what it commands. An `Event` commands its recording."""
 
 from dataclasses import dataclass
 
@@ -12,15 +9,13 @@ from shoal.worker.protocol import Report
 
 @dataclass(frozen=True)
 class SliceGranted:
-    """Ray has placed a slice. Its hosts reply, but are still importing."""
+    """Its hosts answer, and are doing their imports."""
 
     slice: int
 
 
 @dataclass(frozen=True)
 class SliceReady:
-    """All hosts of a slice can start a worker."""
-
     slice: int
 
 
@@ -41,8 +36,6 @@ class SliceLost:
 
 @dataclass(frozen=True)
 class Reported:
-    """A worker, or the host that watches it, sent a report."""
-
     generation: int
     rank: int
     report: Report
@@ -60,7 +53,7 @@ class ResizeRequested:
 
 @dataclass(frozen=True)
 class TookOver:
-    """The previous coordinator died. Its last journal entry is `ago_s` old."""
+    """The launch before this one died, `ago_s` after its last record."""
 
     step: int
     ago_s: float
@@ -69,19 +62,19 @@ class TookOver:
 
 @dataclass(frozen=True)
 class Paused:
-    """The coordinator itself was stalled for this long, so the workers' silence is no hang."""
+    """The coordinator heard nothing for this long because it was not listening."""
 
     seconds: float
 
 
 @dataclass(frozen=True)
 class Tick:
-    """Time has passed, and every earlier observation has been delivered."""
+    """Time has passed, and all that was known until now has been observed."""
 
 
-SliceChange = SliceGranted | SliceReady | SliceDraining | SliceLost
+SliceNews = SliceGranted | SliceReady | SliceDraining | SliceLost
 Request = StopRequested | ResizeRequested
-Observation = SliceChange | Reported | Request | TookOver | Paused | Notice | Tick
+Observation = SliceNews | Reported | Request | TookOver | Paused | Notice | Tick
 
 
 @dataclass(frozen=True)
@@ -98,8 +91,6 @@ class Release:
 
 @dataclass(frozen=True)
 class Launch:
-    """Start a generation of workers on these slices."""
-
     generation: int
     slices: tuple[int, ...]
     restore_step: int
@@ -109,7 +100,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Interrupt:
-    """Begin a graceful stop: the workers agree on a step, save it, and train no further."""
+    """Have the workers save at a step that they agree on, and train no further."""
 
 
 @dataclass(frozen=True)
@@ -119,8 +110,6 @@ class Kill:
 
 @dataclass(frozen=True)
 class Commit:
-    """Mark a checkpoint as complete, and delete those that are not in `kept`."""
-
     step: int
     hosts: int
     kept: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""Reads pre-tokenized files: `.npy` arrays, and raw `.bin` files."""
+"""Files of token ids: NumPy's, and raw ones."""
 
 import io
 import math
@@ -71,9 +71,9 @@ class IdFile:
 
     @classmethod
     def _raw(cls, file: AnyPath, data: Data, vocab_size: int) -> Self:
-        """Infers the dtype: narrow ids that are read as wider ones are far past any vocabulary.
+        """Narrow ids that are read as wider ones are far past any vocabulary.
 
-        It tests the median, so that one bad id cannot make a wide file pass for a narrow one.
+        By the median, or one bad id would make a wide file pass for a narrow one.
         """
         size = file.stat().st_size
         with file.open("rb") as stored:

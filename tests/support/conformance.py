@@ -1,0 +1,18 @@
+"""The losses and gradient norms that PyTorch gets for the cases in tests/conformance."""
+
+import json
+
+import pytest
+
+from support.jobs import CONFORMANCE
+
+TOLERANCE = {"loss/lm": 1e-4, "loss/indexer": 1e-4, "grad_norm": 1e-3}
+
+
+def assert_conforms(case, rows):
+    expected = json.loads((CONFORMANCE / case / "expected.json").read_text())["steps"]
+    for row, wanted in zip(rows, expected, strict=True):
+        assert (row["step"], row["stage"]) == (wanted["step"], wanted["stage"])
+        assert row.keys() & TOLERANCE.keys() == wanted.keys() & TOLERANCE.keys()
+        for key in wanted.keys() & TOLERANCE.keys():
+            assert row[key] == pytest.approx(wanted[key], rel=TOLERANCE[key]), (row["step"], key)

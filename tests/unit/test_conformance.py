@@ -1,0 +1,38 @@
+"""Every conformance case, trained in this process with the programs that a worker compiles."""
+
+import jax
+import numpy as np
+import pytest
+
+import shoal
+from support.conformance import assert_conforms
+from support.in_process import programs_of
+from support.jobs import CONFORMANCE
+
+CASES = sorted(folder.name for folder in CONFORMANCE.iterdir())
+# The other cases train on one device, as their job files say.
+OVERRIDES = {
+    "deepseek-v32": "cluster.devices_per_host=4 mesh.context=2 mesh.expert_axes=[fsdp,context] "
+    "memory.mode=maximum",
+    "deepseek-v32-mixed": "cluster.devices_per_host=2 mesh.pipeline=2 memory.mode=balanced",
+    "deepseek-v3-options": "memory.mode=aggressive data.microbatch_size=2",
+}
+
+
+def trained_rows(job):
+    model = carry = before = None
+    for programs in programs_of(job):
+        spec = programs.spec
+        model = before.finish(model, carry) if before else programs.initial_model()
+        carry, before = programs.begin(model, carry), programs
+        windows = programs.batches.windows(spec.first_step)
+        for step in range(spec.first_step, spec.last_step + 1):
+            model, carry, metrics = programs.step(model, carry, next(windows), np.int32(step))
+            yield {"step": step, "stage": spec.name} | jax.device_get(metrics)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", CASES)
+def test_losses_and_gradient_norms_are_pytorchs(tmp_path, case):
+    overrides = [f"run_dir={tmp_path / 'run'}", *OVERRIDES.get(case, "").split()]
+    assert_conforms(case, trained_rows(shoal.load_job(CONFORMANCE / case / "job.yaml", overrides)))

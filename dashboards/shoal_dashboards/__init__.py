@@ -1,1 +1,1 @@
-"""Views of runs for people."""
+"""Renders plans, statuses and reports from plain data. It imports nothing from `shoal`."""

@@ -1,4 +1,4 @@
-"""A mesh in the terminal: its axes, each host's place on them, and the parameters' shards."""
+"""A mesh in the terminal: its axes, each host's coordinates on them, and the parameters' shards."""
 
 import math
 from typing import Any
@@ -7,8 +7,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-_MOST_HOSTS = 256
-_MOST_SHARDINGS = 8
+_MAX_HOSTS = 256
+_MAX_SHARDINGS = 8
 _LINKS = {None: "inside a host", "hosts": "across hosts", "slices": "across slices"}
 _SHORT = {"pipeline": "pipe", "context": "ctx", "tensor_transpose": "t.t.", "experts group": "E"}
 _SHORT |= {"context group": "C"}
@@ -35,14 +35,14 @@ def _axes(mesh: dict[str, Any]) -> Table:
 
 
 def _hosts(hosts: list[dict[str, Any]], width: int) -> list[Any]:
-    """A line for each host, in as many columns side by side as there is room for."""
+    """Returns a line for each host, in as many columns as fit the width."""
     if not (names := list(hosts[0]["devices"])):
         return []
-    shown, of_slices = hosts[:_MOST_HOSTS], hosts[-1]["slice"] > 0
+    shown, of_slices = hosts[:_MAX_HOSTS], hosts[-1]["slice"] > 0
     header = ["slice"] * of_slices + ["host", *(_SHORT.get(name, name) for name in names)]
     rows = [
         [str(host["slice"])] * of_slices
-        + [str(host["rank"]), *map(_runs, host["devices"].values())]
+        + [str(host["rank"]), *map(_ranges, host["devices"].values())]
         for host in shown
     ]
     widths = [max(map(len, cells)) for cells in zip(header, *rows, strict=True)]
@@ -56,7 +56,7 @@ def _hosts(hosts: list[dict[str, Any]], width: int) -> list[Any]:
     return [about, heading, *grid, *more]
 
 
-def _runs(values: list[int]) -> str:
+def _ranges(values: list[int]) -> str:
     if len(set(values)) == 1:
         return str(values[0])
     counts_up = values == list(range(values[0], values[-1] + 1))
@@ -64,14 +64,14 @@ def _runs(values: list[int]) -> str:
 
 
 def _shardings(parameters: list[dict[str, Any]]) -> Table:
-    """The largest array of each kind."""
+    """Returns a table of the largest parameter with each distinct sharding."""
     kinds: dict[str, list[dict[str, Any]]] = {}
     for array in sorted(parameters, key=lambda array: -math.prod(array["shape"])):
         kinds.setdefault(repr(array["split"]) if any(array["split"]) else "", []).append(array)
     table = Table("Parameter", "Shape", "Split by", "On a device", box=None)
     for column in table.columns:
         column.overflow = "fold"
-    for largest, *alike in list(kinds.values())[:_MOST_SHARDINGS]:
+    for largest, *alike in list(kinds.values())[:_MAX_SHARDINGS]:
         splits = (" ".join(f"{a}={n}" for a, n in axes.items()) or "-" for axes in largest["split"])
         name = largest["path"] + f" (+{len(alike)} alike)" * bool(alike)
         cells = name, str(largest["shape"]), f"[{', '.join(splits)}]", str(largest["shard"])

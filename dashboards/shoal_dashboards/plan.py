@@ -39,16 +39,16 @@ def show_plan(plan: dict[str, Any]) -> None:
     console.print(_memory_table(plan))
     for notice in plan["notices"]:
         say(f"warning: {notice}", "yellow")
-    for place in ("device", "host") if plan["cluster"]["accelerator"] != "cpu" else ():
-        if not plan[f"{place}_limit_bytes"]:
+    for kind in ("device", "host") if plan["cluster"]["accelerator"] != "cpu" else ():
+        if not plan[f"{kind}_limit_bytes"]:
             say(
-                f"warning: a {place}'s memory is not checked; set cluster.{place}_memory_gib",
+                f"warning: a {kind}'s memory is not checked; set cluster.{kind}_memory_gib",
                 "yellow",
             )
     for stage in (stage for stage in stages if not stage["fits"]):
         say(f"\nStage {stage['name']} does not fit. By estimate:", "bold red")
         for remedy in stage["remedies"]:
-            device, host = (format_bytes(remedy[f"{place}_bytes"]) for place in ("device", "host"))
+            device, host = (format_bytes(remedy[f"{kind}_bytes"]) for kind in ("device", "host"))
             verdict = "fits" if remedy["fits"] else "is not enough"
             say(f"  {' '.join(remedy['overrides'])} {verdict}: {device} a device, {host} a host")
         if not any(remedy["fits"] for remedy in stage["remedies"]):
@@ -71,7 +71,7 @@ def _memory_table(plan: dict[str, Any]) -> Table:
     for title, key in (("Parameters", ""), ("  active", "active_"), ("  trainable", "trainable_")):
         row(title, (f"{stage[f'{key}parameters']:,}" for stage, _ in columns))
     row("Mode", (size["memory"].replace(" (", "\n(").replace(", ", ",\n") for _, size in columns))
-    row("Rows at a time", (str(size["microbatch_size"]) for _, size in columns))
+    row("Micro-batch size", (str(size["microbatch_size"]) for _, size in columns))
     for key, title in _PARTS.items():
         row(title, (format_bytes(size["bytes"][key]) for _, size in columns))
     device, host = of(plan["device_limit_bytes"]), of(plan["host_limit_bytes"])

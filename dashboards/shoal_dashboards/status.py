@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from shoal.tracking import replay_check
+from shoal_dashboards.replays import describe_difference
 
 
 def show_status(status: dict[str, Any]) -> None:
@@ -31,7 +31,7 @@ def show_status(status: dict[str, Any]) -> None:
             highlight=False,
         )
         for difference in differences:
-            console.print(Text(replay_check.describe(difference), "yellow"), soft_wrap=True)
+            console.print(Text(describe_difference(difference), "yellow"), soft_wrap=True)
     incidents = [incident | {"phases": _phases(incident)} for incident in status["incidents"]]
     for rows, columns in (
         (status["hosts"], ("slice", "rank", "node", "pid")),

@@ -1,4 +1,4 @@
-"""Quantities as people read them."""
+"""Formats quantities for people to read."""
 
 from humanize import naturalsize
 

@@ -1,8 +1,8 @@
-"""A cluster in miniature for the decision function: it obeys commands, checks them, and fails."""
+"""A simulated cluster for the state machine: it checks and runs commands, and injects faults."""
 
 import itertools
 import random
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,8 @@ FAULTS = (
     *("kill", "crash", "raise", "hang", "notice", "damage"),
     *("lose", "lose_after_its_workers", "drain", "capacity", "resize"),
 )
+BUDGETS = dict.fromkeys(("crash", "raise", "hang"), "failure")
+BUDGETS |= dict.fromkeys(("kill", "lose", "lose_after_its_workers"), "preemption")
 
 
 @dataclass
@@ -31,32 +33,46 @@ class Workers:
 
 
 class Simulation:
-    def __init__(self, seed, slices, hosts_per_slice):
+    """With `default_budgets`, it injects only what a job with default settings must survive.
+
+    That is as many faults in a row as the budgets allow, and damage to all checkpoints but one.
+    """
+
+    def __init__(self, seed, slices, hosts_per_slice, default_budgets=False):
         dice = self.dice = random.Random(seed)
         size = {"min": dice.randint(1, slices), "max": slices}
         stages = [{"name": "a", "steps": dice.randint(1, 12)}, {"name": "b", "steps": 8}]
         if dice.random() < 0.3:
             stages[1]["cluster"] = {"slices": dice.randint(1, slices)}
         cluster = {"slices": size, "hosts_per_slice": hosts_per_slice}
+        self.default_budgets = default_budgets
+        if not default_budgets:
+            cluster |= {"max_failures": 1000, "max_preemptions": 1000}
         self.job = toy_job(
             Path("/"),
             stages=stages,
-            cluster=cluster | {"max_failures": 1000, "max_preemptions": 1000},
+            cluster=cluster,
             checkpoint={"every_steps": dice.randint(1, 6), "keep": dice.randint(1, 3)},
         )
         self.state, self.now = State(Rules.of(self.job)), 0.0
         self.ends = list(itertools.accumulate(stage["steps"] for stage in stages))
-        self.news = deque()  # the decision function hears of things late, but in order
+        self.news = deque()  # the state machine observes things late, but in order
         self.numbers, self.capacity, self.reserved = itertools.count(), slices, 0
         self.warming, self.ready, self.draining, self.lost = set(), set(), set(), set()
         self.workers = None
         self.written, self.committed, self.damaged = set(), [], set()
         self.incidents, self.last_heard_step, self.fell_back = {}, 0, False
+        self.rounds = self.furthest_step = 0
+        self.injected = Counter()  # faults that use up a budget, by category
+        self.injected_before = {}  # that count, as each (generation, step) finished
+        self.forgiven = Counter()  # that count, at the furthest step
 
     def play(self, faulty_rounds):
         for _ in range(faulty_rounds):
-            if self.dice.random() < 0.3:
-                self.inject(self.dice.choice(FAULTS))
+            if self.state.ended:
+                break
+            if self.dice.random() < 0.3 and self.spend(fault := self.dice.choice(FAULTS)):
+                self.inject(fault)
             self.advance(self.dice.randrange(3 * len(self.news) + 1))
         self.capacity = self.job.cluster.slices.max
         for _ in range(500):
@@ -65,6 +81,7 @@ class Simulation:
             self.advance(len(self.news))
 
     def advance(self, heard):
+        self.rounds += 1
         self.now += self.dice.choice((0.1, 1, 8))
         for _ in range(min(heard, len(self.news))):
             self.tell(self.news.popleft())
@@ -73,6 +90,17 @@ class Simulation:
         self.place()
         if self.workers and not self.workers.stuck:
             self.work(self.workers)
+
+    def spend(self, fault):
+        """Counts the fault against its budget, unless the job is not meant to survive it."""
+        if fault == "damage" and self.default_budgets:
+            return bool(set(self.committed[:-1]) - self.damaged)
+        if category := BUDGETS.get(fault):
+            budget = getattr(self.job.cluster, f"max_{category}s")
+            if self.injected[category] - self.forgiven[category] >= budget:
+                return False
+            self.injected[category] += 1
+        return True
 
     def inject(self, fault):
         dice, workers, held = self.dice, self.workers, sorted(self.warming | self.ready)
@@ -125,9 +153,10 @@ class Simulation:
         step = workers.step = workers.step + 1
         self.report(protocol.Progress("step"), everyone)
         self.report(events.Stepped(step, "a", {"step_time_s": 1.0}), [0])
+        self.injected_before[workers.launch.generation, step] = self.injected.copy()
         last = workers.stuck = workers.stopping or step == workers.launch.last_step
         if last or step in self.ends or step % self.job.checkpoint.every_steps == 0:
-            torn = self.dice.random() < 0.05  # one rank never finishes
+            torn = self.dice.random() < 0.05 and self.spend("hang")  # one rank never finishes
             workers.stuck |= torn
             self.report(
                 protocol.Saved(step, last), self.dice.sample(everyone, workers.ranks - torn)
@@ -185,5 +214,8 @@ class Simulation:
             case events.Stepped(step):
                 assert step == self.last_heard_step + 1
                 self.last_heard_step = step
+                if step > self.furthest_step:
+                    self.furthest_step = step
+                    self.forgiven = self.injected_before[workers.launch.generation, step]
             case events.Incident(number):
                 self.incidents[number] = command

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 WIDTH, HEIGHT = 560, 240
 LEFT, RIGHT, TOP, BOTTOM = 52, WIDTH - 14, 22, HEIGHT - 36
-_MOST_POINTS = 1200
+_MAX_POINTS = 1200
 Point = tuple[float, float]
 
 
@@ -20,7 +20,7 @@ class Series(NamedTuple):
     dotted: bool = False
 
 
-class Span(NamedTuple):
+class Interval(NamedTuple):
     """A band along the x axis, or a mark if it has no width."""
 
     start: float
@@ -39,7 +39,7 @@ class Scale(NamedTuple):
         return round(self.start + min(1, max(0, share)) * (self.end - self.start), 1)
 
     def ticks(self, whole: bool = False) -> list[float]:
-        """About five round values."""
+        """Returns about five round values to label."""
         rough = max((self.high - self.low) / 6, float(whole))
         unit = 10 ** math.floor(math.log10(rough))
         gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
@@ -49,17 +49,17 @@ class Scale(NamedTuple):
 @dataclass
 class Chart:
     title: str
-    across: str  # what the x axis counts
+    x_label: str
     extent: tuple[float, float]
     series: list[Series]
-    bands: Sequence[Span] = ()
-    marks: Sequence[Span] = ()
+    bands: Sequence[Interval] = ()
+    marks: Sequence[Interval] = ()
     counts: bool = False  # the values are whole numbers from 0
     x: Scale = field(init=False)
     y: Scale = field(init=False)
 
     def __post_init__(self) -> None:
-        self.series = [s._replace(runs=[*map(_thinned, s.runs)]) for s in self.series]
+        self.series = [s._replace(runs=[*map(_downsampled, s.runs)]) for s in self.series]
         self.series = [series for series in self.series if any(series.runs)]
         values = [y for series in self.series for run in series.runs for _, y in run] or [0]
         low, high = 0 if self.counts else min(values), max(values)
@@ -71,11 +71,11 @@ class Chart:
         return " ".join(f"{self.x(x)},{self.y(y)}" for x, y in run)
 
 
-def _thinned(run: Sequence[Point]) -> list[Point]:
-    """The lowest and the highest of each stretch, so that no spike disappears."""
+def _downsampled(run: Sequence[Point]) -> list[Point]:
+    """Keeps the minimum and the maximum of each bucket of points, so that no spike disappears."""
     finite = [point for point in run if math.isfinite(point[1])]
-    if (size := 2 * len(finite) // _MOST_POINTS) <= 2:
+    if (size := 2 * len(finite) // _MAX_POINTS) <= 2:
         return finite
     picks: tuple[Callable[..., Point], ...] = (min, max)
-    stretches = (finite[start : start + size] for start in range(0, len(finite), size))
-    return sorted({pick(part, key=lambda p: p[1]) for part in stretches for pick in picks})
+    buckets = (finite[start : start + size] for start in range(0, len(finite), size))
+    return sorted({pick(part, key=lambda p: p[1]) for part in buckets for pick in picks})

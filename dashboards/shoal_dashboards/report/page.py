@@ -2,13 +2,14 @@
 
 import itertools
 from datetime import UTC, datetime, timedelta
+from operator import itemgetter
 from typing import Any
 
 import jinja2
 
 from shoal_dashboards.report import charts
-from shoal_dashboards.report.charts import Chart, Series, Span
-from shoal_dashboards.report.story import ACTIVITIES, Story
+from shoal_dashboards.report.charts import Chart, Interval, Series
+from shoal_dashboards.report.data import ACTIVITIES, ReportData
 from shoal_dashboards.units import format_bytes
 
 _CURVES = {
@@ -27,7 +28,8 @@ _MEMORY = {
 _UNITS = (("seconds", 1), ("minutes", 60), ("hours", 3600))
 
 
-def render(story: Story, status: dict[str, Any]) -> str:
+def render(report: ReportData) -> str:
+    """Returns the report as one self-contained HTML page."""
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -41,36 +43,33 @@ def render(story: Story, status: dict[str, Any]) -> str:
         "number": _number,
     }
     return pages.get_template("page.html").render(
-        story=story,
-        status=status,
-        as_of=datetime.fromtimestamp(story.history.latest_time, UTC),
+        report=report,
+        status=report.status,
+        as_of=datetime.fromtimestamp(report.updated_at, UTC),
         frame=charts,
-        curves=[chart for chart in _curves(story) if chart.series],
-        hosts=_hosts(story),
+        curves=[chart for chart in _curves(report) if chart.series],
+        hosts=_hosts(report),
         activities=ACTIVITIES,
-        memory=_memory(story),
-        meshes=_meshes(story),
+        memory=_memory(report),
+        meshes=_meshes(report),
     )
 
 
-def _curves(story: Story) -> list[Chart]:
-    launch, rows = story.history.launch, story.rows
-    if not (launch and rows):
+def _curves(report: ReportData) -> list[Chart]:
+    rows = report.metrics
+    if not (report.stages and rows):
         return []
-    extent = (
-        rows[0]["step"] - 1,
-        max(rows[-1]["step"], *(i.step for i in story.history.incidents), 0),
-    )
+    marks = [Interval(i["step"], i["step"], i["cause"]) for i in report.incidents]
+    extent = rows[0]["step"] - 1, max(rows[-1]["step"], *(mark.end for mark in marks), 0)
     bands = [
-        Span(stage["first_step"] - 1, stage["first_step"] - 1 + stage["steps"], stage["name"])
-        for stage in launch.stages
+        Interval(stage["first_step"] - 1, stage["first_step"] - 1 + stage["steps"], stage["name"])
+        for stage in report.stages
         if extent[0] - stage["steps"] < stage["first_step"] - 1 < extent[1]
     ]
-    marks = [Span(i.step, i.step, i.cause) for i in story.history.incidents]
     stages = [list(own) for _, own in itertools.groupby(rows, lambda row: row["stage"])]
 
     def series(name: str, key: str) -> Series:
-        """A loss may mean something else in the next stage, so the line breaks there."""
+        """Breaks the line between stages, since a loss may mean something else in the next."""
         runs = [[(row["step"], row[key]) for row in own if key in row] for own in stages]
         is_sampled = key.startswith(("eval/", "indexer/"))
         return Series(
@@ -88,31 +87,30 @@ def _curves(story: Story) -> list[Chart]:
     return [Chart(title, "step", extent, own, bands, marks) for title, own in lines.items()]
 
 
-def _hosts(story: Story) -> Chart:
-    end = story.history.latest_time - story.began
+def _hosts(report: ReportData) -> Chart:
+    end = report.duration_s
     name, unit = [_UNITS[0], *(unit for unit in _UNITS if end > 3 * unit[1])][-1]
-    changes = itertools.pairwise([*story.hosts, (end, 0)])
+    changes = itertools.pairwise([*report.host_counts, (end, 0)])
     line = [(at / unit, count) for (start, count), (stop, _) in changes for at in (start, stop)]
-    times = (story.incident_times[i.number] / unit for i in story.history.incidents)
-    marks = [Span(at, at, i.cause) for at, i in zip(times, story.history.incidents, strict=True)]
+    marks = [Interval(i["time"] / unit, i["time"] / unit, i["cause"]) for i in report.incidents]
     return Chart("Hosts at work", name, (0, end / unit), [Series("", [line])], (), marks, True)
 
 
-def _memory(story: Story) -> dict[str, dict[str, float]]:
-    """By stage: the highest sample of each figure."""
-    found: dict[str, dict[str, float]] = {}
-    for row in story.rows:
+def _memory(report: ReportData) -> dict[str, dict[str, float]]:
+    """Returns the highest sample of each memory metric, by stage."""
+    by_stage: dict[str, dict[str, float]] = {}
+    for row in report.metrics:
         for title, key in _MEMORY.items():
             if value := row.get(f"memory/{key}_bytes"):
-                own = found.setdefault(row["stage"], {})
-                own[title] = max(value, own.get(title, 0))
-    return found
+                highest = by_stage.setdefault(row["stage"], {})
+                highest[title] = max(value, highest.get(title, 0))
+    return by_stage
 
 
-def _meshes(story: Story) -> list[tuple[list[str], str, dict[str, Any] | None]]:
-    """Stages that follow each other on one mesh share a picture."""
-    alike = itertools.groupby(story.stages.values(), lambda stage: (stage.mesh, stage.geography))
-    return [([stage.stage for stage in stages], *mesh) for mesh, stages in alike]
+def _meshes(report: ReportData) -> list[tuple[list[str], str, dict[str, Any] | None]]:
+    """Groups consecutive stages that have the same mesh, so that they share a picture."""
+    groups = itertools.groupby(report.meshes, itemgetter("axes", "device_assignment"))
+    return [([mesh["stage"] for mesh in meshes], axes, grid) for (axes, grid), meshes in groups]
 
 
 def _duration(seconds: float) -> str:

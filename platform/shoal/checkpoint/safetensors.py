@@ -1,6 +1,6 @@
-"""Safetensors files, a slice or a tensor at a time.
+"""Reads and writes safetensors files, a slice or a tensor at a time.
 
-The library checks them, but gives NumPy no FP8, and writes only what is all in memory.
+The safetensors library validates them, but it gives NumPy no FP8 and cannot stream a write.
 """
 
 import json
@@ -34,7 +34,7 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
 
     def read(self, index: Any = ...) -> np.ndarray:
-        """Touches only the pages that hold the slice."""
+        """Returns a slice of the tensor, reading only the pages that hold it."""
         flat = np.memmap(self.file, DTYPES[self.kind], "r", self.offset, (math.prod(self.shape),))
         return np.array(flat.reshape(self.shape)[index])
 
@@ -64,23 +64,21 @@ class Pending(NamedTuple):
 
 
 def write_shards(folder: Path, tensors: Sequence[Pending], shard_bytes: int) -> None:
-    shards: list[list[Pending]] = []
-    room = 0
-    for tensor in tensors:
-        if not shards or tensor.bytes > room:
-            shards.append([])
-            room = shard_bytes
-        shards[-1].append(tensor)
-        room -= tensor.bytes
-    if len(shards) == 1:
-        _write(folder / SINGLE, shards[0])
-        return
-    places: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        _write(folder / (file := f"model-{number:05}-of-{len(shards):05}.safetensors"), shard)
-        places |= {tensor.name: file for tensor in shard}
-    index = {"metadata": {"total_size": sum(t.bytes for t in tensors)}, "weight_map": places}
-    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+    """Writes the tensors as Hugging Face does: one file, or numbered shards and an index."""
+    from huggingface_hub import split_state_dict_into_shards_factory  # only an export needs it
+
+    by_name = {tensor.name: tensor for tensor in tensors}
+    split = split_state_dict_into_shards_factory(
+        by_name,
+        get_storage_size=lambda tensor: tensor.bytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=shard_bytes,
+    )
+    for file, names in split.filename_to_tensors.items():
+        _write(folder / file, [by_name[name] for name in names])
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
 def _write(file: Path, tensors: list[Pending]) -> None:

@@ -1,4 +1,4 @@
-"""Each command, and its options."""
+"""The commands of `shoal`, and their options."""
 
 import io
 import json
@@ -28,28 +28,34 @@ app = typer.Typer(
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job's YAML file.")]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Such as mesh.expert=8 stages.0.steps=20."),
+    typer.Argument(
+        metavar="[KEY=VALUE]...", help="Overrides, such as mesh.expert=8 stages.0.steps=20."
+    ),
 ]
 RunDir = Annotated[str, typer.Argument(help="The job's run_dir.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Fresh = Annotated[bool, typer.Option("--fresh", help="Move the old run aside and start anew.")]
+Fresh = Annotated[
+    bool, typer.Option("--fresh", help="Move the old run aside and start from step 0.")
+]
 
 
 @app.command()
 def init(
-    place: Annotated[
+    path: Annotated[
         Path, typer.Argument(metavar="[JOB]", help="A new YAML file, or a folder for job.yaml.")
     ] = Path("job.yaml"),
 ) -> None:
-    """Write a small job to start from, and the schema that lets editors check it."""
+    """Write a starter job file, and the JSON Schema that lets editors check it."""
     from shoal.cli.starter import write_starter
 
-    print(f"Wrote {(path := write_starter(place))}. Next:  shoal run {shlex.quote(str(path))}")
+    print(f"Wrote {(job := write_starter(path))}. Next:  shoal run {shlex.quote(str(job))}")
 
 
 @app.command()
 def schema(
-    markdown: Annotated[bool, typer.Option("--markdown", help="As the manual's page.")] = False,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print the reference page instead.")
+    ] = False,
 ) -> None:
     """Print the job file's JSON Schema."""
     from shoal.job.reference import json_schema, reference_page
@@ -79,7 +85,7 @@ def run(
 
 @app.command()
 def drill(job: JobFile, overrides: Overrides = None, fresh: Fresh = False) -> None:
-    """Run a job on this machine, and watch it lose a host and get one back."""
+    """Run a job on this machine, kill one of its nodes, and watch it recover."""
     from shoal.sdk.drill import drill
     from shoal_dashboards.status import show_status
 
@@ -88,7 +94,7 @@ def drill(job: JobFile, overrides: Overrides = None, fresh: Fresh = False) -> No
 
 @app.command(hidden=True)
 def run_submitted(fresh: Fresh = False) -> None:
-    """The entry point on the cluster of a job from `shoal submit`."""
+    """Run the job that `shoal submit` sent. This is the Ray job's entry point."""
     from shoal.sdk.ray_jobs import submitted_job
 
     _run(partial(shoal.run, submitted_job(), fresh=fresh))
@@ -102,7 +108,7 @@ def submit(
         str | None, typer.Option(help="Ray's dashboard, such as http://head:8265.")
     ] = None,
     fresh: Fresh = False,
-    working_dir: Annotated[Path | None, typer.Option(help="A folder of code to ship.")] = None,
+    working_dir: Annotated[Path | None, typer.Option(help="A folder of code to upload.")] = None,
     wait: Annotated[bool, typer.Option(help="Show the run's output until it ends.")] = True,
 ) -> None:
     """Start or resume a job through the Ray Jobs API."""
@@ -124,11 +130,13 @@ def plan(
     job: JobFile,
     overrides: Overrides = None,
     target: Annotated[
-        str | None, typer.Option(help="Replaces the job's cluster, such as v5p-256 or h100-96.")
+        str | None, typer.Option(help="Plan for this hardware instead, such as v5p-256 or h100-96.")
     ] = None,
     compile: Annotated[
         bool | None,
-        typer.Option("--compile/--estimate", help="Default: compile if the target is a TPU."),
+        typer.Option(
+            "--compile/--estimate", help="Compile for exact memory use. Default: only for TPUs."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -151,7 +159,7 @@ def status(run_dir: RunDir, as_json: AsJson = False) -> None:
 
 @app.command()
 def metrics(run_dir: RunDir) -> None:
-    """Print a run's metrics as JSON Lines, one step a line."""
+    """Print a run's metrics as JSON Lines, one line for each step."""
     for row in shoal.Run(run_dir).metrics():
         not_finite = [k for k, v in row.items() if isinstance(v, float) and not math.isfinite(v)]
         print(json.dumps(row | dict.fromkeys(not_finite)))  # JSON has no NaN
@@ -170,14 +178,14 @@ def report(
 
 @app.command()
 def stop(run_dir: RunDir) -> None:
-    """Save at an agreed step, then stop."""
+    """Stop a run gracefully: save a checkpoint, then exit."""
     found = shoal.Run(run_dir).stop()
     print(f"{found['name']} has {found['state']}, with {found['committed_step']} steps saved.")
 
 
 @app.command()
 def resize(run_dir: RunDir, slices: int) -> None:
-    """Save at an agreed step, then go on with this many slices."""
+    """Save a checkpoint, then continue the run on this many slices."""
     shoal.Run(run_dir).resize(slices)
     print(f"The run goes on with {slices} slices as soon as it has them.")
 
@@ -199,7 +207,7 @@ def export(
 
 @app.command()
 def ui(
-    place: Annotated[
+    path: Annotated[
         str, typer.Argument(metavar="[RUN_DIR]", help="A run, or a folder with an mlflow.db.")
     ] = "runs",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
@@ -207,7 +215,7 @@ def ui(
     """Serve the MLflow UI on the local store, on loopback."""
     from shoal.tracking.mlflow.ui import serve
 
-    serve(place, port)
+    serve(path, port)
 
 
 def _run(

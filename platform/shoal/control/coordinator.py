@@ -1,4 +1,4 @@
-"""Feeds the decision function what happens, and carries out what it says."""
+"""The coordinator's loop: it feeds observations to the state machine, and runs its commands."""
 
 import secrets
 import threading
@@ -26,7 +26,7 @@ from shoal.worker.protocol import Assignment
 
 _TICK_S = 0.2
 _BUCKET_TICK_S = 1.0  # requests are slow, and paid for
-_PAUSE_S = 2.0
+_PAUSE_S = 2.0  # a longer gap between ticks means that the coordinator itself was stalled
 
 
 class Coordinator:
@@ -39,36 +39,38 @@ class Coordinator:
         pool: SlicePool,
         stop: threading.Event,
     ) -> None:
-        self._tenure, self._recorder, self._pool, self._stop = lease, recorder, pool, stop
+        self._lease, self._recorder, self._pool, self._stop = lease, recorder, pool, stop
         self._directory = RunDirectory(job.run_dir)
         self._assignment: Callable[..., Assignment] = partial(
             Assignment, job=job, specs=specs, lease=lease, launch_token=secrets.token_hex(16)
         )
         self._gauges = Gauges(job.name)
-        self._ticked_at = self._visited_at = time.monotonic()
+        self._ticked_at = self._synced_at = time.monotonic()
         self._pruner = ThreadPoolExecutor(1)  # deleting terabytes must not hold up a recovery
         self._pruning_below = 0
 
     def run(self, state: State, earlier: Iterable[messages.Observation]) -> None:
+        """Observes, decides and acts until the run ends. `earlier` is observed first."""
         earlier = iter(earlier)
         while not state.ended:
-            for observation in chain(earlier, self._observations()):
+            for observation in chain(earlier, self._observe()):
                 state, commands = decide(state, observation, time.monotonic())
                 for command in commands:
                     self._execute(command)
         self._recorder.flush()
         self._pruner.shutdown()
 
-    def _observations(self) -> Iterator[messages.Observation]:
+    def _observe(self) -> Iterator[messages.Observation]:
+        """Yields what the pool has seen; once a tick, also users' requests and the `Tick`."""
         yield from self._pool.observe(_TICK_S)
         if (interval_s := time.monotonic() - self._ticked_at) < _TICK_S:
             return
         self._ticked_at += interval_s
-        received = self._visit_storage()
-        # With the visit, or an outage of the storage would pass for a hang.
-        if (away_s := interval_s + time.monotonic() - self._ticked_at) > _PAUSE_S:
+        received = self._sync_storage()
+        # The time in storage counts too, or a storage outage would look like a hang.
+        if (stalled_s := interval_s + time.monotonic() - self._ticked_at) > _PAUSE_S:
             self._ticked_at = time.monotonic()
-            yield messages.Paused(away_s)
+            yield messages.Paused(stalled_s)
         self._gauges.update(self._recorder.history)
         if self._stop.is_set():
             yield messages.StopRequested()
@@ -76,35 +78,14 @@ class Coordinator:
             yield messages.ResizeRequested(size) if size else messages.StopRequested()
         yield messages.Tick()
 
-    def _visit_storage(self) -> list[dict[str, Any]]:
-        """Writes the journal out, and returns the requests that have come."""
-        if self._directory.in_bucket and self._ticked_at - self._visited_at < _BUCKET_TICK_S:
-            return []
-        self._visited_at = self._ticked_at
-        self._tenure.check()
-        self._recorder.flush()
-        return requests.receive(self._directory.requests, self._tenure.number)
-
     def _execute(self, command: messages.Command) -> None:
         match command:
             case messages.Reserve(slices):
                 self._pool.reserve(slices)
             case messages.Release(number):
                 self._pool.release(number)
-            case messages.Launch(generation, slices, restore_step, last_step, oom_retries):
-                self._tenure.fence(generation)
-                if restore_step < self._pruning_below:  # after damage, those steps are saved anew
-                    self._pruner.submit(lambda: None).result()
-                steps = {
-                    "restore_step": restore_step,
-                    "last_step": last_step,
-                    "oom_retries": oom_retries,
-                }
-                assign = partial(
-                    self._assignment, generation=generation, slices=len(slices), **steps
-                )
-                hosts = self._pool.launch(slices, assign)
-                self._recorder.record(events.HostsAssigned(hosts))
+            case messages.Launch():
+                self._launch(command)
             case messages.Interrupt():
                 self._pool.interrupt()
             case messages.Kill():
@@ -115,13 +96,36 @@ class Coordinator:
             case event:
                 self._recorder.record(event)
 
+    def _launch(self, launch: messages.Launch) -> None:
+        self._lease.fence(launch.generation)
+        if launch.restore_step < self._pruning_below:  # steps being deleted will be saved again
+            self._pruner.submit(lambda: None).result()
+        assign = partial(
+            self._assignment,
+            generation=launch.generation,
+            slices=len(launch.slices),
+            restore_step=launch.restore_step,
+            last_step=launch.last_step,
+            oom_retries=launch.oom_retries,
+        )
+        self._recorder.record(events.HostsAssigned(self._pool.launch(launch.slices, assign)))
+
     def _commit(self, commit: messages.Commit) -> None:
         # Metrics first: the steps up to a committed checkpoint never run again.
         self._recorder.flush()
-        self._tenure.check()
+        self._lease.check()
         commits.commit(self._directory.checkpoints, commit.step, commit.hosts)
         self._recorder.record(events.Committed(commit.step, list(commit.kept)))
         self._recorder.flush()
         unwanted = commits.withdraw(self._directory.checkpoints, commit.kept)
         self._pruner.submit(commits.delete, unwanted)
         self._pruning_below = commit.step
+
+    def _sync_storage(self) -> list[dict[str, Any]]:
+        """Checks the lease, flushes the journal, and returns new stop and resize requests."""
+        if self._directory.in_bucket and self._ticked_at - self._synced_at < _BUCKET_TICK_S:
+            return []
+        self._synced_at = self._ticked_at
+        self._lease.check()
+        self._recorder.flush()
+        return requests.receive(self._directory.requests, self._lease.number)

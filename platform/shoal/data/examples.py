@@ -17,12 +17,12 @@ class TokenExamples:
         self._windows = Order(spec, split, partial(open_tokens, seq_len=length, stride=length))
 
     def __call__(self, indices: np.ndarray) -> Batch:
-        chosen = self._windows(indices)
-        tokens = np.zeros((len(chosen), self._seq_len + 1), np.int32)
+        windows = self._windows(indices)
+        tokens = np.zeros((len(windows), self._seq_len + 1), np.int32)
         segments, prompts = np.zeros_like(tokens), np.zeros(tokens.shape, bool)
-        for row, (ids, documents, is_prompt) in enumerate(chosen):
-            tokens[row, : len(ids)] = ids
-            segments[row, : len(ids)] = documents - documents[0] + 1
-            prompts[row, : len(ids)] = is_prompt
+        for index, (ids, documents, is_prompt) in enumerate(windows):
+            tokens[index, : len(ids)] = ids
+            segments[index, : len(ids)] = documents - documents[0] + 1
+            prompts[index, : len(ids)] = is_prompt
         batch = pack(tokens, segments)
         return batch | {"loss_mask": batch["loss_mask"] & ~prompts[:, 1:]}

@@ -1,4 +1,4 @@
-"""A folder in Hugging Face format, from a path or a hub id."""
+"""Finds a folder in Hugging Face format, given a path or a hub id."""
 
 import json
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from shoal.storage.text_io import open_text
 
 
 def local_path(key: str, name: str, patterns: Sequence[str]) -> Path:
-    """`name` itself if it is a path; else the hub's files that match `patterns`, downloaded."""
+    """Returns `name` if it is a path, or else downloads the hub's files that match `patterns`."""
     if is_url(name):
         raise JobError(f"{key} = {name!r}: copy it to a folder that every host has, and name that")
     if Path(name).is_absolute():

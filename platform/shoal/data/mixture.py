@@ -1,4 +1,4 @@
-"""Several sources in fixed proportions. Each is prepared by itself, and keeps its own position."""
+"""Mixtures of sources in fixed proportions. Each source is prepared alone and has a cursor."""
 
 import hashlib
 import math
@@ -27,9 +27,9 @@ def cursors_of(source: Source | Mixture) -> tuple[SourceCursor, ...]:
 
 
 def continue_from(spec: StageSpec, before: StageSpec) -> StageSpec:
-    """With the place in the data where the stage before it ends.
+    """Returns `spec` with its data cursors set to where the previous stage ends.
 
-    That is counted in tokens, so that a stage with longer sequences goes on from the same place.
+    Positions are converted through tokens, so a change of `seq_len` keeps them.
     """
 
     def converted(examples: float) -> int:
@@ -37,12 +37,12 @@ def continue_from(spec: StageSpec, before: StageSpec) -> StageSpec:
 
     end = before.example_indices(spec.first_step).start
     same = before.fingerprints.get("train") == spec.fingerprints.get("train")
-    earlier = {draw.fingerprint: draw for draw in before.draws.get("train", ())}
-    draws = []
-    for number, draw in enumerate(spec.draws.get("train", ())):
-        if old := before.draws["train"][number] if same else earlier.get(draw.fingerprint):
+    earlier = {cursor.fingerprint: cursor for cursor in before.draws.get("train", ())}
+    cursors = []
+    for number, cursor in enumerate(spec.draws.get("train", ())):
+        if old := before.draws["train"][number] if same else earlier.get(cursor.fingerprint):
             start = converted(old.start + (0 if same else end * old.share))
-            draw = draw.model_copy(update={"order": old.order, "start": start})
-        draws.append(draw)
-    changed = spec.draws | ({"train": tuple(draws)} if draws else {})
+            cursor = cursor.model_copy(update={"order": old.order, "start": start})
+        cursors.append(cursor)
+    changed = spec.draws | ({"train": tuple(cursors)} if cursors else {})
     return spec.model_copy(update={"first_example": converted(end) * same, "draws": changed})

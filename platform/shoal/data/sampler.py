@@ -1,4 +1,4 @@
-"""Which example each index stands for."""
+"""Maps a global example index to an example: shuffling, repeating and mixing."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,28 +12,28 @@ from shoal.job.spec import Split, StageSpec
 
 
 class Order:
-    """Training repeats each corpus, in a new order each epoch. Evaluation goes through once."""
+    """Training repeats each corpus, reshuffled each epoch; evaluation reads it once."""
 
     def __init__(
         self, spec: StageSpec, split: Split, open_corpus: Callable[[Path], Corpus]
     ) -> None:
         data = spec.data
         held_out = data.eval if isinstance(data.eval, float) else None
-        draws, parts = spec.draws["train" if held_out else split], []
-        for draw in draws:
-            whole = open_corpus(spec.data_root / draw.fingerprint)
+        cursors, parts = spec.draws["train" if held_out else split], []
+        for cursor in cursors:
+            whole = open_corpus(spec.data_root / cursor.fingerprint)
             corpus = whole.split(held_out)[split == "eval"] if held_out else whole
             if split == "train":
                 order = grain.MapDataset.range(min(len(corpus), data.limit or len(corpus)))
-                seed = (spec.seed + draw.order) % 2**32
+                seed = (spec.seed + cursor.order) % 2**32
                 order = (order.shuffle(seed) if data.shuffle else order).repeat()
-                order = order[draw.start :] if draw.start else order
+                order = order[cursor.start :] if cursor.start else order
             else:
                 # A fixed seed, so that runs with different seeds are scored on the same examples.
                 order = grain.MapDataset.range(len(corpus))
                 order = order.shuffle(0) if data.shuffle else order
             parts.append(order.map(corpus.example))
-        shares = [draw.share for draw in draws]
+        shares = [cursor.share for cursor in cursors]
         self._examples = grain.MapDataset.mix(parts, shares) if len(parts) > 1 else parts[0]
 
     def __call__(self, indices: np.ndarray) -> list[Any]:

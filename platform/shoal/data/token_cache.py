@@ -18,7 +18,7 @@ _PROMPTS = "is-prompt.bin"
 
 class Window(NamedTuple):
     tokens: np.ndarray  # up to `seq_len + 1`
-    documents: np.ndarray  # a number for each token's
+    documents: np.ndarray  # each token's document number
     is_prompt: np.ndarray | bool = False
 
 
@@ -28,12 +28,12 @@ class Corpus(Protocol):
     def example(self, index: int) -> Any: ...
 
     def split(self, fraction: float) -> tuple[Self, Self]:
-        """The start of the corpus, and the `fraction` at its end. They share no target."""
+        """Splits off the `fraction` at the end, to hold out. The parts share no target."""
 
 
 @dataclass(frozen=True)
 class Documents:
-    """Joined documents, cut into windows `stride` tokens apart. The last may be short."""
+    """Concatenated documents, cut into windows `stride` tokens apart. The last may be short."""
 
     tokens: np.ndarray
     ends: np.ndarray
@@ -46,8 +46,8 @@ class Documents:
         return 1 + max(0, math.ceil((len(self.span) - 1 - self.seq_len) / self.stride))
 
     def example(self, index: int) -> Window:
-        places = self.span[index * self.stride :][: self.seq_len + 1]
-        return self._window(places.start, places.stop)
+        offsets = self.span[index * self.stride :][: self.seq_len + 1]
+        return self._window(offsets.start, offsets.stop)
 
     def split(self, fraction: float) -> tuple[Self, Self]:
         cut = held_out_start(len(self.span), fraction)
@@ -60,7 +60,7 @@ class Documents:
 
 
 class WholeDocuments(Documents):
-    """Cuts only a document that is longer than a window, so that completions see their prompts."""
+    """Packs whole documents, so that completions see their prompts. Only longer ones are cut."""
 
     def __len__(self) -> int:
         return len(self._bounds)
@@ -90,7 +90,7 @@ class WholeDocuments(Documents):
 
 @dataclass(frozen=True)
 class Rows:
-    """One example a row, each one document."""
+    """Ready-made sequences: each row of a 2-D array is one example, and one document."""
 
     rows: np.ndarray
 
@@ -146,7 +146,7 @@ def write_random(folder: Path, vocab_size: int) -> None:
 
 
 class Writer:
-    """Holds nothing in memory that grows with the corpus."""
+    """Writes a token cache in constant memory."""
 
     def __init__(
         self, folder: Path, vocab_size: int, row_length: int | None, has_prompts: bool
@@ -162,7 +162,7 @@ class Writer:
         return self
 
     def add(self, ids: np.ndarray, ends: np.ndarray, is_prompt: np.ndarray | None = None) -> None:
-        """`ends` count from the first of these ids."""
+        """Appends tokens. `ends` holds the offsets in `ids` at which documents end."""
         self._files[_TOKENS].write(ids.astype(self._dtype).tobytes())
         self._files[_ENDS].write((self._tokens + ends).astype("<i8").tobytes())
         if file := self._files.get(_PROMPTS):
@@ -183,7 +183,7 @@ class Writer:
         (self._folder / _MANIFEST).write_text(json.dumps({"format": FORMAT} | self._manifest))
 
     def _write_header(self) -> None:
-        """NumPy pads a header so that the length in it can grow."""
+        """Writes the `.npy` header, which NumPy pads so that it can be rewritten in place."""
         self._files[_ENDS].seek(0)
         header = {"descr": "<i8", "fortran_order": False, "shape": (self._documents,)}
         np.lib.format.write_array_header_1_0(self._files[_ENDS], header)

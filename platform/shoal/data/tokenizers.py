@@ -1,4 +1,4 @@
-"""Text to token ids."""
+"""The byte tokenizer and Hugging Face tokenizers."""
 
 import hashlib
 import json
@@ -76,7 +76,7 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 def files_of(name: str) -> dict[str, bytes]:
-    """The tokenizer as transformers reads it."""
+    """Returns the tokenizer's files by name, in the form that transformers reads."""
     if name == "bytes":
         return _byte_files()
     path = local_path("data.tokenizer", name, ALL_FILES)

@@ -1,4 +1,9 @@
-"""YAML as people write it: `1e-3` is a number, `010` is ten, and a repeated key is an error."""
+"""Loads job files with a restricted YAML schema.
+
+Only decimal numbers, `true`, `false` and `null` are typed: `1e-3` is a number and `010` is ten,
+while `yes`, `0x10`, dates and all keys stay text. Duplicate keys are errors, and size and depth are
+limited with aliases expanded. No YAML library's own schema does all of this.
+"""
 
 import re
 from pathlib import Path
@@ -10,7 +15,7 @@ from shoal.errors import JobError, MissingInput
 from shoal.storage.text_io import open_text
 
 MAX_CHARACTERS, MAX_VALUES, MAX_DEPTH = 500_000, 100_000, 32
-_CHARACTERS_A_VALUE = 100  # a long text counts as several
+_CHARACTERS_PER_VALUE = 100  # a long string counts as several values
 _DIGITS = r"[0-9][0-9_]*"
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
@@ -35,8 +40,8 @@ class _Loader(yaml.SafeLoader):
             if not isinstance(key, yaml.ScalarNode):
                 raise yaml.MarkedYAMLError(None, None, "a key should be a word", key.start_mark)
             if key.value in lines:
-                complaint = f"duplicate key {key.value}, first on line {lines[key.value]}; keep one"
-                raise yaml.MarkedYAMLError(None, None, complaint, key.start_mark)
+                problem = f"duplicate key {key.value}, first on line {lines[key.value]}; keep one"
+                raise yaml.MarkedYAMLError(None, None, problem, key.start_mark)
             lines[key.value] = key.start_mark.line + 1
             if key.tag != _TAG + "merge":
                 key.tag = _TAG + "str"
@@ -51,17 +56,17 @@ class _Loader(yaml.SafeLoader):
         values, depth = _extent(node) if node else (0, MAX_DEPTH + 1)
         if depth > MAX_DEPTH or values > MAX_VALUES:
             limit = f"{MAX_DEPTH} levels" if depth > MAX_DEPTH else f"{MAX_VALUES:,} values"
-            complaint = f"a job has at most {limit}, with its aliases written out"
-            raise yaml.MarkedYAMLError(None, None, complaint, mark)
+            problem = f"a job has at most {limit}, with its aliases written out"
+            raise yaml.MarkedYAMLError(None, None, problem, mark)
         return node
 
 
 def _extent(node: Any) -> tuple[int, int]:
-    """How many values it stands for, and how deep they go. Each alias counts again."""
+    """Returns a node's number of values and its depth, with aliases expanded."""
     if not hasattr(node, "extent"):
         inside = () if isinstance(node, yaml.ScalarNode) else node.value
         parts = [_extent(item[1] if isinstance(item, tuple) else item) for item in inside]
-        own = 1 + len(node.value) // _CHARACTERS_A_VALUE
+        own = 1 + len(node.value) // _CHARACTERS_PER_VALUE
         node.extent = own + sum(p[0] for p in parts), 1 + max((p[1] for p in parts), default=0)
     return node.extent
 
@@ -70,7 +75,7 @@ _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value.replace("_"
 
 
 def parse_value(text: str) -> Any:
-    """The value of an override: a number, constant, list or block, else the text as it is."""
+    """Parses an override's value as a number, constant, list or mapping; else it is text."""
     constant = any(re.fullmatch(_SCALARS[kind], text) for kind in ("null", "bool", "float"))
     if not (constant or text.startswith(("[", "{", '"', "'"))):
         return text
@@ -107,9 +112,9 @@ def read_mapping(path: Path) -> dict[str, Any]:
 def _locate(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
     number = error.problem_mark.line if error.problem_mark else 0
     line = [*text.split("\n"), ""][number]
-    complaint = f"{error.context}, {error.problem}" if error.context else error.problem
+    problem = f"{error.context}, {error.problem}" if error.context else error.problem
     if "\t" in line:
-        complaint = "YAML does not allow a tab here; use spaces"
+        problem = "YAML does not allow a tab here; use spaces"
     elif error.context_mark and error.context_mark.line != number:
-        complaint = f"{complaint} (this began on line {error.context_mark.line + 1})"
-    return f"{path}, line {number + 1}: {complaint}\n    {line.strip()[:120]}".rstrip()
+        problem = f"{problem} (this began on line {error.context_mark.line + 1})"
+    return f"{path}, line {number + 1}: {problem}\n    {line.strip()[:120]}".rstrip()

@@ -1,4 +1,4 @@
-"""What lives where in a run directory. docs/run-directory.md describes the format."""
+"""The layout of a run directory. docs/run-directory.md describes the format."""
 
 import hashlib
 import itertools
@@ -16,7 +16,11 @@ _READY = "ready.json"
 
 
 class RunDirectory:
-    """Logs and prepared data must be on a disk. For a bucket, each machine keeps its own copy."""
+    """The paths of one run.
+
+    Logs and prepared data must be on a disk, so for a bucket each machine keeps a local copy of
+    them under `on_disk`.
+    """
 
     def __init__(self, root: AnyPathLike) -> None:
         self.root = paths.as_path(root)
@@ -25,7 +29,7 @@ class RunDirectory:
         )
         self.executables = self.root / "cache/executables"
         self.in_bucket = isinstance(self.root, BucketPath)
-        self.on_disk = self.root if isinstance(self.root, Path) else _copy_of(self.root)
+        self.on_disk = self.root if isinstance(self.root, Path) else _local_copy_of(self.root)
         self.logs, self.data = self.on_disk / "logs", self.on_disk / "cache/data"
         self.traces = self.logs / "traces"
         self._stamp = self.root / "shoal-run.json"
@@ -45,8 +49,8 @@ class RunDirectory:
 
     def check_usable(self) -> None:
         about = f"run_dir = {str(self.root)!r}"
-        if complaint := _why_unusable(self.root):
-            raise JobError(f"{about}: {complaint}")
+        if problem := _why_unusable(self.root):
+            raise JobError(f"{about}: {problem}")
         foreign = [name for name in _FOLDERS[:-1] if paths.entries(self.root / name)]
         if foreign and not self.exists():
             raise JobError(
@@ -76,7 +80,7 @@ class RunDirectory:
             copy(path, self.root / path.relative_to(self.on_disk).as_posix())
 
     def fetched(self, name: str) -> Path:
-        """One of the run's folders, on this machine's disk."""
+        """Returns one of the run's folders on this machine's disk, downloading it if need be."""
         if self.in_bucket:
             paths.copy_tree(self.root / name, self.on_disk / name, but=[_READY])
         return self.on_disk / name
@@ -85,14 +89,14 @@ class RunDirectory:
         return bool(json_files.read(self.root / f"cache/data/{fingerprint}/{_READY}"))
 
     def seal_data(self, fingerprint: str) -> None:
-        """Once a source is prepared in `data`."""
+        """Uploads a source that has been prepared in `data`, and marks it as complete."""
         (self.data / fingerprint / _READY).unlink(missing_ok=True)
         self.publish(self.data / fingerprint)
         for root in {self.root, self.on_disk}:
             json_files.write(root / f"cache/data/{fingerprint}/{_READY}", True)
 
     def bring_data(self, fingerprint: str) -> None:
-        """Into `data`, once for all the hosts of this machine."""
+        """Downloads a prepared source into `data`, once for all the hosts of this machine."""
         from filelock import FileLock
 
         ready = self.data / fingerprint / _READY
@@ -104,7 +108,7 @@ class RunDirectory:
                     json_files.write(ready, True)
 
 
-def _copy_of(root: BucketPath) -> Path:
+def _local_copy_of(root: BucketPath) -> Path:
     digest = hashlib.sha256(root.url.encode()).hexdigest()[:12]
     return paths.machine_cache() / "runs" / f"{root.name[:40]}-{digest}"
 

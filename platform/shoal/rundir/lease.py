@@ -1,6 +1,7 @@
-"""One writer per run directory.
+"""The lease that allows one coordinator at a time to write to a run directory.
 
-Each launch creates the next numbered lease file, which only one can do, and keeps rewriting it.
+A launch creates the next numbered lease file exclusively, and renews it by rewriting it. The
+number is a fencing token: a holder must stop writing once a higher one exists.
 """
 
 import os
@@ -27,43 +28,43 @@ _GENERATION = "generation.json"
 class Lease:
     """One launch's right to write. Its hosts and workers carry a copy."""
 
-    place: str  # as text, which travels
+    path: str  # the lease folder; a string, so that a lease can be sent as JSON
     number: int
     holder: dict[str, Any]
 
     @property
     def folder(self) -> AnyPath:
-        return paths.as_path(self.place)
+        return paths.as_path(self.path)
 
     def fence(self, generation: int) -> None:
-        """Workers that were given up for lost may live on, and must not save over their heirs."""
+        """Fences off earlier generations, whose workers may live on after being declared lost."""
         self.check()
         json_files.write(self.folder / _GENERATION, [self.number, generation])
 
     def check_generation(self, generation: int) -> None:
+        """Raises `LeaseLost` if this generation of workers has been fenced off."""
         self.check()
         if json_files.read(self.folder / _GENERATION) not in (None, [self.number, generation]):
             raise LeaseLost("newer workers have taken over")
 
     def check(self) -> None:
-        """Call before every write to the run directory."""
+        """Raises `LeaseLost` if another coordinator has taken over. Call it before every write."""
         path = _path(self.folder, self.number)
-        mine = path.exists() and json_files.read(path) in (
-            None,
-            self.holder,
-        )  # None: being rewritten
+        # A file that does not parse is being renewed at this moment.
+        mine = path.exists() and json_files.read(path) in (None, self.holder)
         if not mine or _path(self.folder, self.number + 1).exists():
             raise LeaseLost(f"another coordinator took over {self.folder.parent}; this one ends")
 
 
 @contextmanager
 def hold(folder: AnyPath, number: int) -> Iterator[Lease]:
-    holder = {"machine": _machine(), "pid": os.getpid(), "born": _born(os.getpid())}
+    """Acquires the lease with this number, and renews it from a thread until the block ends."""
+    holder = {"machine": _machine(), "pid": os.getpid(), "born": _start_time(os.getpid())}
     lease, released = Lease(str(folder), number, holder), threading.Event()
     try:
         json_files.write(_path(folder, number), holder, exclusive=True)
     except FileExistsError:
-        raise _refusal(folder, number) from None
+        raise _already_held(folder, number) from None
 
     def rewrite(content: dict[str, Any]) -> None:
         with suppress(OSError, LeaseLost):
@@ -89,29 +90,30 @@ def latest_number(folder: AnyPath) -> int:
 
 
 def is_held(folder: AnyPath, number: int) -> bool:
-    holder, renewed = json_files.read(_path(folder, number)) or {}, _renewed(folder, number)
+    holder, renewed = json_files.read(_path(folder, number)) or {}, _renewed_at(folder, number)
     if holder.get("released") or time.time() - renewed > EXPIRE_S:
         return False
-    return not _is_local(holder) or _born(holder["pid"]) == holder["born"]
+    return not _is_local(holder) or _start_time(holder["pid"]) == holder["born"]
 
 
 def wait_until_free(folder: AnyPath, is_leaving: Callable[[], bool] = lambda: False) -> int:
-    """The number of the next lease. Refuses if the run has a live coordinator that is staying.
+    """Returns the next lease's number. Raises `JobError` if a live coordinator holds the current.
 
-    Whether one on another machine lives shows only in time: its lease is renewed or it expires.
+    For a holder on another machine, this waits to see whether its lease is renewed or expires.
+    It also waits for a live holder while `is_leaving()` is true.
     """
     number = latest_number(folder)
-    first_seen = _renewed(folder, number)
+    first_seen = _renewed_at(folder, number)
     while is_held(folder, number):
         holder = json_files.read(_path(folder, number)) or {}
-        lives = _is_local(holder) or _renewed(folder, number) != first_seen
-        if lives and not is_leaving() and is_held(folder, number):
-            raise _refusal(folder, number)
+        is_alive = _is_local(holder) or _renewed_at(folder, number) != first_seen
+        if is_alive and not is_leaving() and is_held(folder, number):
+            raise _already_held(folder, number)
         time.sleep(0.2)
     return number + 1
 
 
-def _refusal(folder: AnyPath, number: int) -> JobError:
+def _already_held(folder: AnyPath, number: int) -> JobError:
     holder = json_files.read(_path(folder, number))
     who = f" (process {holder['pid']} on {holder['machine'][0]})" if holder else ""
     return JobError(
@@ -124,7 +126,7 @@ def _path(folder: AnyPath, number: int) -> AnyPath:
     return folder / f"{number:06}.json"
 
 
-def _renewed(folder: AnyPath, number: int) -> float:
+def _renewed_at(folder: AnyPath, number: int) -> float:
     try:
         return _path(folder, number).stat().st_mtime
     except FileNotFoundError:
@@ -141,8 +143,8 @@ def _machine() -> list[str]:
     return [socket.gethostname(), str(namespace.readlink()) if namespace.is_symlink() else ""]
 
 
-def _born(pid: int) -> float | None:
-    """Tells a live process from an earlier one with its id, whatever the clock has done since."""
+def _start_time(pid: int) -> float | None:
+    """Returns a live process's start time since boot, which tells it from others with its id."""
     try:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:

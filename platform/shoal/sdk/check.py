@@ -14,14 +14,14 @@ from shoal.sdk.runs import run
 _ROUNDING = 1e-4
 _CAUSES = {
     "resume": "Examples must follow from their indices alone, and all state must be in the model "
-    "or the carry",
-    "resize": "A row's loss must not depend on other rows or on the mesh, and empty rows must "
-    "count for nothing",
+    "or in the stage's state (its carry)",
+    "resize": "An example's loss must not depend on other examples or on the mesh, and padding "
+    "examples must count for nothing",
 }
 
 
 def check_trainer(job: JobOrPath, *, address: str | None = None) -> str:
-    """Raises `RunFailed` at the first difference; else says what it compared.
+    """Returns a summary of what was compared, or raises `RunFailed` at the first difference.
 
     Each stage is cut to four steps, in a temporary folder beside the job's `run_dir`. A run on two
     slices is repeated from its second step, on two slices and on one.

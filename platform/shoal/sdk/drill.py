@@ -1,4 +1,4 @@
-"""`shoal drill`: runs a job on a private cluster, takes a node away, and then gives one back."""
+"""`shoal drill`: runs a job on a private cluster, kills a node, and later adds a new one."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from shoal.job.schema import Job
 from shoal.sdk.runs import Run, finish
 from shoal.tracking.console import Console
 
-_STEPS_SHORT_HANDED = 20
+_STEPS_WITHOUT_NODE = 20
 
 
 def drill(job: Job, fresh: bool) -> Run:
@@ -20,11 +20,11 @@ def drill(job: Job, fresh: bool) -> Run:
             f"cluster.accelerator = {job.cluster.accelerator!r}: a drill's nodes are processes "
             "of this machine; set it to cpu"
         )
-    return finish(Launch(job, None, fresh, _troubled_cluster))
+    return finish(Launch(job, None, fresh, _cluster_with_faults))
 
 
 @contextmanager
-def _troubled_cluster(job: Job) -> Iterator[dict[str, str]]:
+def _cluster_with_faults(job: Job) -> Iterator[dict[str, str]]:
     from shoal.control.ray.cluster import private_cluster, private_hosts
 
     hosts, over, console = private_hosts(job), threading.Event(), Console()
@@ -41,9 +41,9 @@ def _troubled_cluster(job: Job) -> Iterator[dict[str, str]]:
             on_node = node.id in (host["node_id"] for host in now["hosts"])
             return on_node and now["state"] == "running" and now["step"] > now["committed_step"] > 0
 
-        def make_trouble() -> None:
+        def inject_faults() -> None:
             try:
-                step = wait_for(is_at_risk)["step"] + _STEPS_SHORT_HANDED
+                step = wait_for(is_at_risk)["step"] + _STEPS_WITHOUT_NODE
                 console.say("Drill: killing a node, with no notice", "bold magenta")
                 node.kill()
                 wait_for(lambda now: now["state"] == "waiting" or now["step"] >= step)
@@ -52,10 +52,10 @@ def _troubled_cluster(job: Job) -> Iterator[dict[str, str]]:
             except ShoalError as error:
                 console.warn(str(error))
 
-        trouble = threading.Thread(target=make_trouble)
-        trouble.start()
+        injector = threading.Thread(target=inject_faults)
+        injector.start()
         try:
             yield cluster.worker_variables
         finally:
             over.set()
-            trouble.join()
+            injector.join()

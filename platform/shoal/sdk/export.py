@@ -1,4 +1,4 @@
-"""`shoal export`: a run's weights, in the format that its trainer publishes."""
+"""`shoal export`: writes a run's weights in the format that its trainer publishes."""
 
 import shutil
 import warnings
@@ -16,14 +16,14 @@ from shoal.trainer import Exports, find_trainer
 DTYPES = ("float32", "bfloat16", "float16")
 
 
-def export(place: AnyPath, out: Path, dtype: str | None) -> StoredModel:
-    """Leaves `out` as it was unless the export is complete."""
+def export(run_dir: AnyPath, out: Path, dtype: str | None) -> StoredModel:
+    """Exports the newest intact checkpoint. If that fails, `out` is left as it was."""
     if dtype not in (None, *DTYPES):
         raise JobError(f"dtype = {dtype!r}: should be one of {', '.join(DTYPES)}")
     if out.exists() and (not out.is_dir() or paths.entries(out)):
         raise JobError(f"{out} is already there, and is no empty folder; choose a new one")
-    if not (run := StoredRun.at("run_dir", place)):
-        raise JobError(f"{place} holds no Shoal run; give the job's run_dir")
+    if not (run := StoredRun.at("run_dir", run_dir)):
+        raise JobError(f"{run_dir} holds no Shoal run; give the job's run_dir")
     trainer, stored, existed = _trainer(run), run.model(commits.find_damage), out.exists()
     for notice in stored.skipped:
         warnings.warn(notice, stacklevel=3)
@@ -54,7 +54,7 @@ def export(place: AnyPath, out: Path, dtype: str | None) -> StoredModel:
 def _trainer(run: StoredRun) -> Exports:
     launch = run.launch
     kind = find_trainer(launch.job["trainer"])
-    # The run knows all its settings, so the checkpoint that it began from may be gone.
+    # The journal has all the model's settings, so the pretrained checkpoint is not needed.
     model = {key: value for key, value in launch.model.items() if key != "pretrained"}
     with explained():
         config = kind.Config.model_validate(

@@ -7,7 +7,6 @@ import shlex
 import shutil
 import sys
 import tempfile
-import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -22,11 +21,13 @@ from shoal.job.schema import Job
 from shoal.sdk.runs import Run
 from shoal.storage import json_files, paths
 from shoal.storage.redaction import without_credentials
+from shoal.storage.retries import with_retries
 from shoal.tracking.history import History
 from shoal.trainer import BUILT_IN
 
 JOB_VARIABLE = "SHOAL_SUBMITTED_JOB"
 _OUTAGE_S = 60
+_API_ERRORS = (OSError, RuntimeError)  # no connection, or an HTTP error
 _SAVE_S = 600  # Ray's own allowance between SIGTERM and SIGKILL is 3 s
 
 
@@ -50,12 +51,12 @@ def submit(
 
 
 def submitted_job() -> Job:
-    """On the cluster: the job that `submit` sent."""
+    """Returns the job that `submit` sent. It is called on the cluster."""
     return Job.model_validate_json(zlib.decompress(base64.b64decode(os.environ[JOB_VARIABLE])))
 
 
 class SubmittedRun(Run):
-    """Where this machine cannot see the run directory, Ray's view of the job stands in for it."""
+    """A run started by `submit`. If its directory is not visible here, Ray's job status is used."""
 
     def __init__(
         self, job: Job, address: str | None, fresh: bool, working_dir: str | os.PathLike[str] | None
@@ -88,8 +89,8 @@ class SubmittedRun(Run):
             ) from None
 
     def logs(self) -> str:
-        """The coordinator's console output so far."""
-        return self._ask(self._client.get_job_logs)
+        """Returns the coordinator's console output so far."""
+        return self._request(self._client.get_job_logs)
 
     @property
     def ended(self) -> bool:
@@ -112,7 +113,7 @@ class SubmittedRun(Run):
         if self._has_launched():
             super().stop()
         elif not self.ended:
-            self._ask(self._client.stop_job)
+            self._request(self._client.stop_job)
         self._until(lambda: self.ended, None)
         return self.status()
 
@@ -128,10 +129,10 @@ class SubmittedRun(Run):
         return status
 
     def _info(self) -> Any:
-        return self._ask(self._client.get_job_info)
+        return self._request(self._client.get_job_info)
 
     def _has_launched(self) -> bool:
-        """Until then, the run directory tells of an earlier launch."""
+        """Returns whether this job has the lease. Until then, the journal is out of date."""
         return bool(self._leases() - self._leases_before)
 
     def _leases(self) -> set[tuple[str, Any, Any]]:
@@ -141,36 +142,34 @@ class SubmittedRun(Run):
             return set()
         return {(name, h["pid"], h["born"]) for name, h in holders.items() if isinstance(h, dict)}
 
-    def _ask(self, call: Callable[[str], Any]) -> Any:
-        """Rides out a short loss of the connection."""
-        deadline = time.monotonic() + _OUTAGE_S
-        while True:
-            try:
-                return call(self.job_id)
-            except (OSError, RuntimeError) as error:
-                if time.monotonic() > deadline:
-                    raise ShoalError(
-                        f"Ray does not answer about job {self.job_id}, which may still be running: "
-                        + without_credentials(first_line(error))
-                    ) from None
-                time.sleep(1)
+    def _request(self, call: Callable[[str], Any]) -> Any:
+        """Calls Ray's Jobs API about this job, retrying through a short loss of the connection."""
+        try:
+            return with_retries(
+                lambda: call(self.job_id), lambda error: isinstance(error, _API_ERRORS), _OUTAGE_S
+            )
+        except _API_ERRORS as error:
+            raise ShoalError(
+                f"Ray does not answer about job {self.job_id}, which may still be running: "
+                + without_credentials(first_line(error))
+            ) from None
 
 
 @contextmanager
 def _trainers_code(job: Job) -> Iterator[str | None]:
-    """A folder with the trainer's module and those from beside it that are in use, if its own."""
-    tops = {name: _place_of(module) for name, module in [*sys.modules.items()] if "." not in name}
+    """Yields a folder with a custom trainer's module and its imported siblings, or else None."""
+    tops = {name: _path_of(module) for name, module in [*sys.modules.items()] if "." not in name}
     own = tops.get(job.trainer.partition(":")[0].partition(".")[0])
     if job.trainer in BUILT_IN or not own or own.parent.name in ("site-packages", "dist-packages"):
         yield None
         return
     with tempfile.TemporaryDirectory() as folder:
-        for place in {place for place in tops.values() if place and place.parent == own.parent}:
-            (shutil.copytree if place.is_dir() else shutil.copy)(place, Path(folder, place.name))
+        for path in {path for path in tops.values() if path and path.parent == own.parent}:
+            (shutil.copytree if path.is_dir() else shutil.copy)(path, Path(folder, path.name))
         yield folder
 
 
-def _place_of(module: object) -> Path | None:
+def _path_of(module: object) -> Path | None:
     spec = getattr(module, "__spec__", None)
     found = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
     return Path(found) if found and Path(found).is_absolute() else None
@@ -186,7 +185,7 @@ def _connect(address: str | None) -> Any:
 
 
 def _entrypoint(fresh: bool) -> str:
-    """The cluster's `shoal`; or, if that is not on its PATH, the Python that runs here."""
+    """Returns a command that runs the cluster's `shoal`, or else this Python's."""
     arguments = "run-submitted --fresh" if fresh else "run-submitted"
     return (
         f"if command -v shoal >/dev/null; then exec shoal {arguments}; "

@@ -1,4 +1,4 @@
-"""Starting a run from Python, and the handle on any run."""
+"""`run`, which trains a job, and `Run`, the handle on a run directory."""
 
 import os
 import time
@@ -33,6 +33,7 @@ def run(job: JobOrPath, *, address: str | None = None, fresh: bool = False) -> "
 
 
 def finish(launch: "Launch") -> "Run":
+    """Runs a launch to its end, and raises if the run failed or was interrupted."""
     history = launch.run()
     if launch.signals.interrupted and history.state == "stopped":
         raise KeyboardInterrupt
@@ -43,7 +44,7 @@ def finish(launch: "Launch") -> "Run":
 
 
 class Run:
-    """A run, live or ended, by its directory."""
+    """A handle on a live or ended run, given its directory."""
 
     def __init__(self, run_dir: AnyPathLike) -> None:
         self._directory = RunDirectory(run_dir)
@@ -53,8 +54,8 @@ class Run:
         return f"shoal.Run({str(self.run_dir)!r})"
 
     def status(self) -> dict[str, Any]:
-        """What `shoal status --json` prints."""
-        # The lease first: a coordinator writes its last words before it lets go.
+        """Returns the run's status, as `shoal status --json` prints it."""
+        # Read the lease first: a coordinator writes its last events before it releases it.
         live, history = self._is_live(), self._history()
         status = history.status()
         if live and (not history.launch or history.launch.launch != self._launch_number()):
@@ -65,12 +66,12 @@ class Run:
         return status
 
     def metrics(self) -> list[dict[str, Any]]:
-        """One row a step, in order."""
+        """Returns one dict of metrics for each step, in order."""
         self._check_exists()
         return metric_rows(read_journal(self._directory.journal))
 
     def stop(self) -> dict[str, Any]:
-        """Has the run save and stop, and returns its status once it has."""
+        """Stops the run gracefully, with a checkpoint, and returns its status once it has ended."""
         number = self._launch_number()
         if self._is_live():
             requests.send(self._directory.requests, number, {"stop": True})
@@ -78,7 +79,7 @@ class Run:
         return self.status()
 
     def resize(self, slices: int) -> None:
-        """Has the run save and go on with this many slices, within its stage's limits."""
+        """Asks the run to save and continue on this many slices, within its stage's limits."""
         history = self._history()
         if not (history.launch and self._is_live()) or history.state in events.ENDED:
             raise JobError(f"{self.run_dir} is not running; resume it with cluster.slices={slices}")
@@ -100,23 +101,26 @@ class Run:
         return status
 
     def export(self, out: str | os.PathLike[str], dtype: str | None = None) -> Path:
-        """Writes the newest weights to a new folder, by default in the type they are stored in."""
+        """Writes the newest weights to a new folder, by default in their stored dtype."""
         from shoal.sdk.export import export
 
         export(self.run_dir, folder := Path(out).expanduser(), dtype)
         return folder
 
     def report(self, out: str | os.PathLike[str] | None = None) -> Path:
-        """Writes one HTML file: by default `report.html` in the run, or here for a bucket."""
-        from shoal_dashboards.report.page import render
-        from shoal_dashboards.report.story import Story
+        """Writes the HTML report, and returns its path.
 
-        status, story = self.status(), Story(read_journal(self._directory.journal))
+        The default is `report.html` in the run directory, or in the current one for a bucket.
+        """
+        from shoal.tracking.report import report_data
+        from shoal_dashboards.report.page import render
+
+        page = render(report_data(read_journal(self._directory.journal), self.status()))
         folder = self.run_dir if isinstance(self.run_dir, Path) else Path.cwd()
         path = folder if out is None else Path(out).expanduser()
         path = path / "report.html" if path.is_dir() else path
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(render(story, status), "utf-8", "replace")
+        path.write_text(page, "utf-8", "replace")
         return path
 
     @property

@@ -1,4 +1,4 @@
-"""Small JSON files that are written whole.
+"""Reads and writes small JSON files.
 
 A writer may die half-way, so a file that does not parse counts as not written.
 """
@@ -12,13 +12,13 @@ from shoal.storage.paths import AnyPath
 
 
 def write(path: AnyPath, content: Any, *, exclusive: bool = False) -> None:
-    """With `exclusive`, raises `FileExistsError` unless this call made the file."""
+    """Writes the file. With `exclusive`, raises `FileExistsError` if it is already there."""
     path.parent.mkdir(parents=True, exist_ok=True)
     _store(path, "x" if exclusive else "w", content)
 
 
 def overwrite(path: AnyPath, content: Any) -> None:
-    """In place, so that a full disk or a pause half-way never leaves the file empty."""
+    """Rewrites the file in place, so that a full disk or a pause never leaves it empty."""
     _store(path, "r+", content)
 
 
@@ -34,6 +34,7 @@ def _store(path: AnyPath, mode: str, content: Any) -> None:
 
 
 def read(path: AnyPath) -> Any | None:
+    """Returns the file's content, or None if it is missing or incomplete."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):

@@ -1,4 +1,4 @@
-"""What takes more than one call, or differs, between a disk and a bucket."""
+"""File operations that work on both local paths and bucket paths."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from shoal.storage.bucket import SCHEMES, BucketPath
 
 AnyPath: TypeAlias = Path | BucketPath
 AnyPathLike: TypeAlias = str | os.PathLike[str] | BucketPath
-_AT_ONCE = 8
+_THREADS = 8
 
 
 def as_path(name: AnyPathLike) -> AnyPath:
@@ -23,20 +23,21 @@ def as_path(name: AnyPathLike) -> AnyPath:
 
 
 def machine_cache() -> Path:
-    """For what this machine keeps of buckets and of large files. It is safe to delete."""
+    """Returns this machine's cache folder, `SHOAL_CACHE`. It is safe to delete."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shoal")
     return Path(os.environ.get("SHOAL_CACHE") or usual).absolute()
 
 
 def entries(folder: AnyPath) -> list[AnyPath]:
+    """Returns a folder's children sorted by name, or none if there is no such folder."""
     try:
-        return sorted(folder.iterdir(), key=lambda place: place.name)
+        return sorted(folder.iterdir(), key=lambda path: path.name)
     except (FileNotFoundError, NotADirectoryError):
         return []
 
 
 def files_under(folder: AnyPath) -> dict[str, AnyPath]:
-    """At any depth, by their names below the folder."""
+    """Returns the files at any depth, keyed by their paths relative to the folder."""
     if isinstance(folder, BucketPath):
         return {file.url[len(folder.url) + 1 :]: file for file in folder.files()}
     files = sorted(path for path in folder.rglob("*") if path.is_file())
@@ -44,7 +45,7 @@ def files_under(folder: AnyPath) -> dict[str, AnyPath]:
 
 
 def copy_file(source: AnyPath, target: AnyPath, link: bool = False) -> None:
-    """With `link`, by a hard link where the storage has them."""
+    """Copies a file. With `link`, makes a hard link instead where the storage allows it."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(source, BucketPath):
         source.copy_to(target)
@@ -57,8 +58,9 @@ def copy_file(source: AnyPath, target: AnyPath, link: bool = False) -> None:
 def copy_tree(
     source: AnyPath, target: AnyPath, but: Collection[str] = (), link: bool = False
 ) -> None:
+    """Copies all files under `source`, except those whose relative paths are in `but`."""
     files = {name: file for name, file in files_under(source).items() if name not in but}
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(lambda name: copy_file(files[name], target / name, link), files))
 
 
@@ -74,12 +76,12 @@ def remove_tree(folder: AnyPath) -> None:
     if isinstance(folder, Path):
         shutil.rmtree(folder, ignore_errors=True)
         return
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(lambda file: file.unlink(missing_ok=True), folder.files()))
 
 
 def kvstore(folder: AnyPath) -> dict[str, Any]:
-    """The folder, as TensorStore names it."""
+    """Returns TensorStore's key-value store spec for the folder."""
     if isinstance(folder, BucketPath):
         return folder.kvstore()
     return {"driver": "file", "path": f"{os.path.realpath(folder)}/"}

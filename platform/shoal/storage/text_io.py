@@ -1,4 +1,4 @@
-"""Reads users' text files, whatever editor saved them and whatever compressed them."""
+"""Opens users' text files, detecting their compression and their Unicode encoding."""
 
 import bz2
 import codecs
@@ -15,7 +15,7 @@ from shoal.storage.paths import AnyPath
 
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_MARKS = {
+_BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -25,7 +25,7 @@ _MARKS = {
 
 @contextmanager
 def open_text(path: AnyPath, errors: str = "strict") -> Iterator[io.TextIOWrapper]:
-    """The file's text, with no byte-order mark and every line ending as a newline."""
+    """Opens the file as text, with no byte-order mark and with universal newlines."""
     with open_bytes(path) as raw:
         encoding = encoding_of(raw.peek(4))
         try:
@@ -36,9 +36,10 @@ def open_text(path: AnyPath, errors: str = "strict") -> Iterator[io.TextIOWrappe
 
 @contextmanager
 def open_bytes(path: AnyPath) -> Iterator[io.BufferedReader]:
+    """Opens the file decompressed. A missing or damaged file raises `JobError`."""
     try:
         with path.open("rb") as stored:
-            yield io.BufferedReader(_unpacked(stored))
+            yield io.BufferedReader(_decompressed(stored))
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise JobError(f"{path}: {error.strerror}; name a file that can be read") from None
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
@@ -48,10 +49,12 @@ def open_bytes(path: AnyPath) -> Iterator[io.BufferedReader]:
 
 
 def encoding_of(start: bytes) -> str:
-    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+    """Returns the encoding that a file's byte-order mark names, or else UTF-8."""
+    return next((name for mark, name in _BOMS.items() if start.startswith(mark)), "utf-8-sig")
 
 
-def _unpacked(stored: Any) -> Any:
+def _decompressed(stored: Any) -> Any:
+    """Picks the codec by magic bytes, since downloads often unpack a file but keep its name."""
     start = stored.peek(10)
     if start.startswith(b"\x1f\x8b\x08"):
         return gzip.GzipFile(fileobj=stored)

@@ -1,4 +1,4 @@
-"""Shows a run as it goes: a progress bar in a terminal, plain lines elsewhere."""
+"""Shows a run's progress: a progress bar in a terminal, plain lines elsewhere."""
 
 import math
 from contextlib import suppress
@@ -56,7 +56,7 @@ class Console:
                 self._bar.stop()
 
     def say(self, text: str, style: str = "") -> None:
-        # A closed pipe or terminal is no reason to stop training; Rich exits on the former.
+        # A closed pipe or terminal must not stop training. Rich exits on a closed pipe.
         with suppress(OSError, SystemExit, UnicodeError):
             self._output.print(Text(text, style), soft_wrap=True)
 
@@ -102,7 +102,7 @@ class Console:
                 self.warn(text)
 
     def _show_memory(self, values: dict[str, float]) -> None:
-        """Once for each start of a stage."""
+        """Prints the memory metrics, but only once after each start of a stage."""
         if not self._memory_to_show:
             return
         sizes = {name: values.get(f"memory/{key}_bytes") for key, name in _MEMORY.items()}

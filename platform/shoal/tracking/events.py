@@ -1,16 +1,17 @@
-"""What the journal records. These class and field names are part of the stored format."""
+"""The events that the journal records. Their class and field names are the stored format."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
 RunState = Literal["starting", "running", "waiting", "stopped", "finished", "failed"]
 IncidentCategory = Literal["preemption", "failure", "resize"]
+Number = float | int  # a plain `float` would turn counts into floats when the journal is read
 ENDED = ("stopped", "finished", "failed")
 
 
 @dataclass(frozen=True)
 class Launched:
-    """A coordinator took the run."""
+    """A coordinator started or resumed the run."""
 
     launch: int
     run_id: str
@@ -34,32 +35,32 @@ class HostsAssigned:
 
 @dataclass(frozen=True)
 class StageStarted:
-    """Sent again whenever a new generation of workers takes the stage up."""
+    """Workers began a stage. Each new generation of workers reports it again."""
 
     stage: str
     mesh: str
     parameters: int
     trainable_parameters: int
-    memory: str = ""  # the rung and the micro-batch
-    geography: dict[str, Any] | None = None  # the `axes` and `hosts` of a plan's mesh
+    memory: str = ""  # the memory setting and the micro-batch size
+    geography: dict[str, Any] | None = None  # the device assignment: a plan's `axes` and `hosts`
 
 
 @dataclass(frozen=True)
 class Stepped:
-    """Voids what was recorded for this step and later ones: those passes did not count."""
+    """A step finished. It supersedes all earlier records of this step and of later ones."""
 
     step: int
     stage: str
-    values: dict[str, float]
+    values: dict[str, Number]
 
 
 @dataclass(frozen=True)
 class Measured:
-    """More values for the latest step."""
+    """Further metrics of the latest step, such as an evaluation's."""
 
     step: int
     stage: str
-    values: dict[str, float]
+    values: dict[str, Number]
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,12 @@ class Tabulated:
 
     step: int
     name: str
-    rows: list[list[float]]
+    rows: list[list[Number]]
 
 
 @dataclass(frozen=True)
 class Profiled:
-    """Where a stage's memory went, on the first host."""
+    """A stage's memory profile on the first host."""
 
     stage: str
     text: str
@@ -87,15 +88,18 @@ class Committed:
 
 @dataclass(frozen=True)
 class Incident:
-    """Recorded when training stalls, again if the cause changes, and whole after the next step."""
+    """A fault or a resize interrupted training.
+
+    It is recorded at its start, again if its cause is corrected, and in full after the next step.
+    """
 
     number: int
     category: IncidentCategory
     cause: str
     step: int
     steps_lost: int
-    downtime_s: float
-    phases_s: dict[str, float]
+    downtime_s: Number
+    phases_s: dict[str, Number]
     over: bool = False
 
 

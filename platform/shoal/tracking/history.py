@@ -1,4 +1,4 @@
-"""What a journal adds up to."""
+"""A run's status and metrics, computed by replaying its journal."""
 
 import math
 from array import array
@@ -69,7 +69,7 @@ class History:
 
     @property
     def goodput(self) -> float:
-        """The share of the coordinators' time that went into steps which counted."""
+        """The fraction of wall time, over all launches, spent on steps that were not lost."""
         return min(1.0, math.fsum(self._step_times) / self._wall_time) if self._wall_time else 0.0
 
     def status(self) -> dict[str, Any]:
@@ -90,19 +90,19 @@ class History:
 
 
 def metric_rows(entries: Iterable[Entry]) -> list[dict[str, Any]]:
-    """Each step once, in order; for a replayed step, its last pass."""
+    """Returns one row for each step, in order. A replayed step has its last pass's values."""
     rows: list[dict[str, Any]] = []
 
-    def void_after(step: int) -> None:
+    def drop_after(step: int) -> None:
         while rows and rows[-1]["step"] > step:
             rows.pop()
 
     for entry in entries:
         match entry.event:
             case events.Launched(restore_step=step):
-                void_after(step)
+                drop_after(step)
             case events.Stepped(step, stage, values):
-                void_after(step - 1)
+                drop_after(step - 1)
                 rows.append({"step": step, "stage": stage} | values)
             case events.Measured(step, _, values) if rows and rows[-1]["step"] == step:
                 rows[-1] |= values

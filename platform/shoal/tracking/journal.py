@@ -1,4 +1,4 @@
-"""Numbered events in files that are written once, named `<first>-<last>.json`.
+"""The journal: numbered events in immutable files named `<first>-<last>.json`.
 
 Small files are merged into a larger one and then deleted, so a long run leaves few. Readers take
 each number once from whichever file has it.
@@ -67,7 +67,7 @@ class JournalWriter:
 
 
 def read_journal(folder: AnyPath, after: int = 0) -> Iterator[Entry]:
-    """The entries with numbers above `after`, in order."""
+    """Yields the entries numbered above `after`, in order. Unknown events are skipped."""
     gap_confirmed = False
     while True:
         for segment in _segments(folder):
@@ -75,10 +75,11 @@ def read_journal(folder: AnyPath, after: int = 0) -> Iterator[Entry]:
                 continue
             if segment.first > after + 1 and not gap_confirmed:
                 break
-            for number, when, event in json_files.read(segment.path) or ():
+            for number, when, record in json_files.read(segment.path) or ():
                 if number > after:
                     after, gap_confirmed = number, False
-                    yield Entry(number, when, _decode(event))
+                    if event := _decode(record):
+                        yield Entry(number, when, event)
         else:
             if gap_confirmed or all(segment.last <= after for segment in _segments(folder)):
                 return

@@ -1,18 +1,18 @@
-"""Where the coordinator's events go: into the journal, the running totals and the console."""
+"""Sends the coordinator's events to the journal, the in-memory history and the console."""
 
 from contextlib import suppress
 from typing import Self
 
 from shoal.errors import LeaseLost, ShoalError
-from shoal.tracking import replay_check
 from shoal.tracking.console import Console
 from shoal.tracking.events import Event, HostsAssigned, Notice, StateChanged
 from shoal.tracking.history import History
 from shoal.tracking.journal import JournalWriter
+from shoal_dashboards.replays import describe_difference
 
 
 class Recorder:
-    """As a context, makes sure that the journal says how the block ended."""
+    """Records events. As a context manager, it also records an error that ends the block."""
 
     def __init__(self, journal: JournalWriter, history: History, console: Console) -> None:
         self._journal, self.history, self._console = journal, history, console
@@ -22,7 +22,7 @@ class Recorder:
             known = len(differences := self.history.replays.differences)
             self.history.apply(entry)
             self._console.show(entry)
-            self.record(*(Notice(replay_check.describe(new)) for new in differences[known:]))
+            self.record(*(Notice(describe_difference(new)) for new in differences[known:]))
 
     def flush(self) -> None:
         self._journal.flush()

@@ -1,4 +1,4 @@
-"""What went wrong, and how often a run may try again."""
+"""Faults, and the retry budget that limits how often a run restarts after them."""
 
 import signal
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from shoal.job.cluster import Cluster
 from shoal.worker.protocol import Exited, MemoryKind, Raised
 
 Category = Literal["preemption", "failure"]
-# Tries at once, and the longest wait. Preemptions come in bursts, and waiting cures none.
-_BACK_OFF: dict[Category, tuple[int, float]] = {"failure": (1, 60.0), "preemption": (3, 30.0)}
+# The retries that need no wait, and the longest wait. Preemptions come in bursts.
+_BACKOFF: dict[Category, tuple[int, float]] = {"failure": (1, 60.0), "preemption": (3, 30.0)}
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,9 @@ class Fault:
     category: Category
     cause: str
     at: float
-    permanent: bool = False  # another try cannot help
+    permanent: bool = False  # a retry cannot help
     may_be_secondary: bool = False  # ranks raise or abort when a peer dies
-    exhausted: MemoryKind | None = None
+    exhausted: MemoryKind | None = None  # the memory that ran out
 
     @classmethod
     def of(cls, rank: int, report: Exited | Raised, now: float) -> "Fault":
@@ -31,9 +31,8 @@ class Fault:
             cause = f"{worker} was killed because its host ran out of memory"
             return cls("failure", cause, now, exhausted="host")
         if -report.code not in set(signal.Signals):
-            return cls(
-                "failure", f"{worker} exited with code {report.code}", now, may_be_secondary=True
-            )
+            cause = f"{worker} exited with code {report.code}"
+            return cls("failure", cause, now, may_be_secondary=True)
         cause = f"{worker} was killed by {signal.Signals(-report.code).name}"
         if -report.code in (signal.SIGKILL, signal.SIGTERM):
             return cls("preemption", cause, now)
@@ -42,23 +41,23 @@ class Fault:
 
 @dataclass(frozen=True)
 class RetryBudget:
-    """The faults since the run last got further than ever before. Only those use up a budget."""
+    """Counts the faults since the run last passed its furthest step; progress resets the count."""
 
     furthest_step: int = 0
     faults: tuple[Fault, ...] = ()
 
-    def reaching(self, step: int) -> "RetryBudget":
+    def after_step(self, step: int) -> "RetryBudget":
         return RetryBudget(step) if step > self.furthest_step else self
 
-    def adding(self, fault: Fault) -> "RetryBudget":
+    def after_fault(self, fault: Fault) -> "RetryBudget":
         return RetryBudget(self.furthest_step, (*self.faults, fault))
 
-    def correcting(self, fault: Fault) -> "RetryBudget":
-        """With the true cause of the latest fault."""
+    def with_root_cause(self, fault: Fault) -> "RetryBudget":
+        """Replaces the latest fault, which turned out to be secondary to this one."""
         return RetryBudget(self.furthest_step, (*self.faults[:-1], fault))
 
-    def verdict(self, cluster: Cluster) -> str | None:
-        """Why to give up, if the latest fault was one too many."""
+    def exceeded(self, cluster: Cluster) -> str | None:
+        """Returns the reason to give up, if the latest fault went over its budget."""
         if not self.faults:
             return None
         latest, count = self.faults[-1], self._count
@@ -67,9 +66,9 @@ class RetryBudget:
         return f"{latest.cause} ({tries})" if count > budget else None
 
     @property
-    def back_off_s(self) -> float:
-        at_once, longest_s = _BACK_OFF[self.faults[-1].category]
-        return min(longest_s, 2 ** min(max(0, self._count - at_once), 10) - 1)
+    def backoff_s(self) -> float:
+        immediate, longest_s = _BACKOFF[self.faults[-1].category]
+        return min(longest_s, 2 ** min(max(0, self._count - immediate), 10) - 1)
 
     @property
     def _count(self) -> int:

@@ -1,4 +1,7 @@
-"""What the decision function observes, and what it commands. An `Event` commands its recording."""
+"""The state machine's inputs (observations) and outputs (commands).
+
+A journal `Event` is also a command: it tells the coordinator to record that event.
+"""
 
 from dataclasses import dataclass
 
@@ -9,13 +12,15 @@ from shoal.worker.protocol import Report
 
 @dataclass(frozen=True)
 class SliceGranted:
-    """Its hosts answer, and are doing their imports."""
+    """Ray has placed a slice. Its hosts reply, but are still importing."""
 
     slice: int
 
 
 @dataclass(frozen=True)
 class SliceReady:
+    """All hosts of a slice can start a worker."""
+
     slice: int
 
 
@@ -36,6 +41,8 @@ class SliceLost:
 
 @dataclass(frozen=True)
 class Reported:
+    """A worker, or the host that watches it, sent a report."""
+
     generation: int
     rank: int
     report: Report
@@ -53,7 +60,7 @@ class ResizeRequested:
 
 @dataclass(frozen=True)
 class TookOver:
-    """The launch before this one died, `ago_s` after its last record."""
+    """The previous coordinator died. Its last journal entry is `ago_s` old."""
 
     step: int
     ago_s: float
@@ -62,19 +69,19 @@ class TookOver:
 
 @dataclass(frozen=True)
 class Paused:
-    """The coordinator heard nothing for this long because it was not listening."""
+    """The coordinator itself was stalled for this long, so the workers' silence is no hang."""
 
     seconds: float
 
 
 @dataclass(frozen=True)
 class Tick:
-    """Time has passed, and all that was known until now has been observed."""
+    """Time has passed, and every earlier observation has been delivered."""
 
 
-SliceNews = SliceGranted | SliceReady | SliceDraining | SliceLost
+SliceChange = SliceGranted | SliceReady | SliceDraining | SliceLost
 Request = StopRequested | ResizeRequested
-Observation = SliceNews | Reported | Request | TookOver | Paused | Notice | Tick
+Observation = SliceChange | Reported | Request | TookOver | Paused | Notice | Tick
 
 
 @dataclass(frozen=True)
@@ -91,6 +98,8 @@ class Release:
 
 @dataclass(frozen=True)
 class Launch:
+    """Start a generation of workers on these slices."""
+
     generation: int
     slices: tuple[int, ...]
     restore_step: int
@@ -100,7 +109,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Interrupt:
-    """Have the workers save at a step that they agree on, and train no further."""
+    """Begin a graceful stop: the workers agree on a step, save it, and train no further."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +119,8 @@ class Kill:
 
 @dataclass(frozen=True)
 class Commit:
+    """Mark a checkpoint as complete, and delete those that are not in `kept`."""
+
     step: int
     hosts: int
     kept: tuple[int, ...]

@@ -5,21 +5,23 @@ from dataclasses import dataclass, replace
 from shoal.control.policy.faults import Fault
 from shoal.tracking.events import Incident
 
-_ECHO_S = 45.0  # a silent host is given up within this
+_SAME_INCIDENT_S = 45.0  # a silent host is declared lost within this
 
 
 @dataclass(frozen=True)
 class Outage:
+    """An incident that is not over yet, and the phase of recovery that it is in."""
+
     incident: Incident
     phase: str
     since: float
-    slices: tuple[int, ...] = ()  # at work when a fault came
+    slices: tuple[int, ...] = ()  # in use when the fault came
     opened_at: float = 0.0
-    blames_worker: bool = False  # for want of knowing that its host or a peer's was lost
+    provisional: bool = False  # a worker is blamed, but a lost host may yet prove to be the cause
 
     def includes(self, lost_slice: int, now: float) -> bool:
-        """Whether losing this slice is the same incident, heard of again."""
-        return lost_slice in self.slices and now - self.opened_at <= _ECHO_S
+        """Returns whether the loss of this slice belongs to this incident."""
+        return lost_slice in self.slices and now - self.opened_at <= _SAME_INCIDENT_S
 
     def enter(self, phase: str, now: float) -> "Outage":
         phases = dict(self.incident.phases_s)
@@ -29,9 +31,9 @@ class Outage:
         )
         return replace(self, incident=incident, phase=phase, since=now)
 
-    def blaming(self, fault: Fault) -> "Outage":
+    def with_root_cause(self, fault: Fault) -> "Outage":
         incident = replace(self.incident, category=fault.category, cause=fault.cause)
-        return replace(self, incident=incident, blames_worker=False)
+        return replace(self, incident=incident, provisional=False)
 
     def end(self, restored_step: int, now: float) -> Incident:
         lost = max(0, self.incident.step - restored_step)

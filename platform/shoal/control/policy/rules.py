@@ -1,4 +1,4 @@
-"""What a job's settings mean for the coordinator."""
+"""The job's settings that the state machine needs: stage sizes, budgets and retention."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ class Sizes:
 
     min: int
     max: int
-    too_small: frozenset[int] = frozenset()  # between the two, sizes that shard its state badly
+    too_small: frozenset[int] = frozenset()  # sizes in that range that cannot hold the stage
 
     @classmethod
     def of(cls, slices: Slices, too_small: frozenset[int]) -> "Sizes":
@@ -22,7 +22,7 @@ class Sizes:
         return cls(usable[0], usable[-1], too_small)
 
     def nearest(self, slices: int) -> int:
-        """The largest that is at most so many, or else the smallest."""
+        """Returns the largest allowed size up to `slices`, or else the minimum."""
         downwards = range(min(slices, self.max), self.min, -1)
         return next((size for size in downwards if size not in self.too_small), self.min)
 
@@ -46,7 +46,7 @@ class Rules:
         return self.stages[-1][0]
 
     def span_after(self, step: int) -> tuple[int, Sizes]:
-        """The size that the next step asks for, and the last step before that changes."""
+        """Returns the last step that has the same sizes as `step + 1`, and those sizes."""
         (last_step, size), *later = [stage for stage in self.stages if stage[0] > step]
         for later_step, later_size in later:
             if later_size != size:
@@ -55,7 +55,7 @@ class Rules:
         return last_step, size
 
     def retained(self, steps: Sequence[int]) -> tuple[int, ...]:
-        """Of ascending checkpoints: the newest few, each stage's final one, and the milestones."""
+        """Returns the checkpoints to keep: the newest, each stage's last, and `keep_every`'s."""
         newest, every = steps[-self.checkpoint.keep :], self.checkpoint.keep_every
         finals = {last_step for last_step, _ in self.stages}
         return tuple(s for s in steps if s in newest or s in finals or (every and s % every == 0))

@@ -1,4 +1,4 @@
-"""All that the decision function remembers.
+"""The state of the coordinator's state machine.
 
 A generation is one set of workers joined into one JAX program. It is never repaired: after any
 fault all of it is killed, and the next starts from the newest committed checkpoint.
@@ -13,6 +13,8 @@ from shoal.control.policy.rules import Rules, Sizes
 from shoal.control.policy.watchdog import Watchdog
 from shoal.tracking import events
 
+_STARTING = events.StateChanged("starting")
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -24,9 +26,9 @@ class Generation:
     stepped_at: float | None = None
     skipped_steps: int = 0  # in a row
     saved: frozenset[tuple[int, int]] = frozenset()  # (step, rank), until all ranks have the step
-    interrupted: bool = False
-    notice: str | None = None  # why one of its slices is about to go
-    suspected: Fault | None = None
+    interrupted: bool = False  # a graceful stop has begun
+    preemption: str | None = None  # the cause, once one of its slices has had a notice
+    suspected: Fault | None = None  # possibly secondary, so it waits briefly for a root cause
     fallback_stage: int | None = None  # its stage, if that has a smaller memory setting left to try
 
 
@@ -37,7 +39,7 @@ class State:
     rules: Rules
     checkpoints: tuple[int, ...] = ()  # committed, ascending
     incidents: int = 0
-    shown: events.StateChanged = field(default_factory=lambda: events.StateChanged("starting"))
+    published: events.StateChanged = _STARTING  # the latest in the journal
     stopping: bool = False
 
     fleet: Fleet = field(default_factory=Fleet)
@@ -46,7 +48,7 @@ class State:
 
     outage: Outage | None = None
     retries: RetryBudget = field(default_factory=RetryBudget)
-    not_before: float = 0.0
+    not_before: float = 0.0  # the end of the backoff
     oom_retries: tuple[int, ...] = ()  # a stage's index, for each time that it ran out of memory
 
     @property
@@ -60,4 +62,4 @@ class State:
 
     @property
     def ended(self) -> bool:
-        return self.shown.state in events.ENDED
+        return self.published.state in events.ENDED

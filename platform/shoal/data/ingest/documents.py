@@ -1,4 +1,4 @@
-"""The documents in a file of text, JSON Lines or Parquet."""
+"""Reads the documents in a file of text, JSON Lines or Parquet."""
 
 import difflib
 import json
@@ -20,7 +20,7 @@ _BATCH_ROWS = 256
 
 
 class Document(NamedTuple):
-    blocks: Iterable[str]  # use them up before the next document
+    blocks: Iterable[str]  # lazy: consume them before the next document
     prompt: str = ""  # it comes first, and carries no loss
 
 
@@ -29,7 +29,7 @@ class _BadRecord(Exception):
 
 
 def read_documents(file: AnyPath, column: Columns | None) -> Iterator[Document]:
-    """Without the empty ones."""
+    """Yields the file's documents, leaving out empty ones."""
     return _READERS[kind_of(file)](file, column)
 
 
@@ -44,7 +44,7 @@ def _text(file: AnyPath, column: Columns | None) -> Iterator[Document]:
     with open_text(file) as text:
         start = text.readline(BLOCK)
     with suppress(_BadRecord):
-        _chosen(_parsed(start), column)
+        _columns(_parsed(start), column)
         raise JobError(f"{file}: it holds JSON records; end its name with .jsonl")
     if column and re.search(r"\.[ct]sv\b", file.name.lower()):
         raise JobError(f"{file}: data.column reads JSON Lines and Parquet; convert it to either")
@@ -55,8 +55,8 @@ def _json_lines(file: AnyPath, column: Columns | None) -> Iterator[Document]:
     with open_text(file) as text:
         for number, line in enumerate(text, 1):
             try:
-                if line := line.lstrip("\ufeff").strip():  # joined files keep their marks
-                    yield from _document(record := _parsed(line), _chosen(record, column))
+                if line := line.lstrip("\ufeff").strip():  # concatenated files keep BOMs
+                    yield from _document(record := _parsed(line), _columns(record, column))
             except _BadRecord as error:
                 raise JobError(f"{file}, line {number}: {error}") from None
 
@@ -80,7 +80,7 @@ def _parquet(file: AnyPath, column: Columns | None) -> Iterator[Document]:
         with file.open("rb") as stored:
             # Without a buffer it would read a row group whole, which may be all of the file.
             table = pyarrow.parquet.ParquetFile(stored, buffer_size=1 << 20, pre_buffer=False)
-            names = _chosen(table.schema_arrow.names, column)
+            names = _columns(table.schema_arrow.names, column)
             for batch in table.iter_batches(_BATCH_ROWS, columns=names, use_threads=False):
                 for record in batch.to_pylist():
                     row += 1
@@ -92,8 +92,8 @@ def _parquet(file: AnyPath, column: Columns | None) -> Iterator[Document]:
         raise JobError(f"{file}: not readable as Parquet ({reason}); copy it again") from None
 
 
-def _chosen(present: Collection[str], column: Columns | None) -> tuple[str, ...]:
-    """The name of the text, or those of a prompt and its completion."""
+def _columns(present: Collection[str], column: Columns | None) -> tuple[str, ...]:
+    """Returns the name of the text column, or those of the prompt and completion columns."""
     if column is None:
         if (paired := all(name in present for name in _PAIR)) and "text" in present:
             raise _BadRecord("it has text, and also prompt and completion; choose by data.column")
@@ -121,9 +121,9 @@ def _string(name: str, value: Any) -> str:
         if isinstance(value, str | bytes):  # JSON can hold half of a surrogate pair
             return (value if isinstance(value, bytes) else value.encode()).decode()
     except UnicodeError:
-        raise _BadRecord(f"{name!r} is not valid Unicode; mend or remove it") from None
+        raise _BadRecord(f"{name!r} is not valid Unicode; fix or remove it") from None
     found = "null" if value is None else reprlib.repr(value)
-    raise _BadRecord(f"{name!r} is {found}, where text belongs; mend or remove it")
+    raise _BadRecord(f"{name!r} is {found}, where text belongs; fix or remove it")
 
 
 _READERS = {"text": _text, "json": _json_lines, "parquet": _parquet}

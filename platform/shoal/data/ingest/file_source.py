@@ -15,7 +15,7 @@ from shoal.data.ingest.documents import read_documents
 from shoal.data.ingest.files import find_files, holds_ids
 from shoal.data.ingest.id_files import IdFile
 from shoal.data.ingest.progress import progress
-from shoal.data.ingest.scan import Survey, remembered, survey_ids, survey_text
+from shoal.data.ingest.scan import Scan, cached, scan_ids, scan_text
 from shoal.data.tokenizers import ByteTokenizer, Tokenizer, load_tokenizer
 from shoal.data.types import ParallelMap
 from shoal.errors import JobError
@@ -25,10 +25,10 @@ from shoal.storage.paths import AnyPath
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """What the model knows about its tokens."""
+    """The model's vocabulary size, and its own tokenizer and end token if it has them."""
 
     size: int
-    tokenizer: str | Tokenizer | None = None  # its own, unless the job names one
+    tokenizer: str | Tokenizer | None = None  # `data.tokenizer` takes precedence
     end_token: int | None = None
 
 
@@ -37,14 +37,14 @@ class FileSource:
 
     def __init__(self, key: str, sources: Paths, data: Data, vocabulary: Vocabulary) -> None:
         self._key, self._data, self._vocabulary = key, data, vocabulary
-        self._files, self._surveys = find_files(key, sources), []
+        self._files, self._scans = find_files(key, sources), []
         with progress(f"Checking {key}", len(self._files)) as advance:
             for file in self._files:
-                self._surveys.append(self._survey(file))
+                self._scans.append(self._scan(file))
                 advance(1)
-        if not (digests := [survey.digest for survey in self._surveys if survey.size]):
+        if not (digests := [scan.digest for scan in self._scans if scan.size]):
             raise JobError(f"{key} = {sources!r}: there is nothing in it; name other files")
-        self._rows = sum(survey.rows for survey in self._surveys)
+        self._rows = sum(scan.rows for scan in self._scans)
         if self._rows:
             self._check_rows()
         recipe = (token_cache.FORMAT, digests, self._rows or self._end_token)
@@ -56,9 +56,9 @@ class FileSource:
 
     def prepare(self, folder: Path, parallel_map: ParallelMap) -> None:
         row_length = self._data.seq_len + 1 if self._rows else None
-        has_prompts = any(survey.has_prompts for survey in self._surveys)
+        has_prompts = any(scan.has_prompts for scan in self._scans)
         with (
-            progress(f"Tokenising {self._key}", sum(s.size for s in self._surveys)) as advance,
+            progress(f"Tokenizing {self._key}", sum(s.size for s in self._scans)) as advance,
             token_cache.Writer(folder, self._vocabulary.size, row_length, has_prompts) as writer,
         ):
             for are_ids, files in itertools.groupby(self._files, holds_ids):
@@ -75,9 +75,8 @@ class FileSource:
         tokenizer, end_token = self._tokenizer, self._end_token
         assert end_token is not None
         documents = (d for file in files for d in read_documents(file, self._data.column))
-        parallel_map = (
-            map if isinstance(tokenizer, ByteTokenizer) else parallel_map
-        )  # it only copies
+        if isinstance(tokenizer, ByteTokenizer):  # it only copies, so Ray would slow it down
+            parallel_map = map
         encode = partial(tokenize.encode, tokenizer, end_token)
         return parallel_map(encode, tokenize.batches(documents, tokenizer))
 
@@ -91,17 +90,15 @@ class FileSource:
                 advance(len(ids))
             writer.end_document()
 
-    def _survey(self, file: AnyPath) -> Survey:
+    def _scan(self, file: AnyPath) -> Scan:
         data, size = self._data, self._vocabulary.size
         if holds_ids(file):
-            return remembered(file, partial(survey_ids, IdFile.open(file, data, size), size))
-        return remembered(
-            file, partial(survey_text, file, data.column, self._tokenizer.fingerprint)
-        )
+            return cached(file, partial(scan_ids, IdFile.open(file, data, size), size))
+        return cached(file, partial(scan_text, file, data.column, self._tokenizer.fingerprint))
 
     def _check_rows(self) -> None:
-        for file, survey in zip(self._files, self._surveys, strict=True):
-            if survey.size and not survey.rows:
+        for file, scan in zip(self._files, self._scans, strict=True):
+            if scan.size and not scan.rows:
                 raise JobError(f"{file}: cannot be joined with .npy files of rows; use one kind")
         if self._key == "data.train" and isinstance(self._data.eval, float) and self._rows < 2:
             raise JobError(f"data.eval = {self._data.eval}: data.train has only one row; add more")
@@ -140,6 +137,6 @@ class FileSource:
         if vocabulary.end_token is not None:
             return vocabulary.end_token
         # Ids from an unnamed tokenizer: 256 ends a document only if they can all be bytes.
-        highest = max(survey.highest_id for survey in self._surveys)
+        highest = max(scan.highest_id for scan in self._scans)
         could_be_bytes = highest < ByteTokenizer.vocab_size <= vocabulary.size
         return ByteTokenizer.end_token if could_be_bytes else None

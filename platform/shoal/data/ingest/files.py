@@ -24,7 +24,7 @@ _NOT_TEXT = {".arrow", ".npz", ".zip", ".tar", ".tgz", ".pt", ".pkl", ".h5", ".t
 
 
 def kind_of(file: AnyPath) -> str:
-    """By its name: text, json, parquet, npy or bin."""
+    """Returns the format that the file's name implies: text, json, parquet, npy or bin."""
     stem, suffix = posixpath.splitext(file.name.lower())
     if is_compressed := suffix in COMPRESSED:
         suffix = posixpath.splitext(stem)[1]
@@ -42,7 +42,7 @@ def holds_ids(file: AnyPath) -> bool:
 
 
 def find_files(key: str, sources: Paths) -> list[AnyPath]:
-    """In the order given; within a folder or a glob, by name."""
+    """Returns the files in the order given, with each folder or glob sorted by name."""
     names = [sources] if isinstance(sources, str) else sources
     return [file for name in names for file in _expand(key, name)]
 
@@ -56,9 +56,9 @@ def _expand(key: str, name: str) -> Sequence[AnyPath]:
         )
     if is_url(name) and not name.startswith(SCHEMES):
         raise JobError(f"{key} = {name!r}: give a path, s3:// or gs://, or download it first")
-    place = as_path(name)
+    path = as_path(name)
     try:
-        files = _on_disk(place) if isinstance(place, Path) else _in_bucket(place)
+        files = _on_disk(path) if isinstance(path, Path) else _in_bucket(path)
     except OSError as error:
         raise MissingInput(f"{key} = {name!r}: {error.strerror}; check the access to it") from None
     if files:
@@ -72,7 +72,7 @@ def _on_disk(path: Path) -> Sequence[AnyPath]:
 
 
 def _in_bucket(path: BucketPath) -> Sequence[AnyPath]:
-    """In the order that a copy on a disk would have."""
+    """Returns the matching objects in the order that a copy on a disk would have."""
     found = {f for match in ([path] if path.exists() else path.matches()) for f in match.files()}
     visible = (file for file in found if file.url.count("/.") == path.url.count("/."))
     return sorted(visible, key=lambda file: file.url.split("/"))

@@ -1,4 +1,4 @@
-"""Files of token ids: NumPy's, and raw ones."""
+"""Reads pre-tokenized files: `.npy` arrays, and raw `.bin` files."""
 
 import io
 import math
@@ -71,9 +71,9 @@ class IdFile:
 
     @classmethod
     def _raw(cls, file: AnyPath, data: Data, vocab_size: int) -> Self:
-        """Narrow ids that are read as wider ones are far past any vocabulary.
+        """Infers the dtype: narrow ids that are read as wider ones are far past any vocabulary.
 
-        By the median, or one bad id would make a wide file pass for a narrow one.
+        It tests the median, so that one bad id cannot make a wide file pass for a narrow one.
         """
         size = file.stat().st_size
         with file.open("rb") as stored:

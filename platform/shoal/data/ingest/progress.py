@@ -1,4 +1,4 @@
-"""Shows long work on data: a bar in a terminal, and a line now and then elsewhere."""
+"""Shows the progress of data preparation: a bar in a terminal, occasional lines elsewhere."""
 
 import time
 from collections.abc import Callable, Iterator

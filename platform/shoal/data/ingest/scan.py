@@ -1,4 +1,4 @@
-"""Reads a data file through, to find its mistakes and its fingerprint before training."""
+"""Scans a data file before training, to validate it and compute its fingerprint."""
 
 import hashlib
 from contextlib import suppress
@@ -13,10 +13,10 @@ from shoal.job.data import Columns
 from shoal.storage import json_files
 from shoal.storage.paths import AnyPath, machine_cache
 
-_WORTH_REMEMBERING_BYTES = 16 << 20
+_CACHE_ABOVE_BYTES = 16 << 20
 
 
-class Survey(NamedTuple):
+class Scan(NamedTuple):
     digest: str
     size: int  # characters or ids
     rows: int = 0
@@ -24,23 +24,24 @@ class Survey(NamedTuple):
     has_prompts: bool = False
 
 
-def remembered(file: AnyPath, survey: partial[Survey]) -> Survey:
-    """A large file is read again only if its size or time has changed."""
+def cached(file: AnyPath, scan: partial[Scan]) -> Scan:
+    """Returns `scan()`. A large file is scanned again only if its size or mtime has changed."""
     found = file.stat()
-    if found.st_size < _WORTH_REMEMBERING_BYTES:
-        return survey()
-    key = repr((Survey._fields, found.st_size, found.st_mtime, survey.args))
+    if found.st_size < _CACHE_ABOVE_BYTES:
+        return scan()
+    key = repr((Scan._fields, found.st_size, found.st_mtime, scan.args))
+    # The folder keeps its released name, so that an upgrade rescans no corpus.
     memo = machine_cache() / "surveys" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
     with suppress(OSError):
         if known := json_files.read(memo):
-            return Survey(*known)
-    result = survey()
+            return Scan(*known)
+    result = scan()
     with suppress(OSError):
         json_files.write(memo, result)
     return result
 
 
-def survey_text(file: AnyPath, column: Columns | None, tokenizer_fingerprint: str) -> Survey:
+def scan_text(file: AnyPath, column: Columns | None, tokenizer_fingerprint: str) -> Scan:
     digest, size, has_prompts = hashlib.sha256(tokenizer_fingerprint.encode()), 0, False
     between = b"" if kind_of(file) == "text" else b"\xff"  # no part of any UTF-8 text
     for blocks, prompt in read_documents(file, column):
@@ -49,10 +50,10 @@ def survey_text(file: AnyPath, column: Columns | None, tokenizer_fingerprint: st
         for block in blocks:
             digest.update(block.encode())
             size += len(block)
-    return Survey(digest.hexdigest(), size, has_prompts=has_prompts)
+    return Scan(digest.hexdigest(), size, has_prompts=has_prompts)
 
 
-def survey_ids(stored: IdFile, vocab_size: int) -> Survey:
+def scan_ids(stored: IdFile, vocab_size: int) -> Scan:
     digest, highest = hashlib.sha256(repr(stored.shape).encode()), 0
     for ids in stored.blocks():
         if (lowest := int(ids.min())) < 0:
@@ -61,9 +62,9 @@ def survey_ids(stored: IdFile, vocab_size: int) -> Survey:
             is_raw = kind_of(stored.file) == "bin"
             raise JobError(
                 f"{stored.file}: holds the token id {highest}, but model.vocab_size = "
-                f"{vocab_size}; raise it to {highest + 1} or more, or tokenise for this model"
+                f"{vocab_size}; raise it to {highest + 1} or more, or tokenize for this model"
                 + f". It was read as {stored.dtype}, which data.token_dtype sets"
                 * is_raw
             )
         digest.update(ids.astype("<u4").tobytes())
-    return Survey(digest.hexdigest(), stored.size, stored.rows, highest)
+    return Scan(digest.hexdigest(), stored.size, stored.rows, highest)

@@ -1,4 +1,4 @@
-"""What `data.train` or `data.eval` stands for: files, random tokens, or a mixture."""
+"""Builds the source that `data.train` or `data.eval` names: files, random tokens, or a mixture."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Documents to tokens, in batches of bounded size that any process can take."""
+"""Tokenizes documents in batches of bounded size, which can run in parallel."""
 
 import itertools
 import re
@@ -20,7 +20,7 @@ class Piece(NamedTuple):
     context: str  # the text before it: some tokenizers treat a text's start specially
     text: str
     is_prompt: bool
-    ends: bool  # its document
+    ends: bool  # it is the last piece of its document
 
 
 class Encoded(NamedTuple):
@@ -68,7 +68,7 @@ def _pieces(blocks: Iterable[str], tokenizer: Tokenizer, is_prompt: bool) -> Ite
 
 
 def _clean_cut(text: str, tokenizer: Tokenizer) -> int | None:
-    """A place near the end where the tokens before it do not depend on the text after it."""
+    """Returns an offset near the end where the text can be cut without changing any token."""
     near_end = range(len(text) - _SEARCHED, len(text) - _CONTEXT)
     likely = (found.start() for found in _LIKELY_CUTS.finditer(text, near_end[0], near_end[-1]))
     for cut in itertools.chain(itertools.islice(likely, _TRIES), near_end[:_TRIES]):

@@ -13,16 +13,16 @@ from shoal.rundir.directory import RunDirectory
 from shoal.rundir.lease import latest_number
 from shoal.storage.redaction import without_credentials
 from shoal.tracking.journal import read_journal
+from shoal.tracking.report import report_data
 from shoal_dashboards.report.page import render
-from shoal_dashboards.report.story import Story
 
 _SEND_EVERY_S = 5.0
 _REPORT_EVERY_S = 60.0  # less often once the journal is long
-_BACKGROUND = 10  # any nicer, and a busy machine would starve it
+_BACKGROUND_NICENESS = 10  # any nicer, and a busy machine would starve it
 
 
 def main(directory: RunDirectory, launch: int, uri: str) -> int:
-    _set_niceness(_BACKGROUND)
+    _set_niceness(_BACKGROUND_NICENESS)
     from shoal.tracking.mlflow.runs import MlflowRuns
 
     closed = threading.Event()
@@ -35,7 +35,7 @@ def main(directory: RunDirectory, launch: int, uri: str) -> int:
             if latest_number(directory.lease) != launch:  # the next launch has its own mirror
                 return 0
             for entry in read_journal(directory.journal, read):
-                runs.absorb(entry)
+                runs.apply(entry)
                 read = entry.number
             # MLflow prints links, and standard output is for warnings.
             with redirect_stdout(sys.stderr):
@@ -59,9 +59,8 @@ def main(directory: RunDirectory, launch: int, uri: str) -> int:
 
 def _attach_report(attach: Callable[[str, str], None], directory: RunDirectory) -> None:
     try:
-        story = Story(read_journal(directory.journal))
-        attach("report.html", render(story, story.history.status()))
-    except Exception:  # the points are there, so this is no reason to warn
+        attach("report.html", render(report_data(read_journal(directory.journal))))
+    except Exception:  # the metrics were sent, so this deserves no warning
         print(without_credentials(traceback.format_exc()), file=sys.stderr)
 
 
@@ -72,7 +71,7 @@ def _set_at_end_of_input(closed: threading.Event) -> None:
 
 
 def _set_niceness(niceness: int) -> None:
-    """As far as it is allowed. Linux may weigh sessions against each other, not processes."""
+    """Sets the niceness of this process and of its Linux autogroup, as far as is permitted."""
     with suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, os.getpid(), niceness)
     with suppress(OSError):
@@ -86,7 +85,7 @@ def _warn(uri: str, error: Exception) -> None:
     reason = " ".join(without_credentials(str(cause)).split())[:200]
     if "code 403" in str(error):
         reason = "it answers 403; check the credentials and the server's --allowed-hosts"
-    text = f"cannot write to MLflow at {uri} ({reason}). Nothing is lost: the points follow later"
+    text = f"cannot write to MLflow at {uri} ({reason}). Nothing is lost: the metrics follow later"
     with suppress(BrokenPipeError):
         print(without_credentials(text), flush=True)
 

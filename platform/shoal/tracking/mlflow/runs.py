@@ -1,4 +1,4 @@
-"""A journal as MLflow runs: one parent with the whole curve, and a nested run for each stage.
+"""Logs a journal as MLflow runs: a parent with the whole curve, and a nested run for each stage.
 
 MLflow can neither delete a point nor change a param. So a step's first pass is the one it shows,
 and since a point's time comes from the journal, sending it again changes nothing.
@@ -16,10 +16,11 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
-from shoal.tracking import events, replay_check
+from shoal.tracking import events
 from shoal.tracking.history import History
 from shoal.tracking.journal import Entry
 from shoal.tracking.mlflow.uri import local_database
+from shoal_dashboards.replays import describe_difference
 
 _ID, _STAGE, _SENT = "shoal.run_id", "shoal.stage", "shoal.journal_sent"
 _TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # not generative AI
@@ -29,7 +30,7 @@ _MAX_POINTS, _MAX_PARAMS, _MAX_KEY, _MAX_VALUE = 1000, 100, 240, 6000
 
 @dataclass
 class _Remote:
-    """What MLflow holds of one run."""
+    """A local copy of what MLflow has stored for one run."""
 
     id: str
     status: str
@@ -42,21 +43,21 @@ class MlflowRuns:
         self._uri = uri
         self._history = History()
         self._client: MlflowClient | None = None
-        self._forget()
+        self._reset()
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self._runs: dict[str | None, _Remote] = {}  # by stage; None is the parent
-        self._launches: list[events.Launched] = []  # not yet described to MLflow
+        self._launches: list[events.Launched] = []  # not yet logged
         self._started: dict[str, events.StageStarted] = {}
         self._profiles: dict[str, str] = {}  # not yet sent
         self._points: list[tuple[int, str | None, Metric]] = []
         self._highest: dict[str, int] = defaultdict(lambda: -1)
 
-    def absorb(self, entry: Entry) -> None:
+    def apply(self, entry: Entry) -> None:
         match entry.event:
             case events.Launched() as launch:
                 if self._history.launch and self._history.launch.run_id != launch.run_id:
-                    self._forget()
+                    self._reset()
                 self._launches.append(launch)
             case events.StageStarted(stage) as started:
                 self._started.setdefault(stage, started)
@@ -72,13 +73,13 @@ class MlflowRuns:
         self._latest = entry
 
     def send(self, abandoned: bool) -> None:
-        """Brings MLflow up to date, and is safe to repeat. `abandoned`: nothing will follow."""
+        """Brings MLflow up to date, idempotently. `abandoned` means that no event will follow."""
         history, launch = self._history, self._history.launch
         if launch is None:
             return
         status = _STATUS.get(history.state, "KILLED" if abandoned else "RUNNING")
         try:
-            with self._sole_access():
+            with self._store_lock():
                 self._send_runs(launch)
             self._send_points()
             for spec in launch.stages:
@@ -91,7 +92,7 @@ class MlflowRuns:
             raise
 
     def attach(self, name: str, text: str) -> None:
-        """To the parent run, after `send`."""
+        """Logs a text artifact on the parent run. Call it after `send`."""
         if parent := self._runs.get(None):
             self._mlflow.log_text(parent.id, text.encode(errors="replace").decode(), name)
 
@@ -116,15 +117,15 @@ class MlflowRuns:
 
         while self._launches:
             earlier = self._launches[0]
-            self._describe(parent, earlier.job | {"model": earlier.model})
+            self._log_params(parent, earlier.job | {"model": earlier.model})
             text = yaml.safe_dump(earlier.job, sort_keys=False, allow_unicode=True)
-            self._tell(parent, {"shoal.run_dir": earlier.job["run_dir"]})
+            self._set_tags(parent, {"shoal.run_dir": earlier.job["run_dir"]})
             self._mlflow.log_text(parent.id, text, f"launch-{earlier.launch}/job.yaml")
             self._launches.pop(0)
         for spec in launch.stages:
             if started := self._started.get(spec["name"]):
                 sizes = {k: getattr(started, k) for k in ("parameters", "trainable_parameters")}
-                self._describe(self._runs[spec["name"]], spec | sizes)
+                self._log_params(self._runs[spec["name"]], spec | sizes)
         for stage in list(self._profiles):
             self._mlflow.log_text(self._runs[stage].id, self._profiles[stage], "memory-profile.txt")
             del self._profiles[stage]
@@ -139,11 +140,13 @@ class MlflowRuns:
         for run_id, points in by_run.items():
             for batch in _batches(points, _MAX_POINTS):
                 self._mlflow.log_batch(run_id, metrics=batch)
-        self._tell(parent, _summary(self._history) | {_SENT: str(max(sent, self._latest.number))})
+        self._set_tags(
+            parent, _summary(self._history) | {_SENT: str(max(sent, self._latest.number))}
+        )
         self._points = []
 
-    def _sole_access(self) -> AbstractContextManager[object]:
-        """Two processes that open a new SQLite store at once would both migrate it."""
+    def _store_lock(self) -> AbstractContextManager[object]:
+        """Locks a SQLite store, since two processes that open a new one would both migrate it."""
         if database := local_database(self._uri):
             database.parent.mkdir(parents=True, exist_ok=True)
             return FileLock(f"{database}.lock")
@@ -168,19 +171,19 @@ class MlflowRuns:
         run = self._mlflow.create_run(self._experiment, tags=tags, run_name=name)
         self._runs[stage] = _Remote(run.info.run_id, run.info.status, {}, tags)
 
-    def _describe(self, run: _Remote, settings: Mapping[str, Any]) -> None:
-        """New settings become params; one that has changed becomes the tag `latest.<key>`."""
+    def _log_params(self, run: _Remote, settings: Mapping[str, Any]) -> None:
+        """Logs new settings as params, and changed ones as tags named `latest.<key>`."""
         flat = dict(_flattened(settings))
         new = [Param(key, value) for key, value in flat.items() if key not in run.params]
         for batch in _batches(new, _MAX_PARAMS):
             self._mlflow.log_batch(run.id, params=batch)
         run.params = flat | run.params
         changed = {k for k in flat if flat[k] != run.params[k] or f"latest.{k}" in run.tags}
-        self._tell(run, {f"latest.{key}": flat[key] for key in changed})
+        self._set_tags(run, {f"latest.{key}": flat[key] for key in changed})
 
-    def _tell(self, run: _Remote, tags: Mapping[str, str]) -> None:
-        news = [RunTag(k, v[:_MAX_VALUE]) for k, v in tags.items() if run.tags.get(k) != v]
-        for batch in _batches(news, _MAX_PARAMS):
+    def _set_tags(self, run: _Remote, tags: Mapping[str, str]) -> None:
+        changed = [RunTag(k, v[:_MAX_VALUE]) for k, v in tags.items() if run.tags.get(k) != v]
+        for batch in _batches(changed, _MAX_PARAMS):
             self._mlflow.log_batch(run.id, tags=batch)
         run.tags |= tags
 
@@ -208,7 +211,7 @@ def _incident_metrics(incident: events.Incident) -> dict[str, float]:
 def _summary(history: History) -> dict[str, str]:
     tags = {f"shoal.incident.{i.number}": f"{i.category}: {i.cause}" for i in history.incidents}
     for number, difference in enumerate(history.replays.differences, 1):
-        tags[f"shoal.replay_difference.{number}"] = replay_check.describe(difference)
+        tags[f"shoal.replay_difference.{number}"] = describe_difference(difference)
     return tags | {"shoal.goodput": f"{history.goodput:.3f}"}
 
 
@@ -221,7 +224,7 @@ def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
 
 
 def _key(name: str) -> str:
-    """MLflow takes few characters in a key, and nothing that reads as an unusual path."""
+    """Returns a valid MLflow key: few characters are allowed, and nothing like `..` or `//`."""
     parts = re.sub(r"[^\w./ -]", "_", name)[:_MAX_KEY].split("/")
     return "/".join(part.strip(".") or "_" for part in parts)
 

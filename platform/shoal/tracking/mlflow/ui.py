@@ -1,4 +1,4 @@
-"""The MLflow UI on a local store."""
+"""Serves the MLflow UI on a local store."""
 
 import os
 import socket
@@ -18,9 +18,9 @@ _HOST = "127.0.0.1"
 _TRAINING_ONLY = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
 
 
-def serve(place: str, port: int) -> NoReturn:
-    """Becomes the server, so that ending this process ends it."""
-    database = _find_database(place)
+def serve(run_dir: str, port: int) -> NoReturn:
+    """Replaces this process with MLflow's server, so that ending one ends the other."""
+    database = _find_database(run_dir)
     with socket.socket() as probe:
         if probe.connect_ex((_HOST, port)) == 0:
             raise JobError(f"--port {port} is in use; choose another")
@@ -45,7 +45,7 @@ def serve(place: str, port: int) -> NoReturn:
 
 
 def _runs_page(database: Path) -> str:
-    """That of the latest run's experiment. MLflow's start page is about generative AI."""
+    """Returns the page of the latest run's experiment; the start page is about generative AI."""
     from mlflow import MlflowClient
 
     client = MlflowClient(f"{SQLITE}{database}")
@@ -55,14 +55,14 @@ def _runs_page(database: Path) -> str:
     return f"#/{page}?workflowType=machine_learning"
 
 
-def _find_database(place: str) -> Path:
-    local = (directory := RunDirectory(place)).on_disk
+def _find_database(run_dir: str) -> Path:
+    local = (directory := RunDirectory(run_dir)).on_disk
     database = local if local.is_file() else local / LOCAL_NAME
     directory.check_format()
     if directory.exists() and (launch := History(read_journal(directory.journal)).launch):
         uri = launch.job["tracking"]["uri"]
         if (recorded := local_database(uri)) is None:
-            raise JobError(f"{place} is tracked at {uri}; open that address")
+            raise JobError(f"{run_dir} is tracked at {uri}; open that address")
         # A run that was copied elsewhere has its store beside it.
         database = recorded if recorded.exists() else local.parent / LOCAL_NAME
     if not database.is_file():

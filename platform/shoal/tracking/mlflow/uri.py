@@ -1,4 +1,4 @@
-"""Where a job's MLflow runs go."""
+"""Resolves a job's MLflow tracking URI."""
 
 import os
 from pathlib import Path
@@ -38,7 +38,7 @@ def local_database(uri: str) -> Path | None:
 
 
 def stored_job(job: Job, uri: str) -> dict[str, Any]:
-    """The job as the journal keeps it: with the store that it used, and no password."""
+    """Returns the job as the journal stores it: with its tracking URI, and no credentials."""
     stored = job.model_dump(mode="json")
     stored["tracking"]["uri"] = without_credentials(uri)
     return stored

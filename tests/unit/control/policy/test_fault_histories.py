@@ -5,16 +5,19 @@ import pytest
 from support.simulation import Simulation
 
 
-def check(seed, slices, hosts_per_slice, faulty_rounds):
-    world = Simulation(seed, slices, hosts_per_slice)
+def check(seed, slices, hosts_per_slice, faulty_rounds, default_budgets=False):
+    world = Simulation(seed, slices, hosts_per_slice, default_budgets)
     try:
         world.play(faulty_rounds)
         assert world.workers is None
-        if world.state.shown.state == "failed":
-            assert "every checkpoint is damaged" in world.state.shown.detail
+        if world.state.published.state == "failed":
+            assert "every checkpoint is damaged" in world.state.published.detail
             assert set(world.committed) <= world.damaged
         else:
-            assert (world.state.shown.state, world.committed[-1]) == ("finished", world.ends[-1])
+            assert (world.state.published.state, world.committed[-1]) == (
+                "finished",
+                world.ends[-1],
+            )
         incidents = world.incidents.values()
         assert list(world.incidents) == list(range(1, len(incidents) + 1))
         assert all(incident.over for incident in incidents)
@@ -30,13 +33,38 @@ def check(seed, slices, hosts_per_slice, faulty_rounds):
     return world
 
 
-@pytest.mark.parametrize(("slices", "hosts_per_slice"), [(1, 1), (2, 1), (3, 2), (6, 1)])
-def test_small_clusters_keep_their_progress_and_finish_once_faults_cease(slices, hosts_per_slice):
-    worlds = [check(seed, slices, hosts_per_slice, faulty_rounds=60) for seed in range(750)]
+SMALL = [(1, 1), (2, 1), (3, 2), (6, 1)]
+UNTIL_THE_END = 5000  # more rounds than any run lasts
+
+
+@pytest.mark.parametrize(("slices", "hosts_per_slice"), SMALL)
+@pytest.mark.parametrize(
+    "seeds", [range(200), pytest.param(range(200, 750), marks=pytest.mark.long)], ids=str
+)
+def test_any_burst_of_faults_keeps_the_progress_and_the_run_finishes(
+    slices, hosts_per_slice, seeds
+):
+    worlds = [check(seed, slices, hosts_per_slice, faulty_rounds=60) for seed in seeds]
     assert sum(len(world.incidents) for world in worlds) > 2 * len(worlds)
 
 
+def check_default_budgets(slices, hosts_per_slice, seeds):
+    worlds = [check(seed, slices, hosts_per_slice, UNTIL_THE_END, True) for seed in seeds]
+    assert all(world.rounds < UNTIL_THE_END for world in worlds)  # the faults never ceased
+    assert {world.state.published.state for world in worlds} == {"finished"}
+    assert sum(len(world.incidents) for world in worlds) > 2 * len(worlds)
+
+
+@pytest.mark.parametrize(("slices", "hosts_per_slice"), SMALL)
+def test_small_clusters_finish_under_default_budgets_while_faults_go_on(slices, hosts_per_slice):
+    check_default_budgets(slices, hosts_per_slice, range(100))
+
+
 @pytest.mark.parametrize(("slices", "hosts_per_slice"), [(1000, 1), (125, 8), (4, 250)])
-@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 8), marks=pytest.mark.long)])
-def test_so_do_a_thousand_hosts(slices, hosts_per_slice, seeds):
-    assert any([check(seed, slices, hosts_per_slice, 40).incidents for seed in seeds])  # noqa: C419
+@pytest.mark.parametrize(
+    "seeds", [range(1), pytest.param(range(1, 8), marks=pytest.mark.extended)], ids=str
+)
+def test_the_policy_finishes_on_a_thousand_hosts_under_default_budgets_while_faults_go_on(
+    slices, hosts_per_slice, seeds
+):
+    check_default_budgets(slices, hosts_per_slice, seeds)

@@ -40,7 +40,7 @@ from support.jobs import toy_job
 
 
 class Script:
-    """Plays observations into the decision function, and keeps what it commands."""
+    """Feeds observations to the state machine, and logs its commands."""
 
     def __init__(self, slices=2, ready=2, checkpoints=(), cluster=None, unfit=(), **changes):
         job = toy_job(Path("/"), cluster={"slices": slices} | (cluster or {}), **changes)
@@ -114,8 +114,8 @@ def test_an_error_that_returns_ends_the_run(permanent, launches):
         if run.state.generation:
             run.step(1), run.report(Raised("KeyError: 'x'", permanent))
         run.tell(Tick(), after=1)
-    assert (run.state.shown.state, run.state.generations) == ("failed", launches)
-    assert "rank 0: KeyError: 'x'" in run.state.shown.detail
+    assert (run.state.published.state, run.state.generations) == ("failed", launches)
+    assert "rank 0: KeyError: 'x'" in run.state.published.detail
 
 
 def test_faults_with_progress_between_them_never_use_up_the_budget():
@@ -130,7 +130,7 @@ def test_a_stop_saves_first_unless_there_is_nothing_to_save():
     run.step(3)
     assert run.tell(StopRequested(), Tick()) == [Interrupt()]
     run.step(4), run.save(4, last=True)
-    assert (run.state.shown.state, run.state.checkpoints, run.state.incidents) == (
+    assert (run.state.published.state, run.state.checkpoints, run.state.incidents) == (
         "stopped",
         (4,),
         0,
@@ -138,7 +138,7 @@ def test_a_stop_saves_first_unless_there_is_nothing_to_save():
 
     starting = Script()
     assert starting.tell(StopRequested())[0] == Kill()
-    assert starting.state.shown.state == "stopped"
+    assert starting.state.published.state == "stopped"
 
 
 def test_the_run_shrinks_waits_below_its_minimum_and_grows_without_losing_a_step():
@@ -147,7 +147,7 @@ def test_the_run_shrinks_waits_below_its_minimum_and_grows_without_losing_a_step
     run.tell(SliceLost(1, "gone"))
     assert run.last(Launch).slices == (0, 2)
     run.tell(SliceLost(0, "gone")), run.tell(Tick(), after=10)
-    assert run.state.shown.state == "waiting"
+    assert run.state.published.state == "waiting"
     run.arrive(3), run.tell(Tick(), after=fleet.SETTLE_S)
     run.step(1)
     assert run.arrive(4) == [Interrupt()]
@@ -179,7 +179,7 @@ def test_damage_falls_back_but_never_to_step_0():
     run.report(Damaged(10, "flipped"))
     assert run.last(Launch).restore_step == 5
     run.report(Damaged(5, "flipped"))
-    assert (run.state.shown.state, run.state.generations) == ("failed", 2)
+    assert (run.state.published.state, run.state.generations) == ("failed", 2)
 
 
 def test_retention_keeps_the_newest_the_milestones_and_each_stages_last():
@@ -190,7 +190,7 @@ def test_retention_keeps_the_newest_the_milestones_and_each_stages_last():
     assert run.last(Commit).kept == (7, 20, 30, 35)
 
 
-def test_the_watchdog_names_the_laggard_but_spares_slow_work():
+def test_the_watchdog_names_the_straggler_but_spares_slow_work():
     run = Script(cluster={"hang_timeout_s": 10})
     run.report(Progress("compile"), run.ranks)
     for _ in range(100):
@@ -222,7 +222,7 @@ def test_several_skipped_steps_in_a_row_end_the_run():
     for step in range(1, 10):
         assert not run.state.ended
         run.step(step, skipped=0 if step == 4 else 1)
-    assert "5 steps in a row, up to 9, were not finite" in run.state.shown.detail
+    assert "5 steps in a row, up to 9, were not finite" in run.state.published.detail
 
 
 def test_losing_the_host_of_a_dead_worker_or_of_its_peer_is_one_incident():
@@ -250,7 +250,7 @@ def test_preemptions_and_failures_back_off_in_their_own_ways(death, waits):
         assert run.state.not_before - run.now == wait
         run.tell(Tick(), after=wait)
     run.report(death), run.tell(Tick())
-    assert "number 10 without getting past step 0" in run.state.shown.detail
+    assert "number 10 without getting past step 0" in run.state.published.detail
 
 
 def test_growth_that_is_soon_undone_waits_longer_each_time():
@@ -271,7 +271,7 @@ def test_growth_that_is_soon_undone_waits_longer_each_time():
 def test_a_start_waits_for_a_slice_that_is_still_doing_its_imports():
     run = Script({"min": 1, "max": 2}, ready=1)
     run.tell(SliceGranted(1)), run.tell(Tick(), after=20)
-    assert (run.state.generation, run.state.shown.state) == (None, "starting")
+    assert (run.state.generation, run.state.published.state) == (None, "starting")
     assert Launch(1, (0, 1), 0, 20) in run.tell(SliceReady(1))
 
 
@@ -285,7 +285,7 @@ def test_a_draining_slice_saves_before_it_is_given_back():
 
 
 @pytest.mark.parametrize(("minimum", "used"), [(1, (0,)), (2, (0, 1))])
-def test_a_slice_with_notice_is_left_out_if_the_run_can_do_without_it(minimum, used):
+def test_a_cordoned_slice_is_left_out_if_the_run_can_do_without_it(minimum, used):
     run = Script({"min": minimum, "max": 2})
     run.step(1), run.tell(Tick(), after=10), run.report(Noticed(), [1]), run.save(1, last=True)
     assert run.last(Launch).slices == used
@@ -308,7 +308,7 @@ def test_the_coordinators_own_pause_is_no_hang():
     assert Kill() in run.tell(Tick(), after=11)
 
 
-def test_being_busy_in_one_place_excuses_an_hour_at_most():
+def test_a_busy_rank_without_reports_hangs_after_an_hour():
     run = Script(cluster={"hang_timeout_s": 100})
     run.report(Progress("save"), run.ranks)
     while not run.state.incidents:
@@ -316,7 +316,7 @@ def test_being_busy_in_one_place_excuses_an_hour_at_most():
     assert 3600 < run.now < 3800
 
 
-def test_a_crash_is_blamed_even_if_its_echo_is_heard_first():
+def test_a_crash_is_blamed_even_if_a_secondary_error_arrives_first():
     run = Script()
     run.report(Raised("connection reset", False), [0]), run.report(Exited(-11), [1])
     assert run.last(Incident).cause == "the worker of rank 1 was killed by SIGSEGV"
@@ -348,12 +348,13 @@ def test_a_new_coordinator_finishes_the_incident_in_which_the_last_one_died():
         ("gpu", Exited(-9, out_of_memory=True), True, "failed"),  # offloads would make it worse
     ],
 )
-def test_only_a_full_device_makes_a_run_climb(accelerator, report, has_fallback, outcome):
+def test_only_a_full_device_gets_a_smaller_setting(accelerator, report, has_fallback, outcome):
     run = Script(cluster={"accelerator": accelerator, "max_failures": 0})
     run.report(Attempting(0, has_fallback), run.ranks)
     run.report(report, ranks=(1,))
-    run.tell(Tick(), after=state_machine.BLAME_S)
+    run.tell(Tick(), after=state_machine.ROOT_CAUSE_WAIT_S)
     assert ("failed" if run.state.ended else run.last(Launch).oom_retries) == outcome
+    assert run.state.ended or "ran out of memory; retrying" in run.last(Notice).text
 
 
 def test_a_size_that_cannot_hold_the_job_is_passed_over():

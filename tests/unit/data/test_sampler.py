@@ -1,22 +1,9 @@
-import json
-
 import numpy as np
-import pytest
-import tokenizers
 
-import shoal
 from shoal.data.examples import TokenExamples
 from shoal.driver.preflight import check_job
 from support.examples import read, specs_of
 from support.jobs import moe_job
-
-END = 256
-
-
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
 
 
 def numbered_rows(folder, count):
@@ -26,52 +13,6 @@ def numbered_rows(folder, count):
 
 def firsts(batch):
     return [row[0] for row in batch["inputs"]]
-
-
-def test_documents_are_packed_with_their_boundaries(folder):
-    (folder / "1.txt").write_text("ab")
-    (folder / "2.txt").write_text("")
-    (folder / "3.txt").write_text("cde")
-    a, b, c, d, e = b"abcde"
-    assert read(folder, [0, 1], train="*.txt") == {
-        "inputs": [[a, b, END, c], [d, e, END, 0]],
-        "targets": [[b, END, c, d], [e, END, 0, 0]],
-        "segment_ids": [[1, 1, 1, 2], [1, 1, 1, 0]],
-        "positions": [[0, 1, 2, 0], [0, 1, 2, 0]],
-        "loss_mask": [[True, True, False, True], [True, True, False, False]],
-    }
-
-
-def test_a_token_file_packs_like_the_text_that_it_came_from(folder):
-    (folder / "texts[1]").mkdir()
-    (folder / "texts[1]/1.txt").write_text("ab")
-    (folder / "texts[1]/2.txt").write_text("cdé")
-    np.save(folder / "ids.npy", np.array([*b"ab", END, *"cdé".encode(), END], np.uint16))
-    wanted = read(folder, [0, 1], train="ids.npy")
-    assert read(folder, [0, 1], train="texts[1]") == wanted
-    assert read(folder, [0, 1], train="texts[1]/*.txt") == wanted
-
-
-@pytest.mark.parametrize(
-    ("model", "data", "segments"),
-    [
-        ({}, {}, [1, 1, 1, 1]),
-        ({}, {"end_token": 7}, [1, 1, 2, 2]),
-        ({"eos_token_id": 999}, {}, [1, 1, 1, 2]),
-    ],
-)
-def test_256_ends_no_document_among_another_tokenizers_ids(folder, model, data, segments):
-    np.save(folder / "ids.npy", np.array([END, 7, 999, 5, 6]))
-    got = read(folder, [0], train="ids.npy", model={"vocab_size": 1000} | model, **data)
-    assert got["segment_ids"] == [segments]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_how_a_text_was_saved_changes_neither_tokens_nor_fingerprint(folder, encoding):
-    (folder / "clean.txt").write_text("é\nb\n")
-    (folder / "Windows.TXT").write_text("é\nb\n", encoding, newline="\r\n")
-    assert read(folder, [0, 1], train="Windows.TXT") == read(folder, [0, 1], train="clean.txt")
-    assert len(list((folder / "run/cache/data").iterdir())) == 1
 
 
 def test_each_epoch_is_a_new_order_that_depends_on_the_seed_alone(folder):
@@ -106,7 +47,7 @@ def test_held_out_text_and_training_text_share_no_target_and_lose_none(folder):
     assert (targets("train"), targets("eval")) == (set(range(1, 93)), set(range(93, 103)))
 
 
-def test_the_position_carries_on_while_the_source_stays_the_same(folder):
+def test_the_position_continues_while_the_source_stays_the_same(folder):
     (folder / "a.txt").write_text("a" * 500)
     (folder / "b.txt").write_text("b" * 500)
     stages = [
@@ -124,55 +65,6 @@ def test_the_position_carries_on_while_the_source_stays_the_same(folder):
     ]
 
 
-def test_a_hugging_face_tokenizer_ends_documents_with_its_own_token(folder):
-    vocabulary = {"to": 0, "be": 1, "<stop>": 2}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "to"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.enable_truncation(1)
-    tokenizer.save("tokenizer.json")
-    (folder / "a.txt").write_text("be to be")
-    data = {"train": "a.txt", "tokenizer": "tokenizer.json"}
-    with pytest.raises(shoal.JobError, match=r"set data\.end_token"):
-        read(folder, [0], **data)
-    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": {"content": "<stop>"}}))
-    assert read(folder, [0], **data)["inputs"] == [[1, 0, 1, 2]]
-
-
-def test_the_samples(folder):
-    source = read(folder, range(4), train="sample:python-stdlib", seq_len=2000)
-    assert b"import " in bytes(token for row in source["inputs"] for token in row if token != END)
-    random = read(folder, [5, 6, 5], train="sample:random-tokens", seq_len=2000)["inputs"]
-    assert random[0] == random[2] != random[1]
-    assert (np.min(random), np.max(random)) == (0, 256)
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.txt", b"", "there is nothing in it"),
-        ("a.txt", b"fine\ncaf\xe9\n", "a.txt, line 2: not UTF-8"),
-        ("a.txt", "text".encode("utf-16-le"), "holds NUL bytes"),
-        ("a.zip", b"PK", "unpack or convert it"),
-        ("a.npy", b"not numpy", "not a readable .npy array"),
-        ("a.npy", np.zeros(9), "holds float64"),
-        ("a.npy", np.array([3, -100]), "token id -100"),
-        ("a.npy", np.zeros((2, 8), int), "rows of 8 tokens.* set data.seq_len to 7"),
-    ],
-)
-def test_a_bad_file_is_named_with_the_cause(folder, name, content, message):
-    np.save(name, content) if isinstance(content, np.ndarray) else (folder / name).write_bytes(
-        content
-    )
-    with pytest.raises(shoal.JobError, match=message):
-        specs_of(folder, train=name)
-
-
-def test_bytes_need_257_tokens(folder):
-    (folder / "a.txt").write_text("a")
-    with pytest.raises(shoal.JobError, match=r"257 tokens, but model\.vocab_size = 256"):
-        specs_of(folder, train="a.txt", model={"vocab_size": 256})
-
-
 def test_a_mixture_keeps_its_weights_and_each_source_its_own_epochs_and_held_out_end(folder):
     np.save(folder / "a.npy", np.arange(10).repeat(5).reshape(10, 5))
     np.save(folder / "b.npy", np.arange(100, 105).repeat(5).reshape(5, 5))
@@ -185,7 +77,7 @@ def test_a_mixture_keeps_its_weights_and_each_source_its_own_epochs_and_held_out
     assert firsts(read(folder, range(9), "eval", **even)) == [8, 104]  # until one runs out
 
 
-def test_sources_are_prepared_once_and_keep_their_places_when_the_weights_change(folder):
+def test_sources_are_prepared_once_and_keep_their_cursors_when_the_weights_change(folder):
     np.save(folder / "a.npy", np.arange(50).repeat(5).reshape(50, 5))
     np.save(folder / "b.npy", np.arange(100, 150).repeat(5).reshape(50, 5))
     a, b = {"path": "a.npy"}, {"path": "b.npy"}

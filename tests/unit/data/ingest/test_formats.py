@@ -23,12 +23,6 @@ LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" f
 IDS = [token for text in TEXTS for token in (*text.encode(), END)]
 
 
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
-
-
 def parquet(**columns):
     pyarrow.parquet.write_table(pa.table(columns), sink := pa.BufferOutputStream())
     return sink.getvalue().to_pybytes()
@@ -132,7 +126,7 @@ def test_a_large_file_is_read_again_only_when_it_has_changed(folder, monkeypatch
     def fingerprint():
         return specs_of(folder, train="a.txt")[0].fingerprints["train"]
 
-    monkeypatch.setattr(scan, "_WORTH_REMEMBERING_BYTES", 0)
+    monkeypatch.setattr(scan, "_CACHE_ABOVE_BYTES", 0)
     (folder / "a.txt").write_text("one")
     first = fingerprint()
     (folder / "a.txt").write_text("other")

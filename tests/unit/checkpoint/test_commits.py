@@ -1,0 +1,45 @@
+from shoal.checkpoint import commits
+
+
+def commit(checkpoints, step):
+    folder = checkpoints / str(step)
+    for name in ("_METADATA", "ocdbt.process_0/d/a", "ocdbt.process_1/d/b"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+    for host in range(2):
+        commits.record_checksums(folder, host)
+    commits.commit(checkpoints, step, 2)
+    return folder
+
+
+def test_every_flipped_bit_and_missing_file_is_found_by_some_host(tmp_path):
+    folder = commit(tmp_path, 10)
+
+    def damaged():
+        return any(commits.find_damage(folder, share, 3) for share in range(3))
+
+    for path in [path for path in folder.rglob("*") if path.is_file()]:
+        sound = path.read_bytes()
+        for place in range(len(sound)):
+            path.write_bytes(sound[:place] + bytes([sound[place] ^ 1]) + sound[place + 1 :])
+            assert damaged(), (path, place)
+        path.unlink()
+        assert damaged()
+        path.write_bytes(sound)
+        assert not damaged()
+
+
+def test_pruning_spares_kept_steps_and_saves_under_way(tmp_path):
+    for step in (5, 10, 15, 20):
+        commit(tmp_path, step)
+    for name in ("7.orbax-checkpoint-tmp", "25.orbax-checkpoint-tmp", "notes"):
+        (tmp_path / name).mkdir()
+    commits.delete(commits.withdraw(tmp_path, kept=[5, 15]))
+    assert commits.committed_steps(tmp_path) == [5, 15]
+    assert {p.name for p in tmp_path.iterdir()} == {
+        "5",
+        "15",
+        "20",
+        "25.orbax-checkpoint-tmp",
+        "notes",
+    }

@@ -56,12 +56,12 @@ class Simulation:
         )
         self.state, self.now = State(Rules.of(self.job)), 0.0
         self.ends = list(itertools.accumulate(stage["steps"] for stage in stages))
-        self.news = deque()  # the state machine observes things late, but in order
+        self.pending = deque()  # the state machine observes things late, but in order
         self.numbers, self.capacity, self.reserved = itertools.count(), slices, 0
         self.warming, self.ready, self.draining, self.lost = set(), set(), set(), set()
         self.workers = None
         self.written, self.committed, self.damaged = set(), [], set()
-        self.incidents, self.last_heard_step, self.fell_back = {}, 0, False
+        self.incidents, self.last_observed_step, self.fell_back = {}, 0, False
         self.rounds = self.furthest_step = 0
         self.injected = Counter()  # faults that use up a budget, by category
         self.injected_before = {}  # that count, as each (generation, step) finished
@@ -73,21 +73,21 @@ class Simulation:
                 break
             if self.dice.random() < 0.3 and self.spend(fault := self.dice.choice(FAULTS)):
                 self.inject(fault)
-            self.advance(self.dice.randrange(3 * len(self.news) + 1))
+            self.advance(self.dice.randrange(3 * len(self.pending) + 1))
         self.capacity = self.job.cluster.slices.max
         for _ in range(500):
             if self.state.ended:
                 break
-            self.advance(len(self.news))
+            self.advance(len(self.pending))
 
-    def advance(self, heard):
+    def advance(self, deliveries):
         self.rounds += 1
         self.now += self.dice.choice((0.1, 1, 8))
-        for _ in range(min(heard, len(self.news))):
-            self.tell(self.news.popleft())
-        if not self.news:
+        for _ in range(min(deliveries, len(self.pending))):
+            self.tell(self.pending.popleft())
+        if not self.pending:
             self.tell(messages.Tick())
-        self.place()
+        self.schedule()
         if self.workers and not self.workers.stuck:
             self.work(self.workers)
 
@@ -107,12 +107,14 @@ class Simulation:
         if fault == "capacity":
             self.capacity = dice.randint(0, self.job.cluster.slices.max)
         elif fault == "resize":
-            self.news.append(messages.ResizeRequested(dice.randint(1, self.job.cluster.slices.max)))
+            self.pending.append(
+                messages.ResizeRequested(dice.randint(1, self.job.cluster.slices.max))
+            )
         elif fault == "damage" and self.committed:
             self.damaged.add(self.committed[-1])
         elif fault == "drain" and held:
             self.draining.add(number := dice.choice(held))
-            self.news.append(messages.SliceDraining(number, "drained"))
+            self.pending.append(messages.SliceDraining(number, "drained"))
         elif fault.startswith("lose") and held:
             number = dice.choice(held)
             if workers and number in workers.launch.slices:
@@ -121,7 +123,7 @@ class Simulation:
                     self.report(protocol.Exited(-9))
             self.give_up(number)
             self.lost.add(number)
-            self.news.append(messages.SliceLost(number, "lost"))
+            self.pending.append(messages.SliceLost(number, "lost"))
         elif fault == "notice" and workers:
             workers.stopping = True
             self.report(protocol.Noticed())
@@ -132,14 +134,14 @@ class Simulation:
             elif fault != "hang":
                 self.report(protocol.Exited(-9 if fault == "kill" else -6))
 
-    def place(self):
+    def schedule(self):
         for number in sorted(self.warming):
             if self.dice.random() < 0.7:
                 self.warming.remove(number), self.ready.add(number)
-                self.news.append(messages.SliceReady(number))
+                self.pending.append(messages.SliceReady(number))
         for _ in range(min(self.reserved, self.capacity) - len(self.warming) - len(self.ready)):
             self.warming.add(number := next(self.numbers))
-            self.news.append(messages.SliceGranted(number))
+            self.pending.append(messages.SliceGranted(number))
 
     def work(self, workers):
         everyone = range(workers.ranks)
@@ -166,7 +168,9 @@ class Simulation:
 
     def report(self, report, ranks=None):
         ranks = [self.dice.randrange(self.workers.ranks)] if ranks is None else ranks
-        self.news += (messages.Reported(self.workers.launch.generation, r, report) for r in ranks)
+        self.pending += (
+            messages.Reported(self.workers.launch.generation, r, report) for r in ranks
+        )
 
     def give_up(self, number):
         self.warming.discard(number), self.ready.discard(number)
@@ -198,7 +202,7 @@ class Simulation:
                 ranks = len(slices) * self.job.cluster.hosts_per_slice
                 self.workers = Workers(command, ranks, restore_step)
                 self.workers.stuck = bool(self.lost & set(slices))
-                self.last_heard_step = restore_step
+                self.last_observed_step = restore_step
             case messages.Interrupt():
                 workers.stopping = True
                 self.report(protocol.Noticed(), [0])
@@ -212,8 +216,8 @@ class Simulation:
                 self.committed = list(kept)
                 self.damaged.discard(step)
             case events.Stepped(step):
-                assert step == self.last_heard_step + 1
-                self.last_heard_step = step
+                assert step == self.last_observed_step + 1
+                self.last_observed_step = step
                 if step > self.furthest_step:
                     self.furthest_step = step
                     self.forgiven = self.injected_before[workers.launch.generation, step]

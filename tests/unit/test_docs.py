@@ -44,7 +44,9 @@ def test_every_file_of_the_repository_that_a_page_names_exists(page):
 
 
 def test_troubleshooting_quotes_real_messages():
-    files = [*ROOT.glob("platform/**/*.py"), *ROOT.glob("trainers/**/*.py")]
+    files = [
+        f for top in ("platform", "trainers", "dashboards") for f in (ROOT / top).rglob("*.py")
+    ]
     source = re.sub(r'"\s+f?"', "", "".join(file.read_text() for file in files))  # joins literals
     quoted = re.findall(r"(?m)^\| `([^`]+)` \|", (ROOT / "docs/troubleshooting.md").read_text())
     fragments = [fragment.strip() for message in quoted for fragment in message.split("…")]

@@ -114,7 +114,7 @@ def submit(
     """Start or resume a job through the Ray Jobs API."""
     loaded = shoal.load_job(job, overrides)
     submitted = shoal.submit(loaded, address, fresh=fresh, working_dir=working_dir)
-    print(f"Submitted as Ray job {submitted.job_id}. It goes on if this command ends.", flush=True)
+    print(f"Submitted as Ray job {submitted.job_id}. It continues if you exit.", flush=True)
     shown, ended = 0, False
     while wait and not ended:
         time.sleep(1)
@@ -187,7 +187,7 @@ def stop(run_dir: RunDir) -> None:
 def resize(run_dir: RunDir, slices: int) -> None:
     """Save a checkpoint, then continue the run on this many slices."""
     shoal.Run(run_dir).resize(slices)
-    print(f"The run goes on with {slices} slices as soon as it has them.")
+    print(f"The run continues with {slices} slices as soon as it has them.")
 
 
 @app.command()

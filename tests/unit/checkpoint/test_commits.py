@@ -19,13 +19,13 @@ def test_every_flipped_bit_and_missing_file_is_found_by_some_host(tmp_path):
         return any(commits.find_damage(folder, share, 3) for share in range(3))
 
     for path in [path for path in folder.rglob("*") if path.is_file()]:
-        sound = path.read_bytes()
-        for place in range(len(sound)):
-            path.write_bytes(sound[:place] + bytes([sound[place] ^ 1]) + sound[place + 1 :])
-            assert damaged(), (path, place)
+        intact = path.read_bytes()
+        for offset in range(len(intact)):
+            path.write_bytes(intact[:offset] + bytes([intact[offset] ^ 1]) + intact[offset + 1 :])
+            assert damaged(), (path, offset)
         path.unlink()
         assert damaged()
-        path.write_bytes(sound)
+        path.write_bytes(intact)
         assert not damaged()
 
 

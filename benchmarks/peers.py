@@ -22,45 +22,43 @@ def train(job_file: str, with_checkpoints: bool) -> None:
     import numpy as np
     import orbax.checkpoint as ocp
 
-    from shoal.compilation.abstract_stage import model_shapes
-    from shoal.compilation.cache import Executables
-    from shoal.compilation.programs import Programs
+    from shoal.compilation.abstract_stage import AbstractStage, model_shapes
+    from shoal.compilation.cache import CompilationCache, SignedStore
     from shoal.job.spec import StageSpec
+    from shoal.parallel.device_mesh import make_mesh
     from shoal.parallel.layout import Layout
     from shoal.trainer import build_trainer
-    from shoal.worker import distributed
-    from shoal.worker.channel import Channel
-    from shoal.worker.cpu.gloo import use_gloo
+    from shoal.worker.compiled_stage import CompiledStage
+    from shoal.worker.executables import Executables
+    from shoal.worker.gloo import use_gloo
+    from shoal.worker.peers import Peers
 
     use_gloo("127.0.0.1")
     job, folder = shoal.load_job(job_file), Path(job_file).parent
     spec = StageSpec.model_validate_json((folder / "stage.json").read_text())
     trainer, hosts = build_trainer(job), jax.process_count()
-    peers = distributed.Peers(Channel(Path(os.devnull).open("w")))  # noqa: SIM115
-    programs = Programs(
-        trainer,
-        model_shapes(trainer),
-        spec,
-        Layout.of(spec, job.cluster, hosts),
-        jax.devices(),
-        Executables(folder / "executables", "", peers),  # so that no restart compiles again
-    )
+    layout, peers = Layout.of(spec, job.cluster, hosts), Peers("main")
+    mesh = make_mesh(layout, jax.devices())
+    abstract = AbstractStage(trainer, model_shapes(trainer), spec, layout, mesh)
+    published = SignedStore(folder / "executables", b"")  # so that no restart compiles again
+    executables = Executables(CompilationCache.of_this_machine(), published, peers)
+    stage = CompiledStage(abstract, executables.get)
     options = ocp.CheckpointManagerOptions(
         job.checkpoint.every_steps, job.checkpoint.keep, cleanup_tmp_directories=True
     )
     manager = with_checkpoints and ocp.CheckpointManager(folder / "checkpoints", options=options)
     if done := (manager and manager.latest_step()) or 0:
-        abstract = ocp.args.StandardRestore([programs.model, programs.carry])
-        model, carry = manager.restore(done, args=abstract)
+        wanted = ocp.args.StandardRestore([abstract.model, abstract.carry])
+        model, carry = manager.restore(done, args=wanted)
     else:
-        model = programs.initial_model()
-        carry = programs.begin(model, None)
+        model = stage.initial_model()
+        carry = stage.begin(model, None)
 
-    workers, batch = peers.exchange(os.getpid()), programs.batches.train(done + 1)
+    workers, batch = peers.all_gather(os.getpid()), stage.batches.train(done + 1)
     with (folder / "steps.jsonl").open("a") as record:
         for step in range(done + 1, spec.last_step + 1):
-            model, carry, metrics = programs.step(model, carry, (batch,), np.int32(step))
-            batch = programs.batches.train(step + 1)
+            model, carry, metrics = stage.step(model, carry, (batch,), np.int32(step))
+            batch = stage.batches.train(step + 1)
             jax.block_until_ready(metrics)
             if jax.process_index() == 0:
                 print(json.dumps([time.time(), step, hosts, workers]), file=record, flush=True)

@@ -24,9 +24,10 @@ from rich.table import Table
 
 import shoal
 from harness import FOLDER, ShoalRun
-from shoal.compilation.abstract_stage import model_shapes
-from shoal.compilation.programs import Programs
+from shoal.compilation.abstract_stage import AbstractStage, model_shapes
+from shoal.compilation.programs import StagePrograms
 from shoal.driver.preflight import check_job
+from shoal.parallel.device_mesh import make_mesh
 from shoal.parallel.layout import Layout
 from shoal.trainer import build_trainer
 
@@ -92,16 +93,17 @@ def compiled(settings: dict[str, Any]) -> tuple[float, int]:
         checked = check_job(job := job_in(Path(folder), settings))
         checked.prepare_data()
         trainer, spec = build_trainer(job), checked.specs[0]
-        shapes = model_shapes(trainer)
-        programs = Programs(trainer, shapes, spec, Layout.of(spec, job.cluster, 1), jax.devices())
+        layout = Layout.of(spec, job.cluster, 1)
+        mesh = make_mesh(layout, jax.devices())
+        stage = AbstractStage(trainer, model_shapes(trainer), spec, layout, mesh)
         jax.clear_caches()
         began = time.perf_counter()
-        memory = programs.step.memory_analysis()
+        memory = StagePrograms(stage).step().compile().memory_analysis()
     return time.perf_counter() - began, memory.temp_size_in_bytes
 
 
 def peak_flops() -> float:
-    """The best that XLA does on one large float32 product."""
+    """The best that XLA does on one large float32 matmul."""
     matrix, product, seconds = jax.device_put(np.ones((2048, 2048), "f")), jax.jit(jax.lax.dot), []
     for _ in range(10):
         began = time.perf_counter()

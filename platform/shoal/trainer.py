@@ -1,7 +1,8 @@
 """What the platform asks of a trainer, and how it finds one.
 
-State has two parts. The model is permanent; the carry belongs to a stage. Neither's global shapes
-may depend on the layout, so that any checkpoint restores on any mesh.
+State has two parts. The model holds the weights, and lasts for the whole run. The carry, as in
+`jax.lax.scan`, is whatever else a stage passes from step to step, such as optimizer state. Neither's
+global shapes may depend on the layout, so that any checkpoint restores on any mesh.
 """
 
 from __future__ import annotations
@@ -45,34 +46,35 @@ BUILT_IN = {
 class Stage(Protocol):
     """Apart from `examples` and `summarise`, these are pure, and the platform compiles them."""
 
-    lookahead: int  # later batches that a step also sees; empty past the stage's end
+    lookahead: int  # how many later batches a step also sees; they are padding past the end
     trainable_parameters: int
 
     def examples(self, split: Split, indices: np.ndarray) -> Batch:
-        """NumPy rows for the indices, in order. Evaluation may run out and return fewer."""
+        """Returns NumPy examples for the indices, in order. Evaluation may run out of them."""
 
-    def begin(self, model: Model, previous: Carry | None, first: Batch) -> Carry: ...
+    def begin(self, model: Model, previous: Carry | None, first: Batch) -> Carry:
+        """Returns the initial carry, given the previous stage's and the first batch."""
 
     def step(
         self, model: Model, carry: Carry, batches: tuple[Batch, ...], key: jax.Array
     ) -> tuple[Model, Carry, Metrics]: ...
 
     def finish(self, model: Model, carry: Carry) -> Model:
-        """Drains the carry into the model when the next stage takes over."""
+        """Applies any updates that the carry still holds, before the next stage begins."""
 
     def evaluate(self, model: Model, batch: Batch) -> Any:
-        """A tree of sums over the batch, which the platform adds up over an evaluation."""
+        """Returns a tree of sums over the batch, which the platform adds up over an evaluation."""
 
     def summarise(self, sums: Any) -> dict[str, float]:
-        """An evaluation's metrics from its sums."""
+        """Returns an evaluation's metrics from its sums."""
 
 
 @runtime_checkable
 class Refills(Protocol):
-    """Optional: a stage whose carry holds something of the batches that it saw ahead."""
+    """Optional: a stage whose carry holds results computed from its lookahead batches."""
 
     def refill(self, model: Model, carry: Carry, upcoming: Batch) -> Carry:
-        """After a restore. The stage may have been extended since, or its batches skipped."""
+        """Recomputes them after a restore, since the next batch may have changed meanwhile."""
 
 
 @runtime_checkable
@@ -108,7 +110,7 @@ class ChecksSettings(Protocol):
 
 
 class StepBytes(NamedTuple):
-    """What a step needs for one device, beside the model and the carry."""
+    """The memory that a step needs for one device, beside the model and the carry."""
 
     gradients: int
     temporaries: int = 0
@@ -119,7 +121,7 @@ class StepBytes(NamedTuple):
 class EstimatesMemory(Protocol):
     """Optional: for `shoal plan` and `memory.mode: auto`, which otherwise count only the state."""
 
-    honours: frozenset[str]  # the keys under `memory` that change what the stage does
+    honours: frozenset[str]  # the keys under `memory` that the stage supports
 
     def step_bytes(self, model: Model) -> StepBytes:
         """`model` is abstract, with shardings."""
@@ -134,7 +136,7 @@ class Trainer(Protocol):
     def init(self, key: jax.Array) -> Model: ...
 
     def partition(self, path: str, shape: tuple[int, ...]) -> jax.sharding.PartitionSpec:
-        """The job's axes to shard over. The platform keeps those of their factors that divide."""
+        """Returns the job's axes to shard over. Those of their factors that divide are used."""
 
     def stage(self, spec: StageSpec, layout: Layout) -> Stage:
         """Raises `JobError` for settings that it cannot train. Reads no data."""
@@ -152,7 +154,7 @@ class HasBlankExamples(Protocol):
     """Optional: a trainer that knows a batch's shapes, so that planning needs no data."""
 
     def blank_example(self, data: Data) -> Batch:
-        """NumPy arrays of one row."""
+        """Returns NumPy arrays with one example."""
 
 
 @runtime_checkable
@@ -165,7 +167,7 @@ class CountsParameters(Protocol):
 
 @runtime_checkable
 class CountsActiveParameters(Protocol):
-    """Optional: a model of which one token uses only a part."""
+    """Optional: a sparse model, of which each token uses only some parameters."""
 
     @property
     def active_parameters(self) -> int: ...
@@ -176,10 +178,10 @@ class LoadsWeights(Protocol):
     """Optional: a trainer that can start from stored weights."""
 
     def weights_fingerprint(self) -> str | None:
-        """Equal for the same stored weights, if the job names any."""
+        """Returns a hash that identifies the stored weights, or None if the job names none."""
 
     def load(self, abstract: Model) -> Model:
-        """The stored arrays, sharded as in `abstract`. `init` supplies those left out."""
+        """Returns the stored arrays, sharded as in `abstract`. `init` supplies those left out."""
 
 
 @runtime_checkable
@@ -202,10 +204,10 @@ class Exports(Protocol):
     """Optional: for `shoal export`."""
 
     def companions(self, data: Data) -> dict[str, bytes]:
-        """Files such as the tokenizer's, by name. The run keeps them for its exports."""
+        """Returns the files that go with the weights in an export, such as the tokenizer's."""
 
     def export(self, stored: StoredModel, data: Data, folder: Path, dtype: str | None) -> None:
-        """The checkpoint is as a step left it: `finish` has not drained its carry."""
+        """Writes the weights. The checkpoint is as a step left it: `finish` has not run."""
 
 
 # Released names.
@@ -239,7 +241,7 @@ def count_parameters(trainer: Trainer, shapes: Model) -> int:
 
 
 def parse_config(trainer: type[Trainer], job: Job, stage: int) -> Any:
-    """The job's `model` and one stage's `objective`, as the trainer's schema reads them."""
+    """Validates the job's `model` and one stage's `objective` with the trainer's schema."""
     with explained({"objective": f"stages.{stage}.objective"}):
         return trainer.Config.model_validate(
             {"model": job.model, "objective": job.stages[stage].objective}

@@ -3,11 +3,23 @@
 import jax
 import numpy as np
 
-from shoal.compilation.abstract_stage import model_shapes, shardings
-from shoal.compilation.programs import Programs
+from shoal.compilation.abstract_stage import AbstractStage, model_shapes, shardings
 from shoal.driver.preflight import check_job
+from shoal.parallel.device_mesh import make_mesh
 from shoal.parallel.layout import Layout
 from shoal.trainer import build_trainer
+from shoal.worker.compiled_stage import CompiledStage
+
+
+class InProcess(CompiledStage):
+    def __init__(self, trainer, shapes, spec, layout, devices):
+        self.mesh = make_mesh(layout, devices)
+        super().__init__(AbstractStage(trainer, shapes, spec, layout, self.mesh))
+        self.model, self.carry, self.batch = (
+            self.abstract.model,
+            self.abstract.carry,
+            self.abstract.batch,
+        )
 
 
 def programs_of(job, devices=None):
@@ -17,7 +29,7 @@ def programs_of(job, devices=None):
     shapes = model_shapes(trainer)
     layouts = [Layout.of(spec, job.cluster, spec.cluster.slices.min) for spec in checked.specs]
     return [
-        Programs(trainer, shapes, spec, layout, devices or jax.devices()[: layout.devices])
+        InProcess(trainer, shapes, spec, layout, devices or jax.devices()[: layout.devices])
         for spec, layout in zip(checked.specs, layouts, strict=True)
     ]
 

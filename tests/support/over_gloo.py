@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental import serialize_executable
 
 import shoal
-from shoal.worker.cpu.gloo import use_gloo
+from shoal.worker.gloo import use_gloo
 from support.in_process import programs_of
 from support.jobs import CONFORMANCE
 

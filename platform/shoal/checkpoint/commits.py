@@ -19,7 +19,7 @@ _SCREEN_BYTES = 1 << 30
 
 
 def record_checksums(folder: AnyPath, host: int) -> None:
-    """Covers the files that Orbax wrote on this host; host 0 also takes the shared ones."""
+    """Checksums the files that Orbax wrote on this host; host 0 also takes the shared ones."""
     sums = {}
     for name, path in paths.files_under(folder).items():
         writer = re.search(r"process_(\d+)", name)
@@ -69,14 +69,14 @@ def adopt(folder: AnyPath, checkpoints: AnyPath) -> None:
 
 
 def screen(folder: AnyPath) -> str | None:
-    """A quick look for damage before any host is reserved. The hosts check all of it."""
+    """Checks a checkpoint quickly, before any host is reserved. The hosts check all of it."""
     return find_damage(folder, limit=_SCREEN_BYTES)
 
 
 def find_damage(
     folder: AnyPath, share: int = 0, shares: int = 1, limit: float = float("inf")
 ) -> str | None:
-    """Checks one of `shares` parts of a checkpoint. Past `limit` bytes, only files' sizes."""
+    """Checks one of `shares` parts of a checkpoint. Past `limit` bytes it checks only sizes."""
     try:
         for path, size, checksum in _listed_files(folder, share, shares):
             limit -= size

@@ -1,6 +1,5 @@
 """The model in a run's checkpoint, read slice by slice with no device and no mesh."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,15 +7,14 @@ from typing import Any, Literal
 import numpy as np
 
 from shoal.checkpoint import commits
+from shoal.checkpoint.orbax_layout import open_arrays
 from shoal.errors import JobError, RunFailed
 from shoal.rundir import lease
 from shoal.rundir.directory import RunDirectory
-from shoal.storage.paths import AnyPath, kvstore
+from shoal.storage.paths import AnyPath
 from shoal.tracking.events import Launched
 from shoal.tracking.history import History
 from shoal.tracking.journal import read_journal
-
-_CACHE_BYTES = 32 << 20  # a small array is one chunk, which each of its layers would read again
 
 
 class StoredArray:
@@ -37,11 +35,11 @@ class StoredRun:
     named_step: str | None
 
     @classmethod
-    def at(cls, key: str, place: AnyPath) -> "StoredRun | None":
-        """If `place` is a run directory, or one's `checkpoints/<step>`."""
-        about, directory, step = f"{key} = {str(place)!r}", RunDirectory(place), None
-        if place.parent.name == "checkpoints" and not directory.exists():
-            directory, step = RunDirectory(place.parent.parent), place.name
+    def at(cls, key: str, path: AnyPath) -> "StoredRun | None":
+        """Returns the run if `path` is a run directory, or one's `checkpoints/<step>`."""
+        about, directory, step = f"{key} = {str(path)!r}", RunDirectory(path), None
+        if path.parent.name == "checkpoints" and not directory.exists():
+            directory, step = RunDirectory(path.parent.parent), path.name
         if not directory.exists():
             return None
         directory.check_format()
@@ -50,7 +48,7 @@ class StoredRun:
         return cls(about, directory, history, history.launch, step)
 
     def model(self, find_damage: Callable[[AnyPath], str | None] = commits.screen) -> "StoredModel":
-        """Of the named step, else of the newest sound one."""
+        """Returns the model of the named step, or else of the newest undamaged checkpoint."""
         about, checkpoints = self.about, self.directory.checkpoints
         if not (kept := sorted({*commits.committed_steps(checkpoints), *self.history.checkpoints})):
             raise JobError(f"{about}: that run has no checkpoint yet; wait for one")
@@ -81,25 +79,8 @@ class StoredModel:
     skipped: list[str]  # a notice for each newer checkpoint that is damaged
 
     def arrays(self, part: Literal["model", "carry"] = "model") -> dict[str, StoredArray]:
-        """By dotted path. Orbax restores whole arrays only, so this opens its TensorStore."""
-        import tensorstore
-
-        metadata = json.loads((self.folder / part / "_METADATA").read_bytes())
-        context = tensorstore.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
-        base = kvstore(self.folder / part)
-        arrays = {}
-        for entry in metadata["tree_metadata"].values():
-            if entry["value_metadata"]["skip_deserialize"]:  # an empty dictionary
-                continue
-            path = ".".join(part["key"] for part in entry["key_metadata"])
-            spec = {
-                "driver": "zarr3" if metadata["use_zarr3"] else "zarr",
-                "kvstore": {"driver": "ocdbt", "base": base, "path": path},
-                "recheck_cached_data": False,
-                "fill_missing_data_reads": False,
-            }
-            arrays[path] = StoredArray(tensorstore.open(spec, read=True, context=context).result())
-        return arrays
+        """Returns the arrays of one part of the state, by dotted path."""
+        return {path: StoredArray(store) for path, store in open_arrays(self.folder / part).items()}
 
     def verify(self, share: int, shares: int) -> None:
         if damage := commits.find_damage(self.folder, share, shares):

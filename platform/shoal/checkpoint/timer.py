@@ -4,16 +4,16 @@ import time
 from collections.abc import Callable
 
 
-class SaveClock:
+class SaveTimer:
     """Rank 0 reads its clock at steps agreed in advance, each about halfway to the deadline."""
 
     def __init__(
         self,
         period_s: float | None,
-        from_rank_0: Callable[[int], int],
+        broadcast: Callable[[int], int],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._period_s, self._from_rank_0, self._clock = period_s, from_rank_0, clock
+        self._period_s, self._broadcast, self._clock = period_s, broadcast, clock
         self.restart(0)
 
     def restart(self, step: int) -> None:
@@ -30,5 +30,5 @@ class SaveClock:
         step_s = max(1e-9, now - self._read_at) / (step - self._read_step)
         seen = step - self._first_step  # the first are only queued, and so seem fast
         stride = max(1, min(seen, int(left_s / step_s)) // 2) if left_s > 0 else 0
-        self._read_step, self._read_at, self._stride = step, now, self._from_rank_0(stride)
+        self._read_step, self._read_at, self._stride = step, now, self._broadcast(stride)
         return self._stride == 0

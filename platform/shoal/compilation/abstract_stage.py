@@ -18,6 +18,8 @@ def model_shapes(trainer: Trainer) -> Model:
 
 
 class AbstractStage:
+    """A trainer's stage, with its `model`, `carry` and `batch` as sharded `ShapeDtypeStruct`s."""
+
     def __init__(
         self,
         trainer: Trainer,
@@ -26,45 +28,44 @@ class AbstractStage:
         layout: Layout,
         mesh: Mesh | None = None,
     ) -> None:
-        self.spec, self.layout, self.stage = spec, layout, trainer.stage(spec, layout)
+        self.trainer, self.spec, self.layout = trainer, spec, layout
+        self.stage = trainer.stage(spec, layout)
         explicit = (jax.sharding.AxisType.Explicit,) * len(layout.sizes)
-        self._mesh = mesh or AbstractMesh(tuple(layout.sizes.values()), (*layout.sizes,), explicit)
+        self.mesh = mesh or AbstractMesh(tuple(layout.sizes.values()), (*layout.sizes,), explicit)
 
-        def placed(path: str, array: Any) -> jax.ShapeDtypeStruct:
+        def sharded(path: str, array: Any) -> jax.ShapeDtypeStruct:
             axes = layout.fit(tuple(trainer.partition(path, array.shape)), array.shape)
-            return self.abstract(array.shape, array.dtype, jax.P(*axes))
+            return self.array(array.shape, array.dtype, jax.P(*axes))
 
-        self.model = {path: placed(path, array) for path, array in shapes.items()}
+        self.model = {path: sharded(path, array) for path, array in shapes.items()}
         if isinstance(trainer, HasBlankExamples):
             example = trainer.blank_example(spec.data)
         else:
             example = self.stage.examples("train", np.arange(1))
         self.batch = {
-            name: self.abstract(
-                (layout.rows, *rows.shape[1:]), rows.dtype, jax.P(layout.batch_axes)
-            )
-            for name, rows in example.items()
+            name: self.array((layout.rows, *part.shape[1:]), part.dtype, jax.P(layout.batch_axes))
+            for name, part in example.items()
         }
-        with self.on_mesh():  # unlike `eval_shape`, this tells which arrays are on the host
+        with self.on_mesh():  # unlike `eval_shape`, a trace tells which arrays are on the host
             traced = jax.jit(self.stage.begin).trace(self.model, None, self.batch)
-        self.carry = traced.out_tree.unflatten(map(self._of_type, traced.jaxpr.out_avals))
+        self.carry = traced.out_tree.unflatten(map(self._from_aval, traced.jaxpr.out_avals))
 
     def on_mesh(self) -> AbstractContextManager[Any]:
-        if isinstance(self._mesh, AbstractMesh):
-            return jax.sharding.use_abstract_mesh(self._mesh)
-        return jax.set_mesh(self._mesh)
+        if isinstance(self.mesh, AbstractMesh):
+            return jax.sharding.use_abstract_mesh(self.mesh)
+        return jax.set_mesh(self.mesh)
 
-    def abstract(
+    def array(
         self, shape: tuple[int, ...], dtype: Any, spec: PartitionSpec, memory: str | None = None
     ) -> jax.ShapeDtypeStruct:
-        sharding = NamedSharding(self._mesh, spec, memory_kind=memory)
+        sharding = NamedSharding(self.mesh, spec, memory_kind=memory)
         return jax.ShapeDtypeStruct(
             shape, jax.dtypes.canonicalize_dtype(dtype, True), sharding=sharding
         )
 
-    def _of_type(self, kind: Any) -> jax.ShapeDtypeStruct:
-        memory = ON_HOST if kind.memory_space == jax.memory.Space.Host else None
-        return self.abstract(kind.shape, kind.dtype, kind.sharding.spec, memory)
+    def _from_aval(self, aval: Any) -> jax.ShapeDtypeStruct:
+        memory = ON_HOST if aval.memory_space == jax.memory.Space.Host else None
+        return self.array(aval.shape, aval.dtype, aval.sharding.spec, memory)
 
 
 def shardings(abstract: Any) -> Any:

@@ -1,12 +1,15 @@
-"""What XLA is told when it compiles a stage's programs."""
+"""XLA's options for a stage's programs."""
 
 from typing import Any
 
+import jax
+
 from shoal.job.memory import Memory
 
-# Optimising a program that runs once takes far longer than it saves.
-_CPU_ONCE = {"xla_backend_optimization_level": 0}
-_CPU_OFTEN = {
+_CPU_QUICK_TO_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):  # the older emitters, which later releases lack, are quicker
+    _CPU_QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
+_CPU_QUICK_TO_RUN = {
     "xla_cpu_copy_insertion_use_region_analysis": True,
     "xla_cpu_prefer_vector_width": 512,
 }
@@ -33,9 +36,10 @@ _PREFETCHING = {
 }
 
 
-def compiler_options(accelerator: str, memory: Memory, runs_once: bool) -> dict[str, Any]:
+def compiler_options(accelerator: str, memory: Memory, optimize: bool) -> dict[str, Any]:
+    """Without `optimize`, a CPU program compiles several times faster and runs that much slower."""
     if accelerator == "cpu":
-        return dict(_CPU_ONCE if runs_once else _CPU_OFTEN)
+        return dict(_CPU_QUICK_TO_RUN if optimize else _CPU_QUICK_TO_COMPILE)
     options: dict[str, Any] = {}
     if memory.gradient_bucket_mb:
         options |= dict.fromkeys(_BUCKETS[accelerator], int(memory.gradient_bucket_mb * 2**20))

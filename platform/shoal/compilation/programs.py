@@ -1,132 +1,111 @@
-"""A stage's functions, compiled for one mesh."""
+"""The programs that train a stage: each one's function, signature and compiler options."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
-from jax.stages import Compiled
+from jax.sharding import Mesh, NamedSharding
 
-from shoal.compilation.abstract_stage import AbstractStage, shardings
-from shoal.compilation.cache import Executables
+from shoal.compilation.abstract_stage import AbstractStage
 from shoal.compilation.options import compiler_options
-from shoal.errors import RunFailed
-from shoal.job.spec import StageSpec
-from shoal.parallel.device_mesh import make_mesh
-from shoal.parallel.layout import Layout
+from shoal.compilation.program import Program
 from shoal.parallel.memory_spaces import placed
-from shoal.trainer import Batch, Carry, LoadsWeights, Model, Refills, Trainer
-from shoal.worker.batches import Batches
+from shoal.trainer import Batch, Carry, Model, Refills
+
+# On CPU, optimizing a program takes seconds, which less work than this does not win back.
+_WORTH_OPTIMIZING_FLOPS = 5e10
+_WORTH_OPTIMIZING_ELEMENTS = 1e7
 
 
-class Programs(AbstractStage):
-    def __init__(
-        self,
-        trainer: Trainer,
-        shapes: Model,
-        spec: StageSpec,
-        layout: Layout,
-        devices: Sequence[jax.Device],
-        executables: Executables | None = None,
-    ) -> None:
-        self.mesh = make_mesh(layout, devices)
-        super().__init__(trainer, shapes, spec, layout, self.mesh)
-        self._trainer, self._executables = trainer, executables
-        self._everywhere = NamedSharding(self.mesh, jax.P())
+class StagePrograms:
+    def __init__(self, abstract: AbstractStage) -> None:
+        assert isinstance(abstract.mesh, Mesh)
+        self._abstract, self._stage, self._mesh = abstract, abstract.stage, abstract.mesh
+        self._model, self._carry, self._batch = abstract.model, abstract.carry, abstract.batch
+        self._replicated = NamedSharding(abstract.mesh, jax.P())
+        self._parameters = sum(array.size for array in abstract.model.values())
 
-    @cached_property
-    def batches(self) -> Batches:
-        return Batches(self.stage, self.spec, self.batch)
+    def init(self, paths: Collection[str]) -> Program:
+        """() -> those arrays of a new model"""
+        fresh = {path: self._model[path] for path in paths}
 
-    def initial_model(self) -> Model:
-        trainer = self._trainer
-        loaded = trainer.load(self.model) if isinstance(trainer, LoadsWeights) else {}
-        if not (fresh := {path: a for path, a in self.model.items() if path not in loaded}):
-            return loaded
-
-        # With automatic axes the compiler draws each shard where it will live.
+        # With automatic axes, the compiler draws each shard on the device where it will live.
         @jax.sharding.auto_axes(out_sharding=jax.tree.map(lambda a: a.sharding.spec, fresh))
         def init() -> Model:
-            model = trainer.init(jax.random.key(self.spec.seed))
+            model = self._abstract.trainer.init(jax.random.key(self._abstract.spec.seed))
             return {path: model[path] for path in fresh}
 
-        return loaded | self._compile("init", init, (), fresh)()
+        return self._program("init", init, (), fresh)
 
-    def begin(self, model: Model, previous: Carry | None) -> Carry:
-        """Frees what it does not take over of `previous` first, so two carries never coexist."""
-        arguments = (model, previous, self.batches.train(self.spec.first_step))
-        program = self._compile("begin", self.stage.begin, arguments, self.carry, (1,))
-        used = program.input_shardings[0][1]
-        jax.tree.map(lambda array, sharding: sharding or array.delete(), previous, used)
-        return program(*arguments)
+    def begin(self, previous: Carry | None) -> Program:
+        """(model, the previous stage's carry, the first batch) -> carry"""
+        arguments = (self._model, previous, self._batch)
+        return self._program("begin", self._stage.begin, arguments, self._carry, donated=(1,))
 
-    def refill(self, model: Model, carry: Carry, next_step: int) -> Carry:
-        assert isinstance(self.stage, Refills)
-        arguments = (model, carry, self.batches.train(next_step))
-        return self._compile("refill", self.stage.refill, arguments, self.carry, (1,))(*arguments)
+    def refill(self) -> Program:
+        """(model, restored carry, the next batch) -> carry"""
+        assert isinstance(self._stage, Refills)
+        arguments = (self._model, self._carry, self._batch)
+        return self._program("refill", self._stage.refill, arguments, self._carry, donated=(1,))
 
-    def finish(self, model: Model, carry: Carry) -> Model:
-        program = self._compile("finish", self.stage.finish, (model, carry), self.model, (0,))
-        return program(model, carry)
+    def finish(self) -> Program:
+        """(model, carry) -> model"""
+        arguments = (self._model, self._carry)
+        return self._program("finish", self._stage.finish, arguments, self._model, donated=(0,))
 
-    @cached_property
-    def step(self) -> Compiled:
+    def step(self) -> Program:
         """(model, carry, batches, step number) -> (model, carry, metrics)"""
 
         def step(model: Model, carry: Carry, batches: tuple[Batch, ...], n: jax.Array) -> Any:
-            key = jax.random.fold_in(jax.random.key(self.spec.seed), n)
-            return self.stage.step(model, carry, batches, key)
+            key = jax.random.fold_in(jax.random.key(self._abstract.spec.seed), n)
+            return self._stage.step(model, carry, batches, key)
 
-        batches = (self.batch,) * (1 + self.stage.lookahead)
-        arguments = (self.model, self.carry, batches, self.abstract((), np.int32, jax.P()))
-        outputs = (self.model, self.carry, self._everywhere)
-        return self._compile("step", step, arguments, outputs, (0, 1))
+        batches = (self._batch,) * (1 + self._stage.lookahead)
+        number = self._abstract.array((), np.int32, jax.P())
+        arguments = (self._model, self._carry, batches, number)
+        outputs = (self._model, self._carry, self._replicated)
+        return self._program("step", step, arguments, outputs, donated=(0, 1), optimize=True)
 
-    @cached_property
-    def evaluate(self) -> Compiled:
-        arguments = (self.model, self.batch)
-        return self._compile("evaluate", self.stage.evaluate, arguments, self._everywhere)
+    def evaluate(self) -> Program:
+        """(model, batch) -> sums"""
+        spec, data = self._abstract.spec, self._abstract.spec.data
+        batches = data.eval_batches * (1 + spec.steps // data.eval_every_steps)
+        flops = 2 * self._parameters * data.seq_len * data.batch_size * batches
+        arguments, optimize = (self._model, self._batch), flops > _WORTH_OPTIMIZING_FLOPS
+        return self._program(
+            "evaluate", self._stage.evaluate, arguments, self._replicated, optimize=optimize
+        )
 
-    @cached_property
-    def all_finite(self) -> Compiled:
-        """(model, carry) -> whether they are fit to be saved. A carry may well hold infinities."""
+    def all_finite(self) -> Program:
+        """(model, carry) -> whether they are fit to be saved"""
+        arguments = (self._model, self._carry)
+        optimize = self._parameters > _WORTH_OPTIMIZING_ELEMENTS
+        return self._program(
+            "all_finite", _all_finite, arguments, self._replicated, optimize=optimize
+        )
 
-        def all_finite(model: Model, carry: Carry) -> jax.Array:
-            faults = [~jnp.isfinite(array).all() for array in _floats(model)]
-            faults += [jnp.isnan(placed(array, on_host=False)).any() for array in _floats(carry)]
-            return ~jnp.array(faults, bool).any()
-
-        return self._compile("all_finite", all_finite, (self.model, self.carry), self._everywhere)
-
-    def _compile(
+    def _program(
         self,
         name: str,
         function: Callable[..., Any],
         arguments: tuple[Any, ...],
         outputs: Any,
         donated: tuple[int, ...] = (),
-    ) -> Compiled:
-        runs_once = name in ("init", "begin", "refill", "finish")
-        options = compiler_options(self.layout.accelerator, self.spec.memory, runs_once)
+        optimize: bool = False,
+    ) -> Program:
+        spec, layout = self._abstract.spec, self._abstract.layout
+        variant = f"stage {spec.index}, {spec.memory}, {layout.microbatches} micro-batches"
+        options = compiler_options(layout.accelerator, spec.memory, optimize)
+        return Program(name, variant, function, arguments, outputs, donated, self._mesh, options)
 
-        def build() -> Compiled:
-            jitted = jax.jit(function, out_shardings=shardings(outputs), donate_argnums=donated)
-            with jax.set_mesh(self.mesh):
-                try:
-                    lowered = jitted.lower(*arguments)
-                except OSError:
-                    raise
-                except Exception as error:  # tracing sees only shapes, so it would fail again
-                    raise RunFailed(f"{type(error).__name__} in {name}: {error}") from error
-                return lowered.compile(options)
 
-        if self._executables is None:
-            return build()
-        setting = self.spec.index, str(self.spec.memory), self.layout.microbatches, name
-        return self._executables.get(repr(setting), self.mesh, build)
+def _all_finite(model: Model, carry: Carry) -> jax.Array:
+    """A carry is checked for NaN only, since it may hold infinities on purpose."""
+    faults = [~jnp.isfinite(array).all() for array in _floats(model)]
+    faults += [jnp.isnan(placed(array, on_host=False)).any() for array in _floats(carry)]
+    return ~jnp.array(faults, bool).any()
 
 
 def _floats(tree: Any) -> list[jax.Array]:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from shoal.checkpoint import commits
+from shoal.compilation import cache
 from shoal.control.policy.messages import TookOver
 from shoal.control.policy.rules import Rules
 from shoal.control.policy.state import State
@@ -51,18 +52,19 @@ class Launch:
     def run(self) -> History:
         with self.signals:
             history = self._launch()
-        self._sign_off(history)
+        self._print_summary(history)
         return history
 
     def _launch(self) -> History:
         directory = self._directory
         self._check_storage()
+        cache.limit_bytes()  # raises for a bad setting
         anew = self._fresh or not commits.committed_steps(directory.checkpoints)
         checked = check_job(self._job, anew=anew)
         rules, skipped_sizes = self._admit(checked)
         if self._fresh and self._job.start_from:
-            resume.going_back(checked)  # a refusal must come before the old run is moved
-        number, history = self._await_turn()
+            resume.roll_back(checked)  # a refusal must come before the old run is moved
+        number, history = self._wait_for_lease()
         start = resume.starting_point(checked, history, directory)
 
         self.signals.defer()
@@ -70,7 +72,7 @@ class Launch:
         with hold(directory.lease, number) as lease:
             if start.adopted:
                 commits.adopt(start.adopted, directory.checkpoints)
-            earlier = _death_of_last_launch(history)
+            earlier = _takeover_from_last_launch(history)
             journal = JournalWriter(directory.journal, lease.check)
             recorder = Recorder(journal, history, self._console)
             notices = map(events.Notice, [*start.notices, *skipped_sizes])
@@ -85,7 +87,7 @@ class Launch:
         return history
 
     def _admit(self, checked: CheckedJob) -> tuple[Rules, list[str]]:
-        """The rules without the sizes that cannot hold the job, and a note for each stage."""
+        """Returns the rules without the sizes that cannot hold the job, and a notice a stage."""
         if not capacity(self._job.cluster).device:
             return Rules.of(self._job), []
         from shoal.driver.admission import sizes_too_small  # imports JAX
@@ -109,15 +111,15 @@ class Launch:
                     f"and would vanish with it; set {key} to an absolute path on lasting storage"
                 )
 
-    def _await_turn(self) -> tuple[int, History]:
-        """This launch's number, and the run so far."""
+    def _wait_for_lease(self) -> tuple[int, History]:
+        """Waits for the lease to be free. Returns this launch's number, and the run so far."""
         directory = self._directory
 
-        def is_tidying_up() -> bool:
+        def is_shutting_down() -> bool:
             history = History(read_journal(directory.journal))
             return history.has_ended(latest_number(directory.lease))
 
-        number = wait_until_free(directory.lease, is_tidying_up)
+        number = wait_until_free(directory.lease, is_shutting_down)
         if self._fresh and directory.exists():
             self._console.say(f"The old run is now in {directory.move_aside()}")
             return 1, History()
@@ -151,7 +153,7 @@ class Launch:
                 Coordinator(job, checked.specs, lease, recorder, pool, stop).run(state, earlier)
         paths.remove_tree(directory.executables)
 
-    def _sign_off(self, history: History) -> None:
+    def _print_summary(self, history: History) -> None:
         say, saved = self._console.say, max(history.checkpoints, default=0)
         if history.state == "finished":
             say(f"Finished {saved} steps. Checkpoints: {self._directory.checkpoints}", "bold green")
@@ -164,7 +166,7 @@ class Launch:
             say(f"The run is in MLflow at {without_credentials(self._uri)}")
 
 
-def _death_of_last_launch(history: History) -> list[TookOver]:
+def _takeover_from_last_launch(history: History) -> list[TookOver]:
     unfinished = next((incident for incident in history.incidents[-1:] if not incident.over), None)
     if history.state in events.ENDED or not (history.step or unfinished):
         return []

@@ -39,10 +39,10 @@ class StartingPoint:
 
 
 def starting_point(checked: CheckedJob, history: History, directory: RunDirectory) -> StartingPoint:
-    checkpoints, notices = _sound_checkpoints(history, directory)
+    checkpoints, notices = _undamaged_checkpoints(history, directory)
     before, run_id = history.launch, uuid.uuid4().hex
     if checked.job.start_from and not (before and checkpoints):
-        return going_back(checked)
+        return roll_back(checked)
     if before and checkpoints:
         _check_same_origin(checked, before)
         checked, changes = continued(checked, before, checkpoints[-1])
@@ -55,7 +55,7 @@ def starting_point(checked: CheckedJob, history: History, directory: RunDirector
     return StartingPoint(checked, run_id, checkpoints, notices)
 
 
-def going_back(checked: CheckedJob) -> StartingPoint:
+def roll_back(checked: CheckedJob) -> StartingPoint:
     origin = find_origin(checked.job)
     checked, notices = continued(checked, origin.launch, origin.step, of_another_run=True)
     notices += advise(checked.specs, origin.step)
@@ -65,7 +65,7 @@ def going_back(checked: CheckedJob) -> StartingPoint:
 def continued(
     checked: CheckedJob, before: Launched, step: int, of_another_run: bool = False
 ) -> tuple[CheckedJob, list[str]]:
-    """The job as it goes on after `step`, and a note for each setting that changes from there."""
+    """Returns the job as it goes on after `step`, and a notice for each setting that changes."""
     specs, refused, notes = list(checked.specs), list(_job_differences(checked, before)), []
     refused += _skip_differences(checked, before, step)
     for old in (stage for stage in before.stages if stage["first_step"] <= step):
@@ -99,10 +99,10 @@ def continued(
     return replace(checked, specs=specs), notes
 
 
-def _sound_checkpoints(
+def _undamaged_checkpoints(
     history: History, directory: RunDirectory
 ) -> tuple[tuple[int, ...], list[str]]:
-    """Without the newest ones if they are visibly damaged, and a note for each of those."""
+    """Returns the steps, less the newest if they are visibly damaged, and a notice for those."""
     folder, notices = directory.checkpoints, []
     steps = sorted({*commits.committed_steps(folder), *history.checkpoints})
     while steps and (damage := commits.screen(folder / str(steps[-1]))):
@@ -114,7 +114,7 @@ def _sound_checkpoints(
 
 
 def _check_same_origin(checked: CheckedJob, before: Launched) -> None:
-    """Resuming must not pass for going back."""
+    """A resume must not pass for a rollback."""
     origin, was = checked.job.start_from, before.job.get("start_from")
     if origin and origin.model_dump() != was:
         raise JobError(

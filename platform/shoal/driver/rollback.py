@@ -1,4 +1,4 @@
-"""`start_from`: a new run that begins at a kept step of another."""
+"""Rollback with `start_from`: a new run that begins at a checkpoint of another."""
 
 import os
 import re

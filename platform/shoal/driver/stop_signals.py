@@ -38,17 +38,17 @@ class StopSignals:
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
-        """For long work that leaves nothing to save."""
+        """Lets signals interrupt long work that leaves nothing to save."""
         self.defer()  # raises if a signal has come
         self._deferring = False
         yield
         self.defer()
 
     def _handle(self, number: int, _: object) -> None:
-        insists = number == signal.SIGINT and self.interrupted
+        second_ctrl_c = number == signal.SIGINT and self.interrupted
         self.interrupted |= number == signal.SIGINT
         self.stop.set()
-        if insists or not self._deferring:
+        if second_ctrl_c or not self._deferring:
             raise KeyboardInterrupt
         # From a thread, since the signal may have come in the middle of other output.
         text = "Saving, then stopping. A second Ctrl-C stops without saving."

@@ -1,1 +1,1 @@
-"""Parts for trainer authors: a gradient stage with exact accumulation, AdamW, safetensors."""
+"""Parts for trainer authors: a Flax helper, gradient accumulation, masks and optimizers."""

@@ -1,4 +1,4 @@
-"""A function of a batch, computed a micro-batch at a time."""
+"""Gradient accumulation: a function of a batch, computed a micro-batch at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,24 +14,24 @@ from shoal.trainer import Batch
 def accumulate(
     function: Callable[[Batch], tuple[Any, Batch]], batch: Batch, layout: Layout
 ) -> tuple[Any, Batch]:
-    """`function` gives a tree to add up, and arrays with a row for each of its own."""
+    """`function` returns a tree to sum over micro-batches, and arrays with an entry an example."""
     if (count := layout.microbatches) == 1:
         return function(batch)
-    by_row = jax.P(layout.batch_axes)
+    by_example = jax.P(layout.batch_axes)
 
-    def dealt(rows: jax.Array) -> jax.Array:
-        # Micro-batch i is every count-th row from i, so no row leaves its device.
-        return rows.reshape(-1, count, *rows.shape[1:], out_sharding=by_row).swapaxes(0, 1)
+    def split(array: jax.Array) -> jax.Array:
+        # Micro-batch i is every count-th example from i, so none leaves its device.
+        return array.reshape(-1, count, *array.shape[1:], out_sharding=by_example).swapaxes(0, 1)
 
-    def collected(rows: jax.Array) -> jax.Array:
-        return rows.swapaxes(0, 1).reshape(-1, *rows.shape[2:], out_sharding=by_row)
+    def merged(array: jax.Array) -> jax.Array:
+        return array.swapaxes(0, 1).reshape(-1, *array.shape[2:], out_sharding=by_example)
 
-    def add(total: Any, rows: Batch) -> tuple[Any, Batch]:
-        part, results = jitted(rows)
+    def add(total: Any, microbatch: Batch) -> tuple[Any, Batch]:
+        part, results = jitted(microbatch)
         return optax.tree.add(total, part), results
 
-    stacked = jax.tree.map(dealt, batch)
+    stacked = jax.tree.map(split, batch)
     jitted = jax.jit(function)  # traced once, for its shapes and for the loop
     shapes, _ = jitted.eval_shape(jax.tree.map(lambda x: x[0], stacked))
     total, results = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), stacked)
-    return total, jax.tree.map(collected, results)
+    return total, jax.tree.map(merged, results)

@@ -20,7 +20,7 @@ from shoal.job.section import Section
 from shoal.job.spec import Split, StageSpec
 from shoal.kit.gradient_stage import GradientStage
 from shoal.kit.nnx_state import by_path, dotted
-from shoal.kit.optim.adamw import Arrays
+from shoal.kit.optim.protocol import Arrays
 from shoal.kit.parameters import Trained, match_mask
 from shoal.parallel.layout import Layout
 from shoal.trainer import Batch, Model
@@ -45,11 +45,11 @@ class FlaxTrainer(ABC):
 
     @abstractmethod
     def examples(self, data: Data, split: Split, indices: np.ndarray) -> Batch:
-        """NumPy arrays with a row for each index. An index must always give the same row."""
+        """Returns NumPy arrays with an example for each index, always the same for an index."""
 
     @abstractmethod
     def loss(self, module: Any, batch: Batch) -> jax.Array:
-        """One for each row, which may depend on no other row."""
+        """Returns each example's loss, which must not depend on the other examples."""
 
     def tokens_per_example(self, data: Data) -> int:
         return 1
@@ -78,7 +78,7 @@ class FlaxTrainer(ABC):
         return {}
 
     def export(self, stored: StoredModel, data: Data, folder: Path, dtype: str | None) -> None:
-        """Safetensors, named by the variables' dotted paths."""
+        """Writes safetensors, named by the variables' dotted paths."""
 
         def pending(path: str, array: Any) -> Pending:
             kind = jnp.dtype(dtype if dtype and path in parameters else kinds[path].dtype)
@@ -131,11 +131,11 @@ class _FlaxStage(GradientStage):
         @jax.sharding.auto_axes(out_sharding=jax.P())
         def total(model: Model, batch: Batch) -> jax.Array:
             real, index = batch.pop("_real"), batch.pop("_index")
-            # An empty row becomes a copy of a real one, since zeros might give NaN gradients.
+            # Padding becomes a copy of a real example, since zeros might give NaN gradients.
             rows = jax.tree.map(lambda a: jnp.where(real, a.T, a[:1].T).T, batch)
             if not self._is_random:
                 losses = self._losses(model, evaluating, rows, None)
-            else:  # row by row, so that an example's dropout follows from its index alone
+            else:  # one by one, so that an example's dropout follows from its index alone
                 alone = jax.tree.map(lambda array: array[:, None], rows)
                 losses = jax.vmap(lambda *a: self._losses(model, evaluating, *a)[0])(alone, index)
             return jnp.where(real, losses, 0).sum(dtype=jnp.float32)

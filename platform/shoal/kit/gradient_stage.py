@@ -1,4 +1,4 @@
-"""A stage that descends a weighted sum of losses, accumulated exactly over micro-batches."""
+"""A stage that minimizes a weighted sum of losses, with exact gradient accumulation."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,10 @@ import optax
 
 from shoal.job.spec import StageSpec
 from shoal.kit.accumulation import accumulate
-from shoal.kit.optim.adamw import AdamW, Arrays, learning_rate, norm
+from shoal.kit.optim import OPTIMIZERS
+from shoal.kit.optim.clipping import global_norm
+from shoal.kit.optim.protocol import Arrays, Optimizer
+from shoal.kit.optim.schedules import learning_rate
 from shoal.kit.parameters import Trained
 from shoal.parallel.layout import Layout
 from shoal.parallel.memory_spaces import shard_bytes
@@ -38,24 +41,29 @@ class GradientStage(ABC):
         self.spec, self.layout, self.trained = spec, layout, trained
         self.loss_weights = loss_weights
         self.trainable_parameters = sum(part.size for part in trained)
-        offloads = spec.memory.policy.offload_optimizer
-        self._optimizer = AdamW(spec.optimizer, trained, offloads, layout.accelerator)
+        self._optimizer = self.make_optimizer()
+
+    def make_optimizer(self) -> Optimizer:
+        """Returns the optimizer that the job names. A subclass may return its own."""
+        settings, offload = self.spec.optimizer, self.spec.memory.policy.offload_optimizer
+        return OPTIMIZERS[settings.name](settings, self.trained, offload, self.layout.accelerator)
 
     @abstractmethod
     def counts(self, batch: Batch) -> Arrays:
-        """Each term's denominator."""
+        """Returns each loss term's denominator."""
 
     @abstractmethod
     def totals(self, model: Model, batch: Batch, evaluating: bool) -> tuple[Arrays, Any]:
-        """Each term's numerator, and any statistics to add up over the micro-batches."""
+        """Returns each term's numerator, and any statistics to add up over the micro-batches."""
 
     def after_update(self, model: Model, statistics: Any) -> tuple[Model, Metrics]:
-        """Once a step: changes that need no gradient, and metrics from the statistics."""
+        """Makes a step's changes that need no gradient, and metrics from the statistics."""
         return model, {}
 
     def begin(self, model: Model, previous: Carry | None, first: Batch) -> Carry:
-        adam = self._optimizer.init(self._take(model), (previous or {}).get("adam"))
-        return {"steps_done": jnp.zeros((), jnp.int32), "adam": adam}
+        key = self._optimizer.carry_key
+        state = self._optimizer.init(self._take(model), (previous or {}).get(key))
+        return {"steps_done": jnp.zeros((), jnp.int32), key: state}
 
     def step(
         self, model: Model, carry: Carry, batches: tuple[Batch, ...], key: jax.Array
@@ -65,19 +73,19 @@ class GradientStage(ABC):
     def descend(
         self, model: Model, carry: Carry, gradients: Arrays, metrics: Metrics, statistics: Any
     ) -> tuple[Model, Carry, Metrics]:
-        """`metrics` may bring a `grad_norm` that covers more than these gradients."""
+        """Applies the optimizer. A `grad_norm` in `metrics` replaces that of these gradients."""
         lr = learning_rate(self.spec.optimizer, self.spec.steps, carry["steps_done"])
-        metrics = {"lr": lr, "grad_norm": norm(gradients)} | metrics
-        finite = is_finite(metrics)
-        parameters, adam = self._optimizer.update(
-            self._take(model), carry["adam"], gradients, lr, finite
+        metrics = {"lr": lr, "grad_norm": global_norm(gradients)} | metrics
+        finite, key = is_finite(metrics), self._optimizer.carry_key
+        parameters, state = self._optimizer.update(
+            self._take(model), carry[key], gradients, lr, finite
         )
         model = self._put(model, parameters)
         changed, extra = self.after_update(model, statistics)
         model = jax.tree.map(
             lambda new, old: old if new is old else jnp.where(finite, new, old), changed, model
         )
-        return model, {"steps_done": carry["steps_done"] + 1, "adam": adam}, metrics | extra
+        return model, {"steps_done": carry["steps_done"] + 1, key: state}, metrics | extra
 
     def step_bytes(self, model: Model) -> StepBytes:
         parameters = jax.eval_shape(self._take, model)
@@ -92,7 +100,7 @@ class GradientStage(ABC):
 
     def evaluate(self, model: Model, batch: Batch) -> dict[str, tuple[jax.Array, jax.Array]]:
         totals, _ = accumulate(
-            lambda rows: (self.totals(model, rows, True)[0], {}), batch, self.layout
+            lambda microbatch: (self.totals(model, microbatch, True)[0], {}), batch, self.layout
         )
         counts = self.counts(batch)
         return {name: (total, counts[name]) for name, total in totals.items()}
@@ -104,26 +112,28 @@ class GradientStage(ABC):
         return {"eval/loss": loss} | {f"eval/loss/{t}": value for t, value in terms.items()} | means
 
     def gradients(self, model: Model, batch: Batch) -> tuple[Arrays, Metrics, Any]:
-        """The raw float32 gradients of the global batch, its losses and its statistics."""
+        """Returns the raw float32 gradients of the global batch, its losses and its statistics."""
         return self.gradients_with_inputs(model, batch, ())[0]
 
     def gradients_with_inputs(
         self, model: Model, batch: Batch, inputs: Sequence[str]
     ) -> tuple[tuple[Arrays, Metrics, Any], Batch]:
-        """Also the gradients of the batch's arrays that `inputs` names."""
+        """Returns the same, and the gradients of the batch's arrays that `inputs` names."""
         counts = {term: jnp.maximum(count, 1) for term, count in self.counts(batch).items()}
 
-        def loss(parameters: Arrays, varied: Batch, rows: Batch) -> tuple[jax.Array, Any]:
-            totals, statistics = self.totals(self._put(model, parameters), rows | varied, False)
+        def loss(parameters: Arrays, varied: Batch, microbatch: Batch) -> tuple[jax.Array, Any]:
+            totals, statistics = self.totals(
+                self._put(model, parameters), microbatch | varied, False
+            )
             terms = {term: totals[term] / counts[term] for term in self.loss_weights}
             weighted = jnp.asarray(sum(self.loss_weights[term] * terms[term] for term in terms))
             metrics = {"loss": weighted} | {f"loss/{term}": terms[term] for term in terms}
             return weighted, (metrics, statistics)
 
-        def of_microbatch(rows: Batch) -> tuple[Any, Batch]:
-            arguments = self._take(model), {name: rows[name] for name in inputs}, rows
-            (gradients, by_row), others = jax.grad(loss, (0, 1), has_aux=True)(*arguments)
-            return (optax.tree.cast(gradients, jnp.float32), *others), by_row
+        def of_microbatch(microbatch: Batch) -> tuple[Any, Batch]:
+            arguments = self._take(model), {name: microbatch[name] for name in inputs}, microbatch
+            (gradients, of_inputs), others = jax.grad(loss, (0, 1), has_aux=True)(*arguments)
+            return (optax.tree.cast(gradients, jnp.float32), *others), of_inputs
 
         return accumulate(of_microbatch, batch, self.layout)
 
@@ -135,5 +145,5 @@ class GradientStage(ABC):
 
 
 def is_finite(metrics: Metrics) -> jax.Array:
-    """A step that is not changes nothing."""
+    """Returns whether the loss and gradients are finite. If not, the update is skipped."""
     return jnp.isfinite(metrics["grad_norm"]) & jnp.isfinite(metrics["loss"])

@@ -30,7 +30,7 @@ class Trained:
 
     @property
     def name(self) -> str:
-        """Its key in the optimizer's state: equal in two stages if they train the same part."""
+        """Its key in the optimizer's state, equal in two stages if they train the same part."""
         if self.chosen.all():
             return self.path
         return f"{self.path}@{zlib.crc32(self.chosen.tobytes()):08x}"
@@ -71,7 +71,7 @@ class Trained:
 
 
 def match_mask(spec: StageSpec, names: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """For each array of parameter names, which of them the stage's mask lets train."""
+    """Returns, for each array of parameter names, which of them the stage's mask lets train."""
     if spec.trainable_parameters_mask is None:
         return {path: np.ones(array.shape, bool) for path, array in names.items()}
     chosen = {path: np.zeros(array.shape, bool) for path, array in names.items()}

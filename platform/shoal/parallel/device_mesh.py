@@ -1,4 +1,4 @@
-"""Which device goes where in a layout's mesh."""
+"""Assigns devices to the positions of a layout's mesh."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,7 +19,7 @@ def make_mesh(layout: Layout, devices: Sequence[jax.Device]) -> jax.sharding.Mes
 
 
 def arranged(layout: Layout, devices: Sequence[Any]) -> np.ndarray:
-    """[slice, *AXES]. Slices are outermost, so that the inner axes stay on the fastest links."""
+    """Returns a grid [slice, *AXES]. The inner axes get the fastest links."""
     devices = sorted(devices, key=lambda d: (_slice_of(d), d.process_index, d.id))
     slices = np.array(devices).reshape(layout.slices, -1)
     within = [layout.size_in_slice(axis) for axis in AXES]

@@ -1,4 +1,4 @@
-"""How a number of slices becomes a mesh, and how a batch and a parameter spread over it."""
+"""How a number of slices becomes a mesh, and how a batch and a parameter are sharded over it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from shoal.job.mesh import AXES
 from shoal.job.schema import StageConfig
 
 Axes = tuple[str, ...]
-_SPLITTING_BATCH = ("data", "pipeline", "fsdp", "expert")  # along the others, devices share rows
+_SPLITTING_BATCH = ("data", "pipeline", "fsdp", "expert")  # devices along the others share examples
 _FACTORED = ("fsdp", "expert", "context")
 
 
@@ -24,12 +24,12 @@ class Layout:
     factors: dict[str, Axes]  # the mesh's axes behind each of the job's, and behind `experts`
     slices: int
     microbatches: int
-    rows: int  # of the global batch, with the empty rows that make it divide
+    rows: int  # the global batch size, with the padding examples that make it divide
     accelerator: str = "cpu"
 
     @classmethod
     def of(cls, stage: StageConfig, cluster: Cluster, slices: int) -> "Layout":
-        """For a mesh that `check_mesh` accepts."""
+        """Expects a mesh that `check_mesh` accepts."""
         mesh, outer = stage.mesh, _factored("slice", slices)
         sizes, factors = dict(outer), {}
         for axis, size in mesh.sizes(cluster.hosts_per_slice * cluster.devices_per_host).items():
@@ -55,23 +55,23 @@ class Layout:
 
     @property
     def microbatch_size(self) -> int:
-        """The rows that a device works on at once."""
+        """The number of examples that a device works on at once."""
         return self.rows // self.microbatches // self._product(self.batch_axes)
 
     @property
     def slice_axes(self) -> Axes:
-        """Those within a slice."""
+        """The mesh's axes within a slice."""
         return tuple(axis for axis in self.sizes if not axis.startswith("slice"))
 
     def size(self, axis: str) -> int:
-        """The number of devices along one of the job's axes, over all slices."""
+        """Returns the number of devices along one of the job's axes, over all slices."""
         return self._product(self.factors[axis])
 
     def size_in_slice(self, axis: str) -> int:
         return self._product(tuple(f for f in self.factors[axis] if f in self.slice_axes))
 
     def fit(self, wanted: Sequence[str | Axes | None], shape: Sequence[int]) -> list[Axes | None]:
-        """For each dimension, those of its wanted axes' factors that divide it and are unused."""
+        """Returns, for each dimension, the unused factors of its wanted axes that divide it."""
         named = ((axes,) if isinstance(axes, str) else axes or () for axes in wanted)
         factors = [[factor for name in names for factor in self.factors[name]] for names in named]
         return dividing(factors, shape, self.sizes)

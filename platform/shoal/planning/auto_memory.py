@@ -1,4 +1,4 @@
-"""`memory.mode: auto`: the fastest rung and micro-batch that fit, and the step after a failure."""
+"""`memory.mode: auto`: the fastest mode and micro-batch size that fit, and their fallbacks."""
 
 import math
 from collections.abc import Iterator
@@ -16,13 +16,13 @@ from shoal.trainer import Model, Trainer
 
 @dataclass(frozen=True)
 class MemoryPlanner:
-    """A model on a cluster of one size."""
+    """Estimates and chooses the memory settings of a model on a cluster of one size."""
 
     trainer: Trainer
     shapes: Model
     cluster: Cluster
     slices: int
-    room: Capacity
+    capacity: Capacity
 
     def layout(self, spec: StageSpec) -> Layout:
         return Layout.of(spec, self.cluster, self.slices)
@@ -34,28 +34,28 @@ class MemoryPlanner:
         return estimate(self.abstract_stage(spec))
 
     def attempts(self, spec: StageSpec) -> list[StageSpec]:
-        """The stage as it should run, and then as it should after each out-of-memory failure."""
+        """Returns the stage as it should run first, and after each out-of-memory failure."""
         if spec.memory.mode != "auto":
             return [spec]
-        rungs, sizes = self._rungs(spec), list(self._microbatch_sizes(spec))
+        modes, sizes = self._distinct_modes(spec), list(self._microbatch_sizes(spec))
 
-        def fits(rung: str, size: int) -> bool:
-            return self.estimate(with_mode(spec, rung, size)).fits(self.cluster, self.room)
+        def fits(mode: str, size: int) -> bool:
+            return self.estimate(with_mode(spec, mode, size)).fits(self.cluster, self.capacity)
 
-        rung = next((rung for rung in rungs if fits(rung, sizes[-1])), rungs[-1])
-        size = next((size for size in sizes[:-1] if fits(rung, size)), sizes[-1])
-        climb = [(higher, size) for higher in rungs[rungs.index(rung) :]]
-        climb += [(rungs[-1], smaller) for smaller in sizes if smaller < size]
-        return [with_mode(spec, rung, size) for rung, size in climb]
+        mode = next((mode for mode in modes if fits(mode, sizes[-1])), modes[-1])
+        size = next((size for size in sizes[:-1] if fits(mode, size)), sizes[-1])
+        settings = [(smaller_mode, size) for smaller_mode in modes[modes.index(mode) :]]
+        settings += [(modes[-1], smaller) for smaller in sizes if smaller < size]
+        return [with_mode(spec, mode, size) for mode, size in settings]
 
-    def _rungs(self, spec: StageSpec) -> list[str]:
-        """Two are the same if they differ only in what is given singly, or the trainer ignores."""
-        honoured = getattr(self.trainer.stage(spec, self.layout(spec)), "honours", ())
-        rungs: dict[tuple[object, ...], str] = {}
+    def _distinct_modes(self, spec: StageSpec) -> list[str]:
+        """Returns the modes that differ in what the trainer supports and the job leaves open."""
+        supported = getattr(self.trainer.stage(spec, self.layout(spec)), "honours", ())
+        modes: dict[tuple[object, ...], str] = {}
         for mode in MODES:
-            savings = with_mode(spec, mode, None).memory.policy._asdict()
-            rungs.setdefault(tuple(v for key, v in savings.items() if key in honoured), mode)
-        return list(rungs.values())
+            policy = with_mode(spec, mode, None).memory.policy._asdict()
+            modes.setdefault(tuple(v for key, v in policy.items() if key in supported), mode)
+        return list(modes.values())
 
     def _microbatch_sizes(self, spec: StageSpec) -> Iterator[int]:
         size = self.layout(spec).microbatch_size

@@ -1,4 +1,4 @@
-"""A stage's memory from shapes alone. The state is exact; temporaries are the trainer's guess."""
+"""A stage's memory from shapes alone. The state is exact; the trainer estimates temporaries."""
 
 from dataclasses import dataclass, replace
 
@@ -12,7 +12,7 @@ from shoal_dashboards.units import format_bytes
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """Bytes on one device, and last those that its host holds for it."""
+    """Bytes on one device, and the bytes that are offloaded from it to host memory."""
 
     weights: int
     gradients: int
@@ -49,21 +49,21 @@ class MemoryEstimate:
         own = self.device if cluster.accelerator == "cpu" else 0
         return cluster.devices_per_host * (copy + offloaded + own)
 
-    def fits(self, cluster: Cluster, room: Capacity) -> bool:
+    def fits(self, cluster: Cluster, capacity: Capacity) -> bool:
         needs = self.device, self.host(cluster)
-        return all(have is None or need <= have for need, have in zip(needs, room, strict=True))
+        return all(have is None or need <= have for need, have in zip(needs, capacity, strict=True))
 
 
-def estimate(shapes: AbstractStage) -> MemoryEstimate:
-    stage, gradients, temporaries, offloaded = shapes.stage, 0, 0, 0
+def estimate(abstract: AbstractStage) -> MemoryEstimate:
+    stage, gradients, temporaries, offloaded = abstract.stage, 0, 0, 0
     if isinstance(stage, EstimatesMemory):
-        with shapes.on_mesh():
-            gradients, temporaries, offloaded = stage.step_bytes(shapes.model)
+        with abstract.on_mesh():
+            gradients, temporaries, offloaded = stage.step_bytes(abstract.model)
     return MemoryEstimate(
-        weights=shard_bytes(shapes.model),
+        weights=shard_bytes(abstract.model),
         gradients=gradients,
-        optimizer_state=shard_bytes(shapes.carry, on_host=False),
-        temporaries=temporaries + (1 + stage.lookahead) * shard_bytes(shapes.batch),
-        host_optimizer_state=shard_bytes(shapes.carry, on_host=True),
+        optimizer_state=shard_bytes(abstract.carry, on_host=False),
+        temporaries=temporaries + (1 + stage.lookahead) * shard_bytes(abstract.batch),
+        host_optimizer_state=shard_bytes(abstract.carry, on_host=True),
         host_activations=offloaded,
     )

@@ -18,10 +18,10 @@ GIB = 1 << 30
 
 class Chip(NamedTuple):
     accelerator: str
-    memory_gib: float  # that a program can have
+    memory_gib: float  # usable by a program
     host_gb: float | None = None  # for each chip, on Google's machines
     dimensions: int = 0  # of a TPU slice
-    named_by: int = 1  # the number in a TPU slice's name counts so many for each chip
+    named_by: int = 1  # the number in a TPU slice's name counts this many cores a chip
 
 
 CHIPS = {
@@ -43,7 +43,7 @@ _GPUS_ON_A_HOST = 8
 
 
 class Capacity(NamedTuple):
-    """In bytes. None where it is not known."""
+    """The memory of one device and of one host, in bytes, or None where it is not known."""
 
     device: int | None
     host: int | None
@@ -65,7 +65,7 @@ def capacity(cluster: Cluster) -> Capacity:
 
 
 def machine_bytes() -> int:
-    """A container may have less than its machine."""
+    """Returns this machine's memory, or its container's limit if that is less."""
     limits = [psutil.virtual_memory().total]
     for file in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
@@ -74,7 +74,7 @@ def machine_bytes() -> int:
 
 
 def target_cluster(target: str, devices: int) -> Cluster:
-    """For `v5p-256`, `v5p-4x4x8`, `2xv6e-64` or `h100-96`. A bare type has so many `devices`."""
+    """Parses `v5p-256`, `v5p-4x4x8`, `2xv6e-64` or `h100-96`. A bare type gets `devices`."""
     kinds = "|".join(sorted([*CHIPS, "v5litepod"], key=len, reverse=True))
     number = r"[1-9]\d{0,4}"
     found = re.fullmatch(
@@ -99,7 +99,7 @@ def target_cluster(target: str, devices: int) -> Cluster:
 
 
 def name_of(cluster: Cluster) -> str:
-    """As a target."""
+    """Returns the cluster's name as a target, such as `v5p-256`."""
     kind, devices = type_of(cluster), cluster.hosts_per_slice * cluster.devices_per_host
     slices = f"{cluster.slices.min}x" * (cluster.slices.min > 1)
     return f"{slices}{kind}-{devices * CHIPS[kind].named_by}"

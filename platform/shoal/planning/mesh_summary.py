@@ -1,4 +1,4 @@
-"""Where a mesh's axes run through the hosts, and how the parameters lie on them."""
+"""Describes a mesh: which devices each host has on each axis, and the parameters' shardings."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ _TPU_KINDS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU
 
 @dataclass(frozen=True)
 class _Device:
-    """As much of a device as JAX asks for when it arranges a mesh."""
+    """The attributes of a device that JAX reads when it arranges a mesh."""
 
     id: int
     process_index: int
@@ -30,17 +30,17 @@ class _Device:
     core_on_chip: int = 0
 
 
-def describe_mesh(shapes: AbstractStage, cluster: Cluster) -> dict[str, Any]:
-    layout, mesh = shapes.layout, shapes.spec.mesh
+def describe_mesh(abstract: AbstractStage, cluster: Cluster) -> dict[str, Any]:
+    layout, mesh = abstract.layout, abstract.spec.mesh
     grid = arranged(layout, _devices(cluster, layout.slices))
     hosts = np.vectorize(lambda device: device.process_index)(grid)
-    places = dict(zip(("slice", *AXES), np.indices(grid.shape), strict=True))
+    indices = dict(zip(("slice", *AXES), np.indices(grid.shape), strict=True))
     across = mesh.across_slices
-    coordinates = {axis: places[axis] for axis in AXES}
-    coordinates[across] = places["slice"] * layout.size_in_slice(across) + places[across]
+    coordinates = {axis: indices[axis] for axis in AXES}
+    coordinates[across] = indices["slice"] * layout.size_in_slice(across) + indices[across]
 
     def group(axes: tuple[str, ...], over_slices: bool = False) -> dict[str, Any]:
-        """The devices that differ only along these axes."""
+        """Describes the groups of devices that differ only along these axes."""
         along = [1 + AXES.index(axis) for axis in axes]
         spread = np.ptp(hosts, tuple(along)).any()
         crosses = "slices" if over_slices else "hosts" if spread else None
@@ -69,7 +69,7 @@ def describe_mesh(shapes: AbstractStage, cluster: Cluster) -> dict[str, Any]:
             | {"devices": {name: values[host].tolist() for name, values in by_host.items()}}
             for host in range(layout.slices * cluster.hosts_per_slice)
         ],
-        "parameters": [_sharding(path, array, layout) for path, array in shapes.model.items()],
+        "parameters": [_sharding(path, array, layout) for path, array in abstract.model.items()],
     }
 
 
@@ -79,8 +79,8 @@ def _devices(cluster: Cluster, slices: int) -> list[_Device]:
         return [_Device(n, n // each, n // each // hosts) for n in range(slices * hosts * each)]
     sides = [*map(int, cluster.topology.split("x")), 1][:3]
     # A host has two by two chips. The first coordinate runs fastest.
-    chips = [place[::-1] for place in itertools.product(*map(range, sides[::-1]))]
-    chips.sort(key=lambda place: (place[2], place[1] // 2, place[0] // 2))
+    chips = [coords[::-1] for coords in itertools.product(*map(range, sides[::-1]))]
+    chips.sort(key=lambda coords: (coords[2], coords[1] // 2, coords[0] // 2))
     kind = _TPU_KINDS[type_of(cluster)]
     return [
         _Device(n, n // each, n // len(chips), "tpu", kind, chips[n % len(chips)])

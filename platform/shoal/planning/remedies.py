@@ -23,9 +23,9 @@ _MOST_SHOWN = 4
 def remedies(
     planner: MemoryPlanner, spec: StageSpec, found: MemoryEstimate, by_target: bool
 ) -> list[dict[str, Any]]:
-    """Those that would make it fit, and if there are few, those that would help most."""
+    """Returns the changes that would make it fit, and if those are few, the most helpful."""
     beyond_estimate = found.device - planner.estimate(spec).device
-    host_is_full = not found.fits(planner.cluster, planner.room._replace(device=None))
+    host_is_full = not found.fits(planner.cluster, planner.capacity._replace(device=None))
 
     def tried(changes: Changes) -> dict[str, Any] | None:
         try:
@@ -34,7 +34,7 @@ def remedies(
         except JobError:
             return None
         after = replace(after, temporaries=max(0, after.temporaries + beyond_estimate))
-        fits, host = after.fits(changed.cluster, changed.room), after.host(changed.cluster)
+        fits, host = after.fits(changed.cluster, changed.capacity), after.host(changed.cluster)
         share = host / found.host(planner.cluster) if host_is_full else after.device / found.device
         words = [_override(spec, *change) for change in changes.items()]
         if by_target and changed.cluster != planner.cluster:  # which would drop such an override
@@ -55,12 +55,12 @@ def remedies(
 
 def _candidates(planner: MemoryPlanner, spec: StageSpec) -> Iterator[list[Changes]]:
     layout, cluster = planner.layout(spec), planner.cluster
-    one_row: Changes = {"data.microbatch_size": 1} if layout.microbatch_size > 1 else {}
+    smallest_microbatch: Changes = {"data.microbatch_size": 1} if layout.microbatch_size > 1 else {}
     modes: list[Changes] = [{"memory.mode": mode} for mode in MODES if mode != spec.memory.mode]
-    yield [*modes, *(mode | one_row for mode in modes if one_row)]
-    if one_row:
-        rows = layout.microbatch_size
-        yield [{"data.microbatch_size": rows >> n} for n in range(1, rows.bit_length())]
+    yield [*modes, *(mode | smallest_microbatch for mode in modes if smallest_microbatch)]
+    if smallest_microbatch:
+        size = layout.microbatch_size
+        yield [{"data.microbatch_size": size >> n} for n in range(1, size.bit_length())]
     if spec.memory.reshard_after_forward is not True:
         yield [{"memory.reshard_after_forward": True}]
     if planner.slices > 1 and spec.mesh.across_slices == "data":
@@ -81,8 +81,8 @@ def _candidates(planner: MemoryPlanner, spec: StageSpec) -> Iterator[list[Change
             larger.append({"cluster.hosts_per_slice": times * cluster.hosts_per_slice})
             if -1 not in spec.mesh.model_dump().values():
                 larger[-1]["mesh.fsdp"] = times * spec.mesh.fsdp
-    frugal = {"memory.mode": "aggressive"} | one_row
-    yield [changes for more in larger for changes in (more, more | frugal)]
+    lean = {"memory.mode": "aggressive"} | smallest_microbatch
+    yield [changes for more in larger for changes in (more, more | lean)]
 
 
 def _applied(
@@ -103,7 +103,7 @@ def _applied(
     )
     check_mesh(spec.mesh, on, divisions, "mesh")
     return replace(
-        planner, cluster=on, room=planner.room if on.accelerator == "cpu" else capacity(on)
+        planner, cluster=on, capacity=planner.capacity if on.accelerator == "cpu" else capacity(on)
     ), spec
 
 

@@ -27,7 +27,7 @@ _TOO_LARGE = re.compile(r"(?:Used|temporaries \()\s*([\d.]+)([KMGT])")
 
 
 class CompiledBytes(NamedTuple):
-    """For one device."""
+    """The memory that a compiled step needs for one device."""
 
     device: int
     host_temporaries: int | None  # None if the program is too large to be finished
@@ -103,26 +103,24 @@ def absent_devices(cluster: Cluster, slices: int) -> list[Any]:
 def _compile(request: _Request) -> CompiledBytes:
     import jax
 
-    from shoal.compilation.abstract_stage import model_shapes
-    from shoal.compilation.programs import Programs
+    from shoal.compilation.abstract_stage import AbstractStage, model_shapes
+    from shoal.compilation.programs import StagePrograms
+    from shoal.parallel.device_mesh import make_mesh
     from shoal.parallel.memory_spaces import shard_bytes
     from shoal.trainer import build_trainer
 
     sys.path.append(request.import_root)
     job, spec, slices = request.job, request.spec, request.slices
-    trainer, layout = (
-        build_trainer(job),
-        Layout.of(spec, job.cluster, slices),
-    )
-    devices = absent_devices(job.cluster, slices)
-    programs = Programs(trainer, model_shapes(trainer), spec, layout, devices)
+    trainer, layout = build_trainer(job), Layout.of(spec, job.cluster, slices)
+    mesh = make_mesh(layout, absent_devices(job.cluster, slices))
+    stage = AbstractStage(trainer, model_shapes(trainer), spec, layout, mesh)
     try:
-        used: Any = programs.step.memory_analysis()
+        used: Any = StagePrograms(stage).step().compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:
         if "hbm" not in str(error).lower() or not (found := _TOO_LARGE.search(str(error))):
             raise
         size = int(float(found[1]) * 1024 ** (1 + "KMGT".index(found[2])))
-        state = shard_bytes((programs.model, programs.carry), on_host=False)
+        state = shard_bytes((stage.model, stage.carry), on_host=False)
         return CompiledBytes(size + state * ("temporaries" in found[0]), None)
     outputs = used.output_size_in_bytes - used.alias_size_in_bytes
     device = used.argument_size_in_bytes + outputs + used.temp_size_in_bytes

@@ -34,8 +34,9 @@ from shoal.trainer import (
 def plan(
     job: JobOrPath, target: str | None = None, *, compile: bool | None = None
 ) -> dict[str, Any]:
-    """What `shoal plan --json` prints. A `target` such as `v5p-256` replaces the job's cluster.
+    """Returns what `shoal plan --json` prints.
 
+    A `target` such as `v5p-256` replaces the job's cluster.
     By default a TPU target is compiled for, and all else is estimated.
     """
     job = as_job(job)
@@ -50,25 +51,25 @@ def plan(
         checked.prepare_data()
         with blamed_on_trainer(job):
             trainer = build_trainer(job)
-            planner = MemoryPlanner(trainer, model_shapes(trainer), job.cluster, 1, _room(job))
+            planner = MemoryPlanner(trainer, model_shapes(trainer), job.cluster, 1, _capacity(job))
             stages = [_plan_stage(planner, spec, compiler, bool(target)) for spec in checked.specs]
     return {
         "name": job.name,
         "method": "compiled" if compile else "estimate",
         "cluster": job.cluster.model_dump(mode="json", exclude_none=True),
-        "device_limit_bytes": planner.room.device,
-        "host_limit_bytes": planner.room.host,
+        "device_limit_bytes": planner.capacity.device,
+        "host_limit_bytes": planner.capacity.host,
         "fits": all(stage["fits"] for stage in stages),
         "stages": stages,
         "notices": checked.notices,
     }
 
 
-def _room(job: Job) -> Capacity:
+def _capacity(job: Job) -> Capacity:
     """CPU hosts are taken to be like this machine."""
-    room = capacity(job.cluster)
+    available = capacity(job.cluster)
     is_cpu = job.cluster.accelerator == "cpu"
-    return room._replace(host=room.host or machine_bytes()) if is_cpu else room
+    return available._replace(host=available.host or machine_bytes()) if is_cpu else available
 
 
 def _on_target(job: Job, target: str) -> Job:
@@ -87,9 +88,9 @@ def _plan_stage(
     """The figures are those of the smallest size, and `sizes` has the largest too."""
     sizes = sorted({spec.cluster.slices.min, spec.cluster.slices.max})
     planners = [replace(planner, slices=slices) for slices in sizes]
-    outcomes = [_settle(at_size, spec, compiler) for at_size in planners]
+    outcomes = [_choose_settings(at_size, spec, compiler) for at_size in planners]
     figures = [_figures(f, *outcome) for f, outcome in zip(planners, outcomes, strict=True)]
-    settled, shapes = outcomes[0][0], planners[0].abstract_stage(outcomes[0][0])
+    chosen, shapes = outcomes[0][0], planners[0].abstract_stage(outcomes[0][0])
     parameters = count_parameters(trainer := planner.trainer, shapes.model)
     active = (
         trainer.active_parameters if isinstance(trainer, CountsActiveParameters) else parameters
@@ -103,7 +104,7 @@ def _plan_stage(
         "active_parameters": active,
         "trainable_parameters": shapes.stage.trainable_parameters,
         **figures[0],
-        "estimated_device_bytes": planners[0].estimate(settled).device,
+        "estimated_device_bytes": planners[0].estimate(chosen).device,
         "fits": not failing,
         "sizes": figures,
         "remedies": remedies(*failing[0], by_target) if failing else [],
@@ -111,15 +112,15 @@ def _plan_stage(
     }
 
 
-def _settle(
+def _choose_settings(
     planner: MemoryPlanner, spec: StageSpec, compiler: TpuCompiler | None
 ) -> tuple[StageSpec, MemoryEstimate]:
-    """As a run would: under `auto` it oom_retries while the compiled step is too large."""
+    """As a run would: under `auto` it falls back while the compiled step is too large."""
     for attempt in planner.attempts(spec):
         footprint = planner.estimate(attempt)
         if compiler:
             footprint = footprint.as_compiled(*compiler.compile(attempt, planner.slices))
-        if not compiler or footprint.fits(planner.cluster, planner.room):
+        if not compiler or footprint.fits(planner.cluster, planner.capacity):
             break
     return attempt, footprint
 
@@ -132,5 +133,5 @@ def _figures(planner: MemoryPlanner, spec: StageSpec, footprint: MemoryEstimate)
         "device_bytes": footprint.device,
         "host_bytes": footprint.host(planner.cluster),
         "bytes": asdict(footprint),
-        "fits": footprint.fits(planner.cluster, planner.room),
+        "fits": footprint.fits(planner.cluster, planner.capacity),
     }

@@ -1,4 +1,4 @@
-"""A host's fork server: does the imports once, and then is the spare for every worker.
+"""A host's fork server: does the imports once, and then forks each of the host's workers.
 
 python -m shoal.worker IMPORT_ROOT
 
@@ -34,7 +34,7 @@ def serve(import_root: str) -> None:
     sys.path.append(import_root)
     job, shapes = Job.model_validate_json(sys.stdin.buffer.readline()), None
     with suppress(Exception):  # the worker does the same work, and reports any error
-        from shoal.worker.loop import preload
+        from shoal.worker.generation import preload
 
         shapes = preload(job)
     gc.freeze()  # or each worker's collector would walk, and so copy, all that is imported
@@ -59,7 +59,7 @@ def _work(shapes: Model | None, orders: int, reports: int, log: int) -> NoReturn
         os.dup2(file, standard)
     channel = Channel(os.fdopen(reports, "w"))
     with channel.reporting_errors():
-        from shoal.worker.loop import train
+        from shoal.worker.generation import train
 
         assignment = Assignment.model_validate_json(sys.stdin.buffer.readline())
         threading.Thread(target=_exit_when_input_closes, daemon=True).start()

@@ -1,4 +1,4 @@
-"""Global batches on the mesh. Each host reads only the rows of its own devices."""
+"""Global batches on the mesh. Each host reads only the examples of its own devices."""
 
 import itertools
 from collections import deque
@@ -26,7 +26,7 @@ class Batches:
         )
 
     def windows(self, first: int) -> Iterator[tuple[Batch, ...]]:
-        """For each step from `first` on: its batch, and those that it sees ahead."""
+        """Yields, for each step from `first` on, its batch and those of its lookahead."""
         window = deque[Batch](maxlen=1 + self._stage.lookahead)
         for step in itertools.count(first):
             window.append(self.train(step))

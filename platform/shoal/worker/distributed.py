@@ -1,27 +1,21 @@
-"""Joins the workers of a generation into one JAX program. Uses JAX's private API."""
+"""Joins the workers of a generation into one JAX program."""
 
-import itertools
 import json
 import os
 import re
 import socket
 import time
 from contextlib import suppress
-from typing import Any
 
 import jax
 import psutil
-from jax._src import distributed
-from jax.experimental import multihost_utils
 
 from shoal.job.cluster import Cluster
-from shoal.worker.channel import Channel
-from shoal.worker.cpu.gloo import use_gloo
+from shoal.worker.peers import FOREVER_S
 from shoal.worker.protocol import Assignment
 
 _PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 _PLACEMENT = re.compile(r"MEGASCALE_.*|TPU_(NAME|WORKER_ID|VISIBLE_CHIPS)|CUDA_VISIBLE_DEVICES")
-FOREVER_S = 24 * 3600  # giving up is the coordinator's decision
 
 
 def connect(assignment: Assignment) -> None:
@@ -33,7 +27,7 @@ def connect(assignment: Assignment) -> None:
     with suppress(OSError):
         print(f"Rank {assignment.rank} on {assignment.node}, with {json.dumps(placed)}")
     jax.config.update("jax_platforms", _PLATFORMS[cluster.accelerator])
-    # With the stock cache one rank may load while the others compile, which deadlocks.
+    # With JAX's own cache, one rank may load while the others compile, which deadlocks.
     jax.config.update("jax_enable_compilation_cache", False)
     if cluster.accelerator == "cpu":
         jax.config.update("jax_num_cpu_devices", cluster.devices_per_host)
@@ -52,42 +46,19 @@ def connect(assignment: Assignment) -> None:
         initialization_timeout=FOREVER_S,
         heartbeat_timeout_seconds=FOREVER_S,
     )
-    use_gloo(assignment.node)
-    # JAX falls back to the CPU without a word where it sees no GPU.
+    if cluster.accelerator == "cpu":
+        from shoal.worker.gloo import use_gloo  # its private imports must not break other devices
+
+        use_gloo(assignment.node)
+    else:  # the host's CPU devices take no part, and so need no port
+        jax.config.update("jax_cpu_collectives_implementation", None)
+    # JAX silently falls back to the CPU where it sees no GPU.
     found = jax.local_device_count(), jax.default_backend()
     if found != (cluster.devices_per_host, cluster.accelerator):
         raise RuntimeError(
             f"cluster.devices_per_host = {cluster.devices_per_host} of {cluster.accelerator}, but "
             f"JAX finds {found[0]} of {found[1]} on {assignment.node}; check its driver and plug-in"
         )
-
-
-class Peers:
-    """Agreement between the ranks, through rank 0's key-value store and no device."""
-
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._names = (f"shoal/{number}" for number in itertools.count())
-        self._steps = itertools.count(1)
-
-    def exchange(self, value: Any) -> list[Any]:
-        """Every rank's value, once all have given theirs."""
-        self._channel.mark()
-        client, name = _client(), next(self._names)
-        client.key_value_set(f"{name}/{jax.process_index():06}", json.dumps(value))
-        client.wait_at_barrier(name, FOREVER_S * 1000)
-        return [json.loads(text) for _, text in sorted(client.key_value_dir_get(f"{name}/"))]
-
-    def from_rank_0(self, value: Any) -> Any:
-        self._channel.mark()
-        client, name = _client(), next(self._names)
-        if jax.process_index() == 0:
-            client.key_value_set(name, json.dumps(value))
-        return json.loads(client.blocking_key_value_get(name, FOREVER_S * 1000))
-
-    def all_stop_here(self) -> bool:
-        """Call after every step. True on all ranks at the same step, soon after any's SIGTERM."""
-        return multihost_utils.reached_preemption_sync_point(next(self._steps))
 
 
 def choose_gpu_allocator(cluster: Cluster) -> None:
@@ -103,10 +74,6 @@ def choose_gpu_allocator(cluster: Cluster) -> None:
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = os.environ.pop("XLA_CLIENT_MEM_FRACTION")
     for name, (asked, default) in settings.items():
         os.environ[name] = str(asked or os.environ.get(name) or default)
-
-
-def _client() -> Any:
-    return distributed.global_state.client
 
 
 def _await_listener(address: str, port: int) -> None:

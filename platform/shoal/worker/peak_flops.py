@@ -1,4 +1,4 @@
-"""The most floating-point operations a second that a run's devices could do."""
+"""The peak FLOP/s of a run's devices, which is the denominator of MFU."""
 
 import os
 import time
@@ -24,7 +24,7 @@ _TFLOPS = {
 
 
 def peak_flops(cluster: Cluster) -> float | None:
-    """Of all devices together. None for a kind of device that is not known."""
+    """Returns the sum over all devices, or None for a kind of device that is not known."""
     if cluster.device_tflops is None and cluster.accelerator == "cpu":
         return host_flops() * jax.process_count()
     kind = jax.local_devices()[0].device_kind
@@ -34,7 +34,7 @@ def peak_flops(cluster: Cluster) -> float | None:
 
 @cache
 def host_flops() -> float:
-    """Measured, in CPU time so that a busy machine does not flatter the run."""
+    """Times a matmul, in CPU time so that a busy machine does not flatter the run."""
     matrix, best = np.ones((640, 640), np.float32), float("inf")
     for _ in range(4):
         began = time.process_time()

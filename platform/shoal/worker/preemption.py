@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 
 
-def on_notice(callback: Callable[[], None]) -> None:
+def on_preemption_notice(callback: Callable[[], None]) -> None:
     """Calls back from a thread, then lets JAX see the signal. Use once JAX has connected."""
     handler_of = ctypes.pythonapi["PyOS_getsig"]
     handler_of.restype = ctypes.CFUNCTYPE(None, ctypes.c_int)

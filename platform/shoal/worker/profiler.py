@@ -8,18 +8,18 @@ import jax
 from shoal.rundir.directory import RunDirectory
 
 
-class Tracer:
+class Profiler:
     def __init__(
-        self, steps: tuple[int, int] | None, directory: RunDirectory, settle: Callable[[], None]
+        self, steps: tuple[int, int] | None, directory: RunDirectory, drain: Callable[[], None]
     ) -> None:
-        """`settle` waits for the steps that are under way."""
+        """`drain` waits for the steps that are under way."""
         self._steps = range(steps[0], steps[1] + 1) if steps else range(0)
-        self._directory, self._settle = directory, settle
+        self._directory, self._drain = directory, drain
         self._recording: Path | None = None
 
     def before(self, step: int) -> None:
         if step in self._steps and not self._recording:
-            self._settle()
+            self._drain()
             options = jax.profiler.ProfileOptions()
             options.python_tracer_level = 0  # it would slow the steps down
             self._recording = self._directory.traces / f"step-{step}-rank-{jax.process_index()}"
@@ -27,7 +27,7 @@ class Tracer:
 
     def after(self, step: int, is_last: bool) -> None:
         if self._recording and (is_last or step + 1 not in self._steps):
-            self._settle()
+            self._drain()
             jax.profiler.stop_trace()
             self._directory.publish(self._recording)
             self._recording = None

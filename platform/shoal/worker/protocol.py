@@ -43,7 +43,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Attempting:
-    """A rank takes a stage up."""
+    """A rank starts a stage, or starts it again."""
 
     stage: int
     has_fallback: bool  # `memory.mode: auto` has a smaller setting to try next
@@ -77,7 +77,7 @@ class Raised:
 
 @dataclass(frozen=True)
 class Exited:
-    """From the host. Workers never exit of their own accord, so this is always a fault."""
+    """The host saw its worker exit. Workers never do so by themselves, so this is a fault."""
 
     code: int
     out_of_memory: bool = False
@@ -85,7 +85,7 @@ class Exited:
 
 @dataclass(frozen=True)
 class Vitals:
-    """From the host, about once a second."""
+    """The host's view of its worker, sent about once a second."""
 
     busy: bool  # computing, reading or writing
     suspended: bool

@@ -8,18 +8,18 @@ from typing import Self
 
 import jax
 
-from shoal.compilation.programs import Programs
 from shoal.tracking.events import Stepped, Tabulated
 from shoal.trainer import CountsFlops, CountsTokens, Metrics
 from shoal.worker.channel import Channel
+from shoal.worker.compiled_stage import CompiledStage
 
 _STEPS_AHEAD = 1  # enough to keep the devices busy; more would only delay a stop
 
 
 class StepReporter:
-    def __init__(self, programs: Programs, channel: Channel, peak_flops: float | None) -> None:
-        self._spec, self._devices, self._channel = programs.spec, programs.layout.devices, channel
-        self._stage, self._peak_flops = programs.stage, peak_flops
+    def __init__(self, stage: CompiledStage, channel: Channel, peak_flops: float | None) -> None:
+        self._spec, self._devices, self._channel = stage.spec, stage.layout.devices, channel
+        self._stage, self._peak_flops = stage.stage, peak_flops
         self._thread = ThreadPoolExecutor(1)
         self._pending: deque[Future[None]] = deque()
         self._finished_at = 0.0

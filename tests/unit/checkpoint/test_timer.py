@@ -2,13 +2,13 @@ import itertools
 
 import pytest
 
-from shoal.checkpoint.timer import SaveClock
+from shoal.checkpoint.timer import SaveTimer
 
 
 def saves(step_times, period_s):
     """The seconds between saves, and how often the ranks had to agree."""
     now, agreements, saved_at = [0.0], [], [0.0]
-    clock = SaveClock(period_s, lambda value: agreements.append(value) or value, lambda: now[0])
+    clock = SaveTimer(period_s, lambda value: agreements.append(value) or value, lambda: now[0])
     for step, seconds in enumerate(step_times, 1):
         now[0] += seconds
         if clock.is_due(step):

@@ -5,10 +5,12 @@ import optax
 import pytest
 
 from shoal.job.optimizer import Optimizer
-from shoal.kit.optim.adamw import AdamW, learning_rate
+from shoal.kit.optim.adamw import AdamW
+from shoal.kit.optim.schedules import learning_rate
 from shoal.kit.parameters import Trained
 from support.in_process import programs_of
 from support.jobs import toy_job
+from support.regression import RegressionStage
 
 ALL = np.array(True)
 
@@ -82,3 +84,32 @@ def test_a_step_that_is_not_finite_changes_nothing_but_the_schedule(tmp_path):
     np.testing.assert_array_equal(model["weight"], before)
     assert not any(np.any(leaf) for leaf in jax.tree.leaves(carry["adam"]))
     assert carry["steps_done"] == 1
+
+
+class Momentum:
+    carry_key, _optax = "momentum", optax.trace(0.9)
+
+    def init(self, parameters, previous):
+        return previous or self._optax.init(parameters)._asdict()
+
+    def update(self, parameters, state, gradients, lr, finite):
+        directions, after = self._optax.update(gradients, optax.TraceState(**state))
+        updated = optax.tree.add_scale(parameters, -lr, directions), after._asdict()
+        return optax.tree.where(finite, updated, (parameters, state))
+
+
+def test_a_stage_trains_with_any_optimizer_that_follows_the_protocol(tmp_path, monkeypatch):
+    monkeypatch.setattr(RegressionStage, "make_optimizer", lambda _: Momentum())
+    stages = [{"name": "a", "steps": 1}, {"name": "b", "steps": 1}]
+    first, second = programs_of(toy_job(tmp_path, stages=stages))
+    model, carry = first.initial_model(), None
+    wanted, sgd = np.array(model["weight"]), optax.sgd(0.05, momentum=0.9)
+    state = sgd.init(wanted)
+    for step, stage in enumerate((first, second), 1):
+        batch = stage.batches.train(step)
+        x = np.array(batch["x"])
+        updates, state = sgd.update(2 * x.T @ (x @ wanted - 2 * x) / len(x), state)
+        wanted += np.array(updates)
+        model, carry, _ = stage.step(model, stage.begin(model, carry), (batch,), np.int32(step))
+    assert carry.keys() == {"steps_done", "momentum"}
+    np.testing.assert_allclose(model["weight"], wanted, atol=1e-6)

@@ -13,7 +13,7 @@ import numpy as np
 from shoal.errors import JobError
 from shoal.job.spec import Split, StageSpec
 from shoal.kit.gradient_stage import GradientStage
-from shoal.kit.optim.adamw import Arrays
+from shoal.kit.optim.protocol import Arrays
 from shoal.kit.parameters import Trained, match_mask
 from shoal.parallel.layout import Layout
 from shoal.trainer import Batch, Metrics, Model, StepBytes

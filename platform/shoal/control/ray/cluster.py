@@ -76,6 +76,7 @@ class PrivateCluster:
             patching.environment(self._variables),
             internals.loopback_only(),
             internals.detached_processes(),
+            internals.without_optional_services(),
         ):
             internals.forget_auth_token()
             _init(

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from shoal.control.ray import patching
 # Starting Ray
 
 LOOPBACK_VARIABLES = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
+OPTIONAL_SERVICES = ("start_monitor", "start_api_server", "start_log_monitor")
 
 
 @contextmanager
@@ -37,6 +38,15 @@ def detached_processes() -> AbstractContextManager[None]:
     """
     detached = partial(services.ConsolePopen, start_new_session=sys.platform == "linux")
     return patching.attribute(services, "ConsolePopen", detached)
+
+
+@contextmanager
+def without_optional_services() -> Iterator[None]:
+    """Starts a head with no autoscaler, API server or log forwarder, each a Python process."""
+    with ExitStack() as patches:
+        for starter in OPTIONAL_SERVICES:
+            patches.enter_context(patching.attribute(Node, starter, lambda *_, **__: None))
+        yield
 
 
 def without_uv_hook() -> AbstractContextManager[None]:

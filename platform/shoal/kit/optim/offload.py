@@ -1,4 +1,4 @@
-"""State in a device's memory or its host's, and updates that fetch it from there."""
+"""Updates whose optimizer state is offloaded to host memory."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,14 +8,14 @@ import jax
 
 from shoal.parallel.memory_spaces import is_on_host, placed
 
-# (weight, its gradient, its moments, scalars) to (weight, moments), entry by entry
+# An elementwise function: (weight, gradient, moments, scalars) -> (weight, moments)
 Update = Callable[[jax.Array, jax.Array, Sequence[jax.Array], Any], tuple[jax.Array, Any]]
 
 
 def by_layer(
     update: Update, weight: jax.Array, gradient: jax.Array, moments: Any, scalars: Any
 ) -> tuple[jax.Array, Any]:
-    """A stack's moments come a layer at a time: fetched whole, they would save nothing."""
+    """Updates stacked layers one at a time, since moments fetched whole would save no memory."""
     on_host = is_on_host(moments[0])
 
     def on_device(weight: jax.Array, gradient: jax.Array, moments: Any, scalars: Any) -> Any:

@@ -1,7 +1,6 @@
-"""What this host's memory holds. Device figures are in bytes, for its fullest device."""
+"""Measures this host's memory. Device figures are in bytes, for its fullest device."""
 
 import ctypes
-import gc
 import os
 import resource
 import sys
@@ -14,11 +13,11 @@ import psutil
 from shoal.job.cluster import Cluster
 from shoal.parallel.memory_spaces import shard_bytes
 from shoal.planning.hardware import Capacity, capacity, machine_bytes
-from shoal.worker.distributed import Peers
+from shoal.worker.peers import Peers
 
 
 class Meter:
-    """Make one for each stage."""
+    """Samples the memory in use, and tracks its peak over one stage."""
 
     def __init__(self) -> None:
         self._earlier_peak, self._peak = _reading()["peak"], 0
@@ -32,7 +31,7 @@ class Meter:
 
 
 def as_metrics(hosts: Sequence[dict[str, int]], by_host: bool) -> dict[str, float]:
-    """The worst of all hosts' samples, and on request each one's."""
+    """Returns the worst of all hosts' samples, and on request each one's."""
     worst = {
         name: (min if name == "largest_free_block" else max)(host.get(name, size) for host in hosts)
         for name, size in hosts[0].items()
@@ -42,10 +41,10 @@ def as_metrics(hosts: Sequence[dict[str, int]], by_host: bool) -> dict[str, floa
     return {f"memory/{name}_bytes": size for name, size in worst.items()}
 
 
-def room_on_every_host(cluster: Cluster, node: str, peers: Peers) -> Capacity:
-    """What the job says, else what the smallest host has. Hosts on one machine share its memory."""
+def smallest_capacity(cluster: Cluster, node: str, peers: Peers) -> Capacity:
+    """Returns the job's figures, else the smallest host's. Hosts on a machine share its memory."""
     given, stats = capacity(cluster), jax.local_devices()[0].memory_stats() or {}
-    hosts = peers.exchange([node, machine_bytes(), stats.get("bytes_limit", 0)])
+    hosts = peers.all_gather([node, machine_bytes(), stats.get("bytes_limit", 0)])
     nodes = [name for name, _, _ in hosts]
     host = min(total // nodes.count(name) for name, total, _ in hosts)
     devices = [size for size in (given.device, *(limit for _, _, limit in hosts)) if size]
@@ -56,13 +55,6 @@ def release_freed() -> None:
     """glibc would keep what the compiler has freed, hundreds of megabytes, for the whole run."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-def release_programs() -> None:
-    """JAX's caches would keep an ended stage's executables, and on a TPU they lie on the device."""
-    jax.clear_caches()
-    gc.collect()
-    release_freed()
 
 
 def _reading() -> dict[str, int]:
@@ -101,7 +93,7 @@ def _live_bytes() -> int:
 
 
 def _driver_reading() -> dict[str, int]:
-    """NVIDIA's own figure, which includes what CUDA and NCCL hold."""
+    """Returns NVIDIA's own figure, which includes what CUDA and NCCL hold."""
     if jax.default_backend() != "gpu":
         return {}
     with suppress(Exception):  # a cross-check must not stop training

@@ -1,15 +1,16 @@
-"""Collectives between CPU devices, made private and safe. tests/unit/test_gloo.py shows why."""
+"""Makes collectives between CPU devices private and correct. Uses JAX's private API."""
 
 from typing import Any
 
 import jax
-from jax._src import distributed, xla_bridge
+from jax._src import xla_bridge
 from jax._src.lax.parallel import reduce_scatter_p
 from jax._src.lib import _jax
 from jax.extend import xla
 from jax.interpreters import mlir
 
-from shoal.worker.cpu.collective_order import order_collectives
+from shoal.compilation.collective_order import order_collectives
+from shoal.worker.jax_internals import coordination_client
 
 
 def use_gloo(address: str) -> None:
@@ -17,7 +18,7 @@ def use_gloo(address: str) -> None:
 
     # Left alone, Gloo listens on whatever the host's name resolves to.
     def make_client() -> Any:
-        client = distributed.global_state.client
+        client = coordination_client()
         return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=address))
 
     xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

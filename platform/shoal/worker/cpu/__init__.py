@@ -1,1 +1,0 @@
-"""Workarounds that make collectives between CPU processes private and correct."""

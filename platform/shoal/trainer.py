@@ -1,8 +1,8 @@
 """What the platform asks of a trainer, and how it finds one.
 
 State has two parts. The model holds the weights, and lasts for the whole run. The carry, as in
-`jax.lax.scan`, is whatever else a stage passes from step to step, such as optimizer state. Neither's
-global shapes may depend on the layout, so that any checkpoint restores on any mesh.
+`jax.lax.scan`, is whatever else a stage passes from step to step, such as optimizer state. The
+global shapes of both must not depend on the layout, so that any checkpoint restores on any mesh.
 """
 
 from __future__ import annotations

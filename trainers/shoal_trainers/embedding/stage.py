@@ -12,7 +12,9 @@ from flax import nnx
 from shoal.errors import JobError
 from shoal.job.spec import Split, StageSpec
 from shoal.kit.gradient_stage import GradientStage, is_finite
-from shoal.kit.optim.adamw import Arrays, learning_rate, norm
+from shoal.kit.optim.clipping import global_norm
+from shoal.kit.optim.protocol import Arrays
+from shoal.kit.optim.schedules import learning_rate
 from shoal.kit.parameters import Trained, match_mask
 from shoal.parallel.layout import Layout
 from shoal.trainer import Batch, Carry, IdleSetting, Metrics, Model, StepBytes
@@ -73,7 +75,9 @@ class EmbeddingStage(GradientStage):
             model, batches[0] | activations, list(activations)
         )
         gradients = {name: self._without_padding(array) for name, array in by_example.items()}
-        metrics["grad_norm"] = jnp.hypot(norm(dense), network.embed.gradient_norm(ids, gradients))
+        metrics["grad_norm"] = jnp.hypot(
+            global_norm(dense), network.embed.gradient_norm(ids, gradients)
+        )
         rate = learning_rate(self._table_schedule, self.spec.steps, carry["steps_done"])
         network.embed.update(ids, gradients, rate, skip=~is_finite(metrics))
         model, carry, metrics = self.descend(model, carry, dense, metrics, None)

@@ -1,4 +1,4 @@
-"""Expert dispatch and combine alone, forward and backward. The experts only apply the gate."""
+"""Times expert dispatch and combine, forward and backward. The experts only apply the gate."""
 
 import argparse
 import statistics
@@ -12,8 +12,8 @@ import numpy as np
 
 from shoal_trainers.lm.kernels.select import Kernels
 from shoal_trainers.lm.parallel.collectives import Group
-from shoal_trainers.lm.parallel.expert.dispatch import through_experts
-from shoal_trainers.lm.parallel.expert.rounds import Experts
+from shoal_trainers.lm.parallel.expert.dispatch import dispatch_and_combine
+from shoal_trainers.lm.parallel.expert.rounds import ShardedExperts
 
 PRESETS = {
     "qwen3": {"hidden": 2048, "experts": 128, "top_k": 8},
@@ -23,16 +23,18 @@ GROUP = Group(("expert",))
 
 
 def program(method: str, experts: int, mesh: jax.sharding.Mesh) -> Callable[..., Any]:
-    def gated(_: None, x: jax.Array, choices: jax.Array, gates: jax.Array) -> jax.Array:
-        local = jnp.where(choices < experts // mesh.size, gates, 0)
+    def gated(_: None, x: jax.Array, expert_ids: jax.Array, gates: jax.Array) -> jax.Array:
+        local = jnp.where(expert_ids < experts // mesh.size, gates, 0)
         return (x * local.sum(1, keepdims=True)).astype(x.dtype)
 
-    def on_each_device(tokens: jax.Array, choices: jax.Array, gates: jax.Array) -> Any:
-        held = Experts(gated, experts // mesh.size, GROUP, GROUP)
-        y, pull_back = jax.vjp(
-            lambda x, g: through_experts(method, held, None, x, choices, g), tokens, gates
+    def on_each_device(tokens: jax.Array, expert_ids: jax.Array, gates: jax.Array) -> Any:
+        sharded = ShardedExperts(gated, experts // mesh.size, GROUP, GROUP)
+        y, vjp = jax.vjp(
+            lambda x, g: dispatch_and_combine(method, sharded, None, x, expert_ids, g),
+            tokens,
+            gates,
         )
-        return y, pull_back(y)
+        return y, vjp(y)
 
     rows = jax.P(GROUP.axes)
     return jax.jit(
@@ -41,7 +43,7 @@ def program(method: str, experts: int, mesh: jax.sharding.Mesh) -> Callable[...,
 
 
 def routing(tokens: int, experts: int, top_k: int, skew: float) -> np.ndarray:
-    """Expert n is chosen with odds of n ** -skew, so the first device gets the most."""
+    """Expert n is chosen in proportion to n ** -skew, so the first device gets the most."""
     noise = np.random.default_rng(0).gumbel(size=(tokens, experts))
     return np.argsort(skew * np.log(np.arange(experts) + 1) - noise)[:, :top_k].astype(np.int32)
 
@@ -57,12 +59,12 @@ def seconds(run: Callable[..., Any], *arguments: Any) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("preset", choices=PRESETS)
+    parser.add_argument("preset", expert_ids=PRESETS)
     for flag in ("--hidden", "--experts", "--top-k"):
         parser.add_argument(flag, type=int, help="default: the preset's")
     parser.add_argument("--tokens", type=int, default=256, help="on each device")
     parser.add_argument("--cpu-devices", type=int, default=4, help="if there is no accelerator")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--dtype", expert_ids=("float32", "bfloat16"), default="float32")
     parser.set_defaults(**PRESETS[parser.parse_args().preset])
     given = parser.parse_args()
     if min(given.hidden, given.top_k, given.tokens, given.cpu_devices) < 1:
@@ -81,12 +83,12 @@ def main() -> None:
         method = Kernels(jax.default_backend(), ring).dispatch
         run = program(method, given.experts, mesh)
         for name, skew in {"uniform": 0, "skewed": 1}.items():
-            choices = routing(count, given.experts, given.top_k, skew)
-            busiest = np.bincount(choices.ravel() * mesh.size // given.experts).max()
-            taken = seconds(run, tokens, jax.device_put(choices, rows), gates)
+            expert_ids = routing(count, given.experts, given.top_k, skew)
+            busiest = np.bincount(expert_ids.ravel() * mesh.size // given.experts).max()
+            taken = seconds(run, tokens, jax.device_put(expert_ids, rows), gates)
             print(
                 f"{method:7}{name:8}{1e3 * taken:9.1f} ms {count / taken:12,.0f} tokens/s  "
-                f"busiest device {busiest * mesh.size / choices.size:.1f}x its share"
+                f"busiest device {busiest * mesh.size / expert_ids.size:.1f}x its share"
             )
 
 

@@ -8,11 +8,11 @@ import pytest
 
 from support import dense_reference
 from support.batches import packed
-from support.in_process import call, programs_of
+from support.in_process import on_mesh, programs_of
 from support.jobs import moe_job
 
 WEIGHTS = {"lm": 1.0, "indexer": 0.7, "balance": 0.3}
-# Rows with 3, 60 and 0 real tokens. 68 positions leave the kernels a part-filled chunk.
+# The sequences have 3, 60, 0 and 68 tokens. That length leaves the kernels a partial chunk.
 SEQ_LEN = 68
 BATCH = packed([3], [25, 4, 31], [], [SEQ_LEN + 1], seq_len=SEQ_LEN)
 
@@ -38,8 +38,10 @@ def _reference(config, sparse):
     return lambda model: jax.device_get(gradients(model))
 
 
-def assert_equals_reference(programs, model):
-    gradients, metrics, load = call(programs, programs.stage.gradients, model, BATCH)
+def assert_equals_reference(programs, model, compiler_options=None):
+    program = jax.jit(programs.stage.gradients, compiler_options=compiler_options)
+    with jax.set_mesh(programs.mesh):
+        gradients, metrics, load = jax.device_get(program(*on_mesh(programs, model, BATCH)))
     wanted, (terms, wanted_load) = reference(programs)(model)
     for term, value in terms.items():
         assert metrics[f"loss/{term}"] == pytest.approx(value, rel=1e-5)

@@ -39,11 +39,13 @@ def store(folder, tensors, shards=1):
     if shards == 1:
         safetensors.numpy.save_file(tensors, folder / "model.safetensors")
         return
-    places = {name: f"part-{number % shards}.safetensors" for number, name in enumerate(tensors)}
-    for file in set(places.values()):
-        part = {name: tensors[name] for name in tensors if places[name] == file}
+    weight_map = {
+        name: f"part-{number % shards}.safetensors" for number, name in enumerate(tensors)
+    }
+    for file in set(weight_map.values()):
+        part = {name: tensors[name] for name in tensors if weight_map[name] == file}
         safetensors.numpy.save_file(part, folder / file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
 def edit_config(folder, drop=(), **changes):
@@ -60,14 +62,14 @@ def assert_bit_identical(got, wanted):
 
 
 def logits_of(programs, model):
-    """For the first two examples."""
+    """Returns the logits of the first two examples."""
     batch = programs.stage.examples("train", np.arange(2))
     forward = programs.stage.forward
     return call(programs, lambda m, b: forward(m, b, {"logits"})["logits"], model, batch)[0, :2]
 
 
 def run_holding(job, *models):
-    """A run directory whose checkpoints 1, 2, ... hold the models, made without training."""
+    """Makes a run whose checkpoints 1, 2, ... hold the models, without training."""
     directory, checked = RunDirectory(job.run_dir), check_job(job)
     start = resume.starting_point(checked, History(), directory)
     directory.create()

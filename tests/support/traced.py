@@ -1,4 +1,4 @@
-"""A stage's step as a program, with nothing run."""
+"""Traces a stage's step without running it."""
 
 import jax
 import jax.extend
@@ -11,7 +11,7 @@ def traced_step(programs):
 
 
 def equations(jaxpr):
-    """Its own, and those of every program inside it."""
+    """Yields a jaxpr's equations, and those of every jaxpr inside it."""
     for equation in jaxpr.eqns:
         yield equation
         for inner in jax.extend.core.jaxprs_in_params(equation.params):

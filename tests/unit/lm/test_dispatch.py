@@ -10,33 +10,35 @@ import pytest
 
 from shoal_trainers.lm.kernels.select import Kernels
 from shoal_trainers.lm.parallel.collectives import Group
-from shoal_trainers.lm.parallel.expert.dispatch import through_experts
-from shoal_trainers.lm.parallel.expert.rounds import Experts
+from shoal_trainers.lm.parallel.expert.dispatch import dispatch_and_combine
+from shoal_trainers.lm.parallel.expert.rounds import ShardedExperts
 
 AXES = ("outer", "inner")
 
 
 def dispatch(method, mesh):
-    def expert(product, matrix, rows, gates):
-        return jnp.tanh(product(rows, matrix)) * gates[:, None]
+    def expert(matmul, matrix, rows, gates):
+        return jnp.tanh(matmul(rows, matrix)) * gates[:, None]
 
     def on_each_device(matrix, *routed):
-        experts = Experts(partial(Kernels().experts, expert), len(matrix), Group(AXES), Group(AXES))
-        return through_experts(method, experts, matrix, *routed)
+        experts = ShardedExperts(
+            partial(Kernels().experts, expert), len(matrix), Group(AXES), Group(AXES)
+        )
+        return dispatch_and_combine(method, experts, matrix, *routed)
 
     specs = {"in_specs": jax.P(AXES), "out_specs": jax.P(AXES)}
     return jax.shard_map(on_each_device, mesh=mesh, check_vma=False, **specs)
 
 
-def dense(matrix, tokens, choices, gates):
-    weights = jnp.einsum("tk,tke->te", gates, jax.nn.one_hot(choices, len(matrix)))
+def dense(matrix, tokens, expert_ids, gates):
+    weights = jnp.einsum("tk,tke->te", gates, jax.nn.one_hot(expert_ids, len(matrix)))
     return jnp.einsum("te,teo->to", weights, jnp.tanh(jnp.einsum("ti,eoi->teo", tokens, matrix)))
 
 
 def with_gradients(function):
-    def run(matrix, tokens, choices, gates):
-        y, pull_back = jax.vjp(lambda m, t, g: function(m, t, choices, g), matrix, tokens, gates)
-        return y, *pull_back(jnp.cos(tokens))
+    def run(matrix, tokens, expert_ids, gates):
+        y, vjp = jax.vjp(lambda m, t, g: function(m, t, expert_ids, g), matrix, tokens, gates)
+        return y, *vjp(jnp.cos(tokens))
 
     return jax.jit(run)
 
@@ -65,16 +67,16 @@ def test_no_token_is_dropped_however_skewed_the_routing(method, monkeypatch):
     # The expert past the last is padding's.
     routings = [np.tile(pair, (tokens, 1)) for pair in ([0, 1], [11, 10], [3, 8], [12, 12])]
     for evenness in (0.3, 0.3, 1, 1, 100):
-        odds = random.dirichlet([evenness] * (experts + 1))
-        routings.append(np.array([random.choice(13, 2, False, odds) for _ in range(tokens)]))
-    for choices in routings:
-        arguments = matrix, x, choices.astype(np.int32), gates
+        probs = random.dirichlet([evenness] * (experts + 1))
+        routings.append(np.array([random.choice(13, 2, False, probs) for _ in range(tokens)]))
+    for expert_ids in routings:
+        arguments = matrix, x, expert_ids.astype(np.int32), gates
         for got, wanted in zip(fast(*arguments), plain(*arguments), strict=True):
             np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
 @pytest.mark.parametrize("method", ["padded", "ragged", "ring"])
-def test_buffers_follow_the_even_share_at_kimi_k2s_size(method):
+def test_buffers_follow_the_balanced_load_at_kimi_k2s_size(method):
     devices, tokens, top_k, width = 96, 4096, 8, 7168
     mesh = jax.sharding.AbstractMesh((6, 16), AXES)
     shapes = (384, width, width), (devices * tokens, width), *[(devices * tokens, top_k)] * 2
@@ -87,5 +89,5 @@ def test_buffers_follow_the_even_share_at_kimi_k2s_size(method):
             for inner in jax.extend.core.jaxprs_in_params(equation.params):
                 yield from sizes(inner, on_one_device or equation.primitive.name == "shard_map")
 
-    even_share = tokens * top_k * width  # the worst case is 48 times that
-    assert even_share <= max(sizes(traced.jaxpr)) <= 1.51 * even_share
+    balanced_load = tokens * top_k * width  # the worst case is 48 times that
+    assert balanced_load <= max(sizes(traced.jaxpr)) <= 1.51 * balanced_load

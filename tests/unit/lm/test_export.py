@@ -95,6 +95,7 @@ def test_the_pretrained_tokenizer_goes_from_run_to_run_and_into_exports(tmp_path
     assert {name: (out / name).read_bytes() for name in wanted} == wanted
 
 
+@pytest.mark.long
 def test_a_damaged_checkpoint_is_never_exported(tmp_path, run):
     def damage(step):
         files = (run.run_dir / f"checkpoints/{step}").glob("model/ocdbt*/d/*")
@@ -148,6 +149,7 @@ def test_bad_input_changes_nothing(tmp_path, run):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.long
 def test_exporting_needs_neither_ray_nor_torch_nor_a_device(tmp_path):
     program = (
         "import sys, shoal; sys.modules['ray'] = sys.modules['torch'] = None;"
@@ -159,7 +161,7 @@ def test_exporting_needs_neither_ray_nor_torch_nor_a_device(tmp_path):
     assert tensors_in(tmp_path / "out")["lm_head.weight"].shape == (32, 8)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_transformers_loads_every_familys_export_and_gives_our_logits(tmp_path):
     (tmp_path / "text.txt").write_text(TEXT * 20, encoding="utf-8")
     indexer = {

@@ -1,6 +1,6 @@
-"""The FLOP count against XLA's, for a model in which every layer and query is written out.
+"""The FLOP count ahead_weightst XLA's, for a model in which every layer and query is written out.
 
-XLA counts a loop's body once, and a masked product in full.
+XLA counts a loop's body once, and a masked matmul in full.
 """
 
 import math
@@ -15,9 +15,10 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from support.dense_reference import by_hub_name
 from support.in_process import programs_of
 from support.jobs import DENSE, WARMUP, moe_job
+from support.tiers import long
 
 LENGTH, TOP_K = 12, 4
-# Wide enough for products to dominate, and with heads so large that attention still counts.
+# Wide enough for matmuls to dominate, and with heads so large that attention still counts.
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 64}
 DEEPSEEK = WIDE | {
     "first_k_dense_replace": 1,
@@ -32,9 +33,9 @@ DEEPSEEK = WIDE | {
 }
 
 
-def products_only(weights, c, objective):
-    """Has the model's products and gradient paths, and as little else as can be."""
-    x, taught = weights["model.embed_tokens.weight"][:LENGTH], 0
+def matmuls_only(weights, c, objective):
+    """Has the model's matmuls and gradient paths, and as little else as can be."""
+    x, kl_loss = weights["model.embed_tokens.weight"][:LENGTH], 0
     for layer, routed in enumerate(c.routed_layers):
 
         def linear(name, x, layer=layer):
@@ -51,20 +52,22 @@ def products_only(weights, c, objective):
             *q.shape[:2], -1
         )
         k, v = kv[..., : q.shape[-1]], kv[..., -c.v_head_dim :]
-        fixed, fixed_latent = jax.lax.stop_gradient((x, latent))
-        asked = linear("self_attn.indexer.wq_b", fixed_latent).reshape(
+        detached, detached_latent = jax.lax.stop_gradient((x, latent))
+        index_queries = linear("self_attn.indexer.wq_b", detached_latent).reshape(
             LENGTH, c.indexer_n_heads, -1
         )
-        keys, gains = (linear(f"self_attn.indexer.{n}", fixed) for n in ("wk", "weights_proj"))
+        keys, head_weights = (
+            linear(f"self_attn.indexer.{n}", detached) for n in ("wk", "weights_proj")
+        )
         heads = []
         for t in range(LENGTH):
             first = max(0, t + 1 - TOP_K) if objective["indexer_sparse_training"] else 0
             p = jnp.einsum("hd,shd->hs", q[t], k[first : t + 1])
             heads.append(jnp.einsum("hs,shd->hd", p, v[first : t + 1]).ravel())
             if objective["indexer_loss_weight"]:
-                scores = gains[t] @ (asked[t] @ keys[first : t + 1].T)
-                passed_over = jax.lax.stop_gradient(asked[t] @ keys[:first].T)
-                taught += jnp.sum(scores * jax.lax.stop_gradient(p)) + passed_over.sum()
+                scores = head_weights[t] @ (index_queries[t] @ keys[first : t + 1].T)
+                unselected = jax.lax.stop_gradient(index_queries[t] @ keys[:first].T)
+                kl_loss += jnp.sum(scores * jax.lax.stop_gradient(p)) + unselected.sum()
         x += linear("self_attn.o_proj", jnp.stack(heads))
         if routed:
             chosen = [mlp(f"mlp.experts.{n}", x) for n in range(c.num_experts_per_tok)]
@@ -72,13 +75,13 @@ def products_only(weights, c, objective):
         else:
             x += mlp("mlp", x)
     logits = x @ weights["lm_head.weight"].T
-    return taught + (jnp.sum(logits**2) if objective["lm_loss_weight"] else 0)
+    return kl_loss + (jnp.sum(logits**2) if objective["lm_loss_weight"] else 0)
 
 
-def in_products(jaxpr):
+def matmul_flops(jaxpr):
     flops = 0
     for equation in jaxpr.eqns:
-        flops += sum(map(in_products, jax.extend.core.jaxprs_in_params(equation.params)))
+        flops += sum(map(matmul_flops, jax.extend.core.jaxprs_in_params(equation.params)))
         if equation.primitive.name == "dot_general":
             (summed, _), _ = equation.params["dimension_numbers"]
             depth = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
@@ -91,8 +94,8 @@ def in_products(jaxpr):
     [
         {},
         WARMUP,
-        {"objective": DENSE},
-        {"trainable_parameters_mask": [r"layers\.1\.mlp", r"2\.self"]},
+        long({"objective": DENSE}),
+        long({"trainable_parameters_mask": [r"layers\.1\.mlp", r"2\.self"]}),
     ],
     ids=["sparse", "warm-up", "dense", "partly frozen"],
 )
@@ -106,10 +109,10 @@ def test_the_count_is_xlas_for_an_unrolled_model(tmp_path, stage):
     trained = {name: weights.pop(name) for name in trains if trains[name]}
 
     def loss(trained, frozen):
-        return products_only(trained | frozen, config, programs.spec.objective)
+        return matmuls_only(trained | frozen, config, programs.spec.objective)
 
     traced = jax.jit(jax.value_and_grad(loss)).trace(trained, weights)
     ours, xlas = programs.stage.flops_per_step, traced.lower().cost_analysis()["flops"]
     assert ours <= xlas <= 1.05 * ours  # XLA counts elementwise work too
     needed, _ = dce_jaxpr(traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals))
-    assert ours == pytest.approx(in_products(needed), rel=1e-3)
+    assert ours == pytest.approx(matmul_flops(needed), rel=1e-3)

@@ -2,11 +2,12 @@ import jax
 import numpy as np
 import pytest
 
-from shoal_trainers.lm.config import DeepseekConfig
+from shoal_trainers.lm.families.deepseek import DeepseekConfig
 from support.batches import packed
 from support.dense_reference import by_hub_name
 from support.in_process import call, programs_of, random_model, train
 from support.jobs import DENSE, TINY_MODEL, WARMUP, moe_job
+from support.tiers import extended, long
 
 BATCHES = [packed([21], [9, 12], [21], [14], seed=seed) for seed in range(2)]
 
@@ -22,6 +23,7 @@ def trained_names(programs):
     return {name for name, trains in by_hub_name(chosen, config).items() if trains}
 
 
+@pytest.mark.long
 def test_the_warm_up_touches_the_indexer_alone_whatever_top_k_is(tmp_path):
     losses = []
     for topk in (2, 12):
@@ -46,8 +48,7 @@ def test_the_warm_up_touches_the_indexer_alone_whatever_top_k_is(tmp_path):
     assert losses[0] == losses[1]
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("sparse", [True, False])
+@pytest.mark.parametrize("sparse", [long(True), extended(False)])
 def test_the_indexers_weight_leaves_the_main_models_update_bit_identical(tmp_path, sparse):
     results = {}
     for weight in (0, 1, 1000):
@@ -61,6 +62,7 @@ def test_the_indexers_weight_leaves_the_main_models_update_bit_identical(tmp_pat
         assert all(".indexer." in name for name in different)
 
 
+@pytest.mark.long
 def test_a_mask_can_pick_single_layers_and_experts(tmp_path):
     mask = [
         r"layers\.1\.mlp\.gate\.",
@@ -105,6 +107,7 @@ def test_what_no_loss_reaches_is_frozen_without_a_mask(tmp_path, objective, expe
     assert trained_names(programs) == set(filter(expected, names))
 
 
+@pytest.mark.long
 def test_the_balance_loss_alone_trains_exactly_what_it_has_a_gradient_for(tmp_path):
     objective = DENSE | {"lm_loss_weight": 0, "balance_loss_weight": 1}
     [programs] = programs_of(moe_job(tmp_path, objective=objective))

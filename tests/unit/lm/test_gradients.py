@@ -1,23 +1,23 @@
 """Accumulation, skewed routing and packing, against the dense reference."""
 
-import functools
-
 import jax
 import numpy as np
 import pytest
 
+from shoal_trainers.lm.model import dsa, mla
 from support import dense_reference
 from support.batches import packed
 from support.gradients import BATCH, assert_equals_reference, programs_for, reference
 from support.in_process import call, programs_of, random_model, train
 from support.jobs import moe_job
+from support.tiers import extended, long
 
 BIAS = "stacks.0.mlp.gate.e_score_correction_bias"
-long = functools.partial(pytest.param, marks=pytest.mark.long)
 
 
 @pytest.mark.parametrize(
-    ("accumulation", "sparse"), [(1, True), (2, True), (4, True), long(4, False)]
+    ("accumulation", "sparse"),
+    [extended(1, True), extended(2, True), (4, True), extended(4, False)],
 )
 def test_accumulation_equals_the_single_batch(tmp_path, accumulation, sparse):
     programs = programs_for(tmp_path, sparse, data={"microbatch_size": 4 // accumulation})
@@ -25,12 +25,25 @@ def test_accumulation_equals_the_single_batch(tmp_path, accumulation, sparse):
     assert_equals_reference(programs, random_model(programs))
 
 
+@pytest.mark.long
+def test_dense_gradients_at_xlas_default_optimisation_level(tmp_path):
+    """The other tests compile at level 0, which users do not."""
+    programs = programs_for(tmp_path, sparse=False)
+    assert_equals_reference(programs, random_model(programs), {"xla_backend_optimization_level": 3})
+
+
 @pytest.mark.parametrize(
     "changes",
     [
         {},
-        {"cluster": {"devices_per_host": 2}, "mesh": {"expert": 2}, "data": {"microbatch_size": 1}},
-        long(
+        extended(
+            {
+                "cluster": {"devices_per_host": 2},
+                "mesh": {"expert": 2},
+                "data": {"microbatch_size": 1},
+            }
+        ),
+        extended(
             {"cluster": {"devices_per_host": 8}, "mesh": {"expert": 4, "use_ring_of_experts": True}}
         ),
     ],
@@ -51,33 +64,52 @@ def test_no_token_is_dropped_when_all_choose_the_same_experts(tmp_path, changes)
     np.testing.assert_array_equal(trained[BIAS], model[BIAS] + one_move)
 
 
-@pytest.mark.parametrize(("sparse", "seq_len"), [(False, 20), (True, 20), (True, 40)])
-def test_a_document_is_untouched_by_the_one_before_it(tmp_path, sparse, seq_len):
+@pytest.fixture
+def selections(monkeypatch):
+    """Collects each layer's top-k keys, as indices or as a bitmask."""
+    seen = []
+
+    def recording(select):
+        def select_and_record(*arguments):
+            jax.debug.callback(lambda keys: seen.append(np.array(keys)), keys := select(*arguments))
+            return keys
+
+        return select_and_record
+
+    monkeypatch.setattr(mla, "topk_indices", recording(mla.topk_indices))
+    monkeypatch.setattr(dsa, "topk_bitmask", recording(dsa.topk_bitmask))
+    return seen
+
+
+@pytest.mark.parametrize(("sparse", "seq_len"), [long(False, 20), (True, 20), long(True, 40)])
+def test_a_document_is_untouched_by_the_one_before_it(tmp_path, selections, sparse, seq_len):
     job = moe_job(
         tmp_path, objective={"indexer_sparse_training": sparse}, data={"seq_len": seq_len}
     )
     [programs] = programs_of(job)
     batch = packed([15, 5], [15, 5], [5], [15, 5], seq_len=seq_len)  # top-k is 6, more than B has
     batch["inputs"][1:, 15:20] = batch["inputs"][2, :5] = batch["inputs"][0, 15:20]
-    batch["segment_ids"][[1, 3], :15] = 0  # so that these two rows' losses are B's alone
+    batch["segment_ids"][[1, 3], :15] = 0  # so that these two sequences' losses are B's alone
 
     def forward(model, batch):
-        return programs.stage.forward(model, batch, {"logits", "chosen", "indexer"})
+        return programs.stage.forward(model, batch, {"logits", "indexer"})
 
     out = call(programs, forward, random_model(programs), batch)
     logits, kl = out["logits"][0], out["indexer"]
     assert not np.allclose(logits[0, :15], logits[1, :15])
     np.testing.assert_array_equal(logits[1, 15:20], logits[3, 15:20])
     np.testing.assert_array_equal(kl[:, 1], kl[:, 3])
-    for row in (0, 1):  # as if alone
-        np.testing.assert_allclose(logits[row, 15:20], logits[2, :5], atol=1e-5)
+    for sequence in (0, 1):  # as if alone
+        np.testing.assert_allclose(logits[sequence, 15:20], logits[2, :5], atol=1e-5)
     np.testing.assert_allclose(kl[:, 1], kl[:, 2], rtol=1e-4)
-    if sparse:
-        np.testing.assert_array_equal(out["chosen"][:, 0, 15:20], out["chosen"][:, 1, 15:20])
+    jax.effects_barrier()
+    assert len(selections) == (len(kl) if sparse else 0)
+    for keys in selections:
+        np.testing.assert_array_equal(keys[0, 15:20], keys[1, 15:20])
 
 
-@pytest.mark.parametrize("topk", [6, long(20)])
-def test_recall_is_the_dense_attentions_mass_on_the_chosen_keys(tmp_path, topk):
+@pytest.mark.parametrize("topk", [long(6), extended(20)])
+def test_recall_is_the_dense_attentions_mass_on_the_top_k_keys(tmp_path, topk):
     programs = programs_for(tmp_path, False, model={"indexer_topk": topk})
     model = random_model(programs)
     sums = call(programs, programs.stage.evaluate, model, BATCH)

@@ -1,6 +1,5 @@
 """Every layout gives each raw gradient as the reference does."""
 
-import functools
 import math
 import re
 
@@ -16,8 +15,9 @@ from shoal_trainers.lm.kernels.select import Kernels
 from support.gradients import BATCH, SEQ_LEN, assert_equals_reference, assert_same, programs_for
 from support.in_process import call, programs_of, random_model
 from support.jobs import moe_job
+from support.tiers import extended, long
 
-# One dense layer, then three with experts: two stages need an identity slot, and three do not.
+# One dense layer, then three with experts: two stages need an identity layer, and three do not.
 MODEL = {
     "num_hidden_layers": 4,
     "first_k_dense_replace": 1,
@@ -28,7 +28,6 @@ MODEL = {
 FOLDED = {"fsdp": 4, "context": 4, "expert_axes": ["fsdp", "context"]}
 RING = {"use_ring_of_experts": True}
 EXPERTS = "stacks.1.mlp.experts.up_proj.weight"  # [3 layers, 16 experts, 8 hidden, 16 wide]
-long = functools.partial(pytest.param, marks=pytest.mark.long)
 
 
 def laid_out(mesh, slices=1, model=MODEL):
@@ -47,17 +46,20 @@ def shown(value):
 @pytest.mark.parametrize(
     "mesh",
     [
-        {"pipeline": 2, "expert": 2, "context": 2, "tensor": 2},
-        long({"fsdp": 16}),
-        long({"fsdp": 2, "expert": 8}),
-        long({"fsdp": 2, "expert": 8} | RING),
-        long({"fsdp": 4, "tensor": 4}),
-        long({"fsdp": 8, "tensor_transpose": 2}),
-        long({"data": 2, "fsdp": 2, "expert": 2, "context": 2}),
-        long(FOLDED),
+        # With the test below, these two cover every axis and both dispatches.
+        long({"pipeline": 2, "expert": 2, "context": 2, "tensor": 2}),
         long({"pipeline": 3, "expert": 2, "tensor_transpose": 2} | RING),
-        # Rows need filling up for the eight that share them; experts are not split by `tensor`.
-        long({"fsdp": 2, "tensor": 4, "tensor_transpose": 2, "expert_axes": ["fsdp", "tensor"]}),
+        extended({"fsdp": 16}),
+        extended({"fsdp": 2, "expert": 8}),
+        extended({"fsdp": 2, "expert": 8} | RING),
+        extended({"fsdp": 4, "tensor": 4}),
+        extended({"fsdp": 8, "tensor_transpose": 2}),
+        extended({"data": 2, "fsdp": 2, "expert": 2, "context": 2}),
+        extended(FOLDED),
+        # Sequences are padded for their eight shards, and `tensor` does not split an expert.
+        extended(
+            {"fsdp": 2, "tensor": 4, "tensor_transpose": 2, "expert_axes": ["fsdp", "tensor"]}
+        ),
     ],
     ids=shown,
 )
@@ -67,17 +69,24 @@ def test_every_mesh_gives_the_same_gradients(tmp_path, mesh):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("sparse", [False, True])
-def test_in_causal_tiles_over_three_slices(tmp_path, monkeypatch, sparse):
-    monkeypatch.setattr(Kernels, "tile", lambda *_: 16)
-    monkeypatch.setattr(Kernels, "gathers", lambda *_: False)
+def test_replicas_and_folded_experts_under_remat_and_partial_resharding(tmp_path):
+    mesh = {"data": 2, "fsdp": 2, "context": 2, "expert_axes": ["fsdp", "context"]}
+    memory = {"reshard_after_forward": 2, "remat": "selective"}
+    programs = programs_for(tmp_path, memory=memory, **laid_out(mesh))
+    assert_equals_reference(programs, random_model(programs))
+
+
+@pytest.mark.parametrize("sparse", [extended(False), long(True)])
+def test_masked_attention_in_several_tiles_over_three_slices(tmp_path, monkeypatch, sparse):
+    monkeypatch.setattr(Kernels, "tile_size", lambda *_: 16)
+    monkeypatch.setattr(Kernels, "gathers_keys", lambda *_: False)
     mesh = {"context": 2, "tensor": 2, "across_slices": "fsdp", "expert_axes": ["fsdp", "context"]}
     programs = programs_for(tmp_path, sparse, **laid_out(mesh, slices=3))
     assert_equals_reference(programs, random_model(programs))
 
 
 @pytest.mark.long
-def test_for_qwen3_with_key_heads_that_the_devices_do_not_divide(tmp_path):
+def test_for_qwen3_with_kv_heads_that_the_devices_do_not_divide(tmp_path):
     def gradients(mesh):
         model = {"model_type": "qwen3_moe", "use_sliding_window": True, "sliding_window": 40}
         settings = {"data": {"seq_len": SEQ_LEN}, "objective": {"balance_loss_weight": 0.3}}
@@ -178,7 +187,7 @@ def test_a_mesh_that_does_not_divide_is_refused_with_some_that_do(tmp_path, mesh
         assert check_job(job(mesh | sizes)).specs
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_mask_freezes_single_layers_of_a_pipeline(tmp_path):
     mask = {"trainable_parameters_mask": [r"layers\.2\.mlp\.", r"layers\.3\.self_attn\.o_proj"]}
 

@@ -1,4 +1,4 @@
-"""The memory settings change what is kept, and never a result."""
+"""The memory settings change what remat saves and offloads, and never a result."""
 
 import json
 import subprocess
@@ -20,7 +20,7 @@ TWELVE = {"cluster": {"devices_per_host": 12}, "mesh": {"context": 2}}
 
 
 def backward_gathers(tmp_path, reshard):
-    """The number of devices in each gather that the layers' backward pass repeats."""
+    """Returns the number of devices in each all-gather that the layers' backward pass repeats."""
     job = moe_job(
         tmp_path, memory={"reshard_after_forward": reshard}, cluster={"devices_per_host": 8}
     )
@@ -31,13 +31,14 @@ def backward_gathers(tmp_path, reshard):
     return [e.params["axis_size"] for e in inside if e.primitive.name == "all_gather"]
 
 
+@pytest.mark.long
 def test_resharding_decides_what_the_backward_pass_gathers_again(tmp_path):
     assert max(backward_gathers(tmp_path, True)) == 8
     assert max(backward_gathers(tmp_path, 2)) == 2
     assert not backward_gathers(tmp_path, False)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "memory",
     [
@@ -46,7 +47,7 @@ def test_resharding_decides_what_the_backward_pass_gathers_again(tmp_path):
     ],
     ids=str,
 )
-def test_gradients_are_the_references_however_little_is_kept(tmp_path, memory):
+def test_gradients_are_the_references_under_remat_and_resharding(tmp_path, memory):
     programs = programs_for(tmp_path, memory=memory, **TWELVE)
     assert_equals_reference(programs, random_model(programs))
 
@@ -72,6 +73,7 @@ def test_xla_takes_the_options_for_gpus(prefetch):
     assert jax.jit(abs).lower(-1).compile(options)(-1) == 1
 
 
+@pytest.mark.long
 def test_offloads_reach_the_program_for_a_gpu(tmp_path):
     def moved(**memory):
         job = moe_job(tmp_path, memory=memory, cluster={"accelerator": "gpu"})
@@ -86,10 +88,10 @@ def test_offloads_reach_the_program_for_a_gpu(tmp_path):
     assert {shape for shape in moments if len(shape) == 4} == {(1, 8, 8, 16), (1, 8, 16, 8)}
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @needs_libtpu
-def test_the_top_rung_needs_far_less_of_a_tpu():
-    """Each rung takes a minute to compile; docs/memory.md has all four."""
+def test_memory_mode_maximum_needs_far_less_of_a_tpu():
+    """Each mode takes a minute to compile; docs/memory.md has all four."""
     job = ROOT / "benchmarks/activation-heavy.yaml"
     narrower = ["model.hidden_size=256", "model.intermediate_size=512", "data.seq_len=1024"]
     narrower += ["model.num_attention_heads=2", "model.vocab_size=1024"]
@@ -103,7 +105,7 @@ def test_the_top_rung_needs_far_less_of_a_tpu():
     assert offloaded == [False, True]
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @needs_libtpu
 def test_buckets_and_prefetching_change_a_tpus_program(tmp_path):
     command = [sys.executable, "-m", "support.fsdp_controls", tmp_path]

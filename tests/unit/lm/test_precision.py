@@ -5,12 +5,12 @@ import pytest
 from support.batches import packed
 from support.in_process import programs_of, random_model, train
 from support.jobs import moe_job
+from support.tiers import extended, long
 
 BIAS = "stacks.0.mlp.gate.e_score_correction_bias"
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("stored", ["float32", "bfloat16"])
+@pytest.mark.parametrize("stored", [extended("float32"), long("bfloat16")])
 def test_bfloat16_learns_like_float32_and_keeps_the_bias_exact(tmp_path, stored):
     batches = [packed([21], [9, 12], [21], [14])] * 6
     [exact] = programs_of(moe_job(tmp_path))

@@ -23,6 +23,7 @@ from support.hub_folders import (
 )
 from support.in_process import programs_of, random_model
 from support.jobs import CONFORMANCE, DENSE
+from support.tiers import long
 
 UP = "model.layers.1.mlp.experts.3.up_proj.weight"
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
@@ -42,18 +43,23 @@ def loaded(job):
     return dense_reference.by_hub_name(model, config_of(job))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [long(case) if case.endswith(("-options", "-mixed")) else case for case in CASES]
+)
 def test_logits_equal_pytorchs(tmp_path, case):
     programs = programs_of(case_job(tmp_path, case, data__batch_size=2))[-1]
     got = logits_of(programs, programs.initial_model())
     np.testing.assert_allclose(got, np.load(CONFORMANCE / case / "logits.npy"), atol=1e-4)
 
 
+@pytest.mark.long
 def test_the_dense_reference_gives_pytorchs_logits_too(tmp_path):
     job = case_job(tmp_path)
     programs = programs_of(job)[-1]
-    row = {name: rows[0] for name, rows in programs.stage.examples("train", np.arange(1)).items()}
-    forward = jax.jit(lambda m: dense_reference.forward(m, row, config_of(job), sparse=True)[0])
+    sequence = jax.tree.map(lambda a: a[0], programs.stage.examples("train", np.arange(1)))
+    forward = jax.jit(
+        lambda m: dense_reference.forward(m, sequence, config_of(job), sparse=True)[0]
+    )
     wanted = np.load(CONFORMANCE / "deepseek-v32/logits.npy")[0]
     np.testing.assert_allclose(forward(jax.device_get(programs.initial_model())), wanted, atol=1e-4)
 
@@ -115,6 +121,7 @@ def test_what_is_left_out_is_named(tmp_path, folder):
     ]
 
 
+@pytest.mark.long
 def test_use_indexer_adds_a_fresh_indexer_to_a_checkpoint_without_one(tmp_path):
     indexer = {"use_indexer": True, "indexer_n_heads": 2, "indexer_head_dim": 8}
     job = case_job(tmp_path, "kimi-k2", model=indexer)
@@ -141,9 +148,9 @@ def test_another_runs_newest_or_named_checkpoint_is_a_pretrained_model(tmp_path)
     first = case_job(tmp_path / "first", "qwen3-moe")
     models = [random_model(programs_of(first)[0], seed) for seed in range(2)]
     run_dir = run_holding(first, *models).run_dir
-    for place, model in [(run_dir, models[1]), (run_dir / "checkpoints/1", models[0])]:
+    for path, model in [(run_dir, models[1]), (run_dir / "checkpoints/1", models[0])]:
         mesh = {"cluster__devices_per_host": 8, "mesh": {"expert": 2, "tensor": 2}}
-        job = case_job(tmp_path, "qwen3-moe", model__pretrained=place, **mesh)
+        job = case_job(tmp_path, "qwen3-moe", model__pretrained=path, **mesh)
         assert_bit_identical(programs_of(job)[0].initial_model(), model)
     with pytest.raises(shoal.JobError, match=r"embed_tokens.weight it has \[128, 32\]"):
         check_job(case_job(tmp_path, "qwen3-moe", model={"pretrained": run_dir, "vocab_size": 200}))
@@ -167,7 +174,13 @@ def test_text_is_not_read_as_bytes_for_a_model_with_another_kind_of_tokenizer(tm
 
 def test_qwen3s_published_spelling_means_the_same(tmp_path):
     folder = shutil.copytree(CONFORMANCE / "qwen3-moe/model", tmp_path / "model")
-    job = case_job(tmp_path, "qwen3-moe", model__pretrained=folder)
+    stage = {
+        "name": "a",
+        "steps": 1,
+        "optimizer": {"lr": 0},
+        "objective": {"balance_loss_weight": 1},
+    }
+    job = case_job(tmp_path, "qwen3-moe", model__pretrained=folder, stages=[stage])
     new = config_of(job)
     old = {"num_experts": 16, "rope_theta": 1e6, "rope_scaling": None, "max_window_layers": 2}
     edit_config(folder, drop=["num_local_experts", "rope_parameters"], **old)

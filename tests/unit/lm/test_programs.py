@@ -11,6 +11,7 @@ import pytest
 from support.in_process import programs_of
 from support.jobs import DENSE, WARMUP, moe_job
 from support.processes import WITH_LIBTPU, needs_libtpu
+from support.tiers import extended, long
 from support.traced import traced_step
 
 LENGTH, VOCABULARY = 8192, 4099
@@ -19,10 +20,10 @@ LENGTH, VOCABULARY = 8192, 4099
 @pytest.mark.parametrize(
     "stage",
     [
-        {"objective": DENSE},
+        long({"objective": DENSE}),
         WARMUP,
-        {"model": {"indexer_topk": 64}},
-        {"model": {"indexer_topk": 2048}},
+        long({"model": {"indexer_topk": 64}}),
+        long({"model": {"indexer_topk": 2048}}),
     ],
     ids=["dense", "warm-up", "gathered", "masked"],
 )
@@ -36,6 +37,7 @@ def test_no_array_is_length_by_length_or_length_by_vocabulary(tmp_path, stage):
     assert any(shape[-1] == VOCABULARY for shape in shapes) == (stage is not WARMUP)
 
 
+@pytest.mark.long
 def test_the_program_does_not_grow_with_the_layers(tmp_path):
     def lines(layers):
         [programs] = programs_of(moe_job(tmp_path, model={"num_hidden_layers": layers}))
@@ -54,22 +56,22 @@ def test_the_step_lowers_for_cuda_with_its_kernels_and_a_ragged_all_to_all(tmp_p
         mesh={"expert": 4},
     )
     program = traced_step(programs_of(job)[0]).lower(lowering_platforms=("cuda",)).as_text()
-    for kernel in ("ragged_all_to_all", "attention_for_keys", "grouped_outer_product"):
+    for kernel in ("ragged_all_to_all", "flash_attention_dkv_kernel", "grouped_matmul_dw"):
         assert kernel in program
     assert "ragged_dot" not in program  # which compiles to every row by every matrix
 
 
-def test_no_product_of_a_float32_model_is_rounded_on_an_accelerator(tmp_path):
+@pytest.mark.long
+def test_no_matmul_of_a_float32_model_is_rounded_on_an_accelerator(tmp_path):
     [programs] = programs_of(moe_job(tmp_path, cluster={"accelerator": "gpu"}))
     program = traced_step(programs).lower(lowering_platforms=("cuda",)).as_text()
-    products = re.findall(r"stablehlo.dot_general.*", program)
-    assert products
-    assert all("[HIGHEST, HIGHEST]" in product for product in products)
+    matmuls = re.findall(r"stablehlo.dot_general.*", program)
+    assert matmuls
+    assert all("[HIGHEST, HIGHEST]" in matmul for matmul in matmuls)
 
 
-@pytest.mark.long
 @needs_libtpu
-@pytest.mark.parametrize(("chip", "stage"), [("v5p", "dense"), ("v6e", "sparse")])
+@pytest.mark.parametrize(("chip", "stage"), [long("v5p", "dense"), extended("v6e", "sparse")])
 def test_the_step_compiles_for_tpus_with_their_kernels(tmp_path, chip, stage):
     command = [sys.executable, "-m", "support.for_tpu", chip, stage, tmp_path]
     found = json.loads(subprocess.check_output(command, env=WITH_LIBTPU | {"XLA_FLAGS": ""}))

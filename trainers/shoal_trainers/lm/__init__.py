@@ -1,1 +1,1 @@
-"""The DeepSeek-V3.2 mixture-of-experts language model, and its staged training."""
+"""Decoder-only language models, with experts and sparse attention, and their staged training."""

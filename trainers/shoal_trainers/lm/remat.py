@@ -1,37 +1,42 @@
-"""What a layer keeps for its backward pass, and where. It computes everything else again."""
+"""Remat (activation checkpointing): which arrays a layer saves for its backward pass, and where.
+
+The backward pass recomputes every array that the policy does not name.
+"""
 
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import jax
-from jax.ad_checkpoint import checkpoint_name
+from jax import ad_checkpoint
 
 from shoal.job.memory import MemoryPolicy, Remat
 from shoal.parallel.memory_spaces import ON_HOST
 
 _Tree = TypeVar("_Tree")
-Kind = Literal["input", "attention", "product", "small", "weights"]
+CheckpointName = Literal["input", "attention", "matmul", "small", "weights"]
 
-# `small` has the routing, which computed again could round to another choice.
-_ON_DEVICE: tuple[Kind, ...] = ("small", "weights")
-ACTIVATIONS: dict[Remat, tuple[Kind, ...]] = {
-    "none": ("input", "attention", "product"),
+# `small` includes the routing, since recomputing it could round to other experts.
+_ALWAYS_ON_DEVICE: tuple[CheckpointName, ...] = ("small", "weights")
+SAVED_ACTIVATIONS: dict[Remat, tuple[CheckpointName, ...]] = {
+    "none": ("input", "attention", "matmul"),
     "selective": ("input", "attention"),
     "full": ("input",),
 }
 
 
-def kept(kind: Kind, tree: _Tree) -> _Tree:
-    return jax.tree.map(lambda array: checkpoint_name(array, kind), tree)
+def checkpoint_name(tree: _Tree, name: CheckpointName) -> _Tree:
+    """Tags each array of a tree, so that the remat policy can save it."""
+    return jax.tree.map(lambda array: ad_checkpoint.checkpoint_name(array, name), tree)
 
 
-def keeping(savings: MemoryPolicy, layer: Callable[..., Any]) -> Callable[..., Any]:
-    activations = ACTIVATIONS[savings.remat]
+def remat(layer: Callable[..., Any], memory: MemoryPolicy) -> Callable[..., Any]:
+    """Wraps a layer in `jax.checkpoint`, with the policy that the job's `memory` block asks for."""
+    activations, offload = SAVED_ACTIVATIONS[memory.remat], memory.offload_activations
     policy = jax.checkpoint_policies.save_and_offload_only_these_names(
-        names_which_can_be_saved=_ON_DEVICE + activations * (not savings.offload_activations),
-        names_which_can_be_offloaded=activations * savings.offload_activations,
+        names_which_can_be_saved=_ALWAYS_ON_DEVICE + (() if offload else activations),
+        names_which_can_be_offloaded=activations if offload else (),
         offload_src="device",
         offload_dst=ON_HOST,
     )
-    # The compiler unrolls a loop over one layer, and would then merge the two computations.
-    return jax.checkpoint(layer, policy=policy, prevent_cse=savings.remat != "none")
+    # XLA unrolls a scan over one layer, and CSE would then undo the recomputation.
+    return jax.checkpoint(layer, policy=policy, prevent_cse=memory.remat != "none")

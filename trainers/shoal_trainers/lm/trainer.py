@@ -1,4 +1,4 @@
-"""The `moe` trainer, as the platform sees it."""
+"""The language-model trainer: what the platform calls to build, load and export a model."""
 
 from functools import cached_property
 from pathlib import Path
@@ -16,15 +16,18 @@ from shoal.data.packing import pack
 from shoal.errors import JobError
 from shoal.job.data import Data
 from shoal.job.spec import Split, StageSpec
-from shoal.kit.nnx_state import by_path, dotted
+from shoal.kit.nnx_state import by_path
 from shoal.parallel.layout import Layout
 from shoal.parallel.validate import Division
 from shoal.trainer import Batch, Model, Source
-from shoal_trainers.lm.config import ModelConfig, MoeConfig
+from shoal_trainers.lm.architecture import ModelConfig
+from shoal_trainers.lm.config import MoeConfig
 from shoal_trainers.lm.hf.export import export
 from shoal_trainers.lm.hf.pretrained import Pretrained
+from shoal_trainers.lm.model.abstract import AbstractDecoder
 from shoal_trainers.lm.model.decoder import Decoder
 from shoal_trainers.lm.parallel import sharding
+from shoal_trainers.lm.roles import EXPERT_ROLES
 from shoal_trainers.lm.stage import MoeStage
 
 
@@ -32,15 +35,13 @@ class MoeTrainer:
     Config = MoeConfig
 
     def __init__(self, model: ModelConfig) -> None:
-        self.config = model
-        self._graph, self._state = nnx.split(nnx.eval_shape(lambda: Decoder(model, nnx.Rngs(0))))
-        self._abstract = by_path(self._state)
+        self.config, self._decoder = model, AbstractDecoder(model)
 
     def init(self, key: jax.Array) -> Model:
         return by_path(nnx.state(Decoder(self.config, nnx.Rngs(key))))
 
     def partition(self, path: str, shape: tuple[int, ...]) -> jax.sharding.PartitionSpec:
-        return sharding.partition(path, len(shape), self.config)
+        return sharding.partition(path, self._decoder.roles[path], len(shape), self.config)
 
     def divisions(self, data: Data) -> list[Division]:
         return list(sharding.divisions(self.config, data))
@@ -52,15 +53,15 @@ class MoeTrainer:
                 "has none; set it to 1"
             )
         config = MoeConfig.model_validate({"model": self.config, "objective": spec.objective})
-        return MoeStage(spec, layout, config, self._abstract, self._assemble)
+        return MoeStage(spec, layout, config, self._decoder)
 
     @property
     def active_parameters(self) -> int:
-        """Those that one token goes through."""
-        chosen, experts = self.config.num_experts_per_tok, self.config.experts
+        """The number of parameters that one token passes through."""
+        moe, roles = self.config.moe, self._decoder.roles
         return sum(
-            array.size * chosen // experts if ".experts." in path else array.size
-            for path, array in self._abstract.items()
+            array.size * moe.top_k // moe.num_experts if roles[path] in EXPERT_ROLES else array.size
+            for path, array in self._decoder.shapes.items()
         )
 
     def blank_example(self, data: Data) -> Batch:
@@ -80,7 +81,7 @@ class MoeTrainer:
         return self._pretrained.fingerprint() if self._pretrained else None
 
     def check_weights(self) -> list[str]:
-        return self._pretrained.check(self._abstract) if self._pretrained else []
+        return self._pretrained.check(self._decoder.shapes) if self._pretrained else []
 
     def load(self, abstract: Model) -> Model:
         return self._pretrained.load(abstract) if self._pretrained else {}
@@ -90,11 +91,12 @@ class MoeTrainer:
         return tokenizers.files_of(name) if name else self._pretrained_files
 
     def export(self, stored: StoredModel, data: Data, folder: Path, dtype: str | None) -> None:
-        export(self.config, stored.arrays(), data.end_token, folder, dtype)
+        export(self.config, self._decoder.roles, stored.arrays(), data.end_token, folder, dtype)
 
     @cached_property
     def _pretrained(self) -> Pretrained | None:
-        return Pretrained(self.config.pretrained, self.config) if self.config.pretrained else None
+        name = self.config.pretrained
+        return Pretrained(name, self.config, self._decoder.roles) if name else None
 
     @cached_property
     def _pretrained_files(self) -> dict[str, bytes]:
@@ -104,7 +106,3 @@ class MoeTrainer:
     def _tokenizer(self) -> str | None:
         readable = tokenizers.FILES[0] in self._pretrained_files
         return str(self._pretrained.folder) if self._pretrained and readable else None
-
-    def _assemble(self, model: Model) -> Decoder:
-        state = nnx.map_state(lambda path, kind: kind.replace(model[dotted(*path)]), self._state)
-        return nnx.merge(self._graph, state)

@@ -1,7 +1,7 @@
-"""The matrix products that a stage needs for one token, whatever its kernels repeat or mask.
+"""Model FLOPs: the matmuls that a stage needs for one token, without remat or masked work.
 
-A product costs as much again for each operand that needs a gradient. Rows count as full, and as one
-document.
+A matmul costs as much again for each operand that needs a gradient. Each sequence counts as one
+document of full length.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,94 +11,118 @@ import numpy as np
 
 from shoal.kit.parameters import Trained
 from shoal.trainer import Model
-from shoal_trainers.lm.config import DeepseekConfig, MoeConfig
+from shoal_trainers.lm.architecture import GqaSpec, IndexerSpec, MlaSpec, ModelConfig
+from shoal_trainers.lm.objective import Objective
 
 
 def flops_per_token(
-    config: MoeConfig, abstract: Model, trained: Sequence[Trained], seq_len: int
+    model: ModelConfig,
+    objective: Objective,
+    shapes: Model,
+    trained: Sequence[Trained],
+    seq_len: int,
 ) -> float:
-    walk = _Walk(config, abstract, {part.path: part.chosen for part in trained}, seq_len)
-    model, with_head = config.model, "lm" in config.objective.loss_weights
-    live = bool(walk.trains("embed_tokens"))
+    count = _Counter(model, objective, shapes, {p.path: p.chosen for p in trained}, seq_len)
+    with_head = "lm" in objective.loss_weights
+    needs_grad = count.trains("embed_tokens")
     for number, (layers, routed) in enumerate(model.stacks):
         for layer in layers:
-            walk.prefix, walk.layer = f"stacks.{number}.", layer - layers.start
-            is_needed = with_head or layer + 1 < model.num_hidden_layers
-            live |= walk.attention(live or bool(walk.trains("input_layernorm")), is_needed)
-            if is_needed:
-                normed = live or bool(walk.trains("post_attention_layernorm"))
-                live |= walk.experts(normed) if routed else walk.feed_forward("mlp", normed)
-    walk.prefix, walk.layer = "", ...
+            count.prefix, count.layer = f"stacks.{number}.", layer - layers.start
+            output_used = with_head or layer + 1 < model.num_hidden_layers
+            needs_grad |= count.attention(
+                needs_grad or count.trains("input_layernorm"), output_used
+            )
+            if output_used:
+                normed = needs_grad or count.trains("post_attention_layernorm")
+                needs_grad |= count.moe(normed) if routed else count.feed_forward("mlp", normed)
+    count.prefix, count.layer = "", ...
     if with_head:
         head = "embed_tokens" if model.tie_word_embeddings else "lm_head"
-        walk.linear(head, live or bool(walk.trains("norm")))
-    return walk.flops
+        count.linear(head, needs_grad or count.trains("norm"))
+    return count.flops
 
 
-class _Walk:
-    """Goes through the model. Each method takes and gives whether its values need a gradient."""
+class _Counter:
+    """Adds up FLOPs module by module, in the layer that `prefix` and `layer` point at.
+
+    Each method takes whether its input needs a gradient, and returns whether its output does.
+    """
 
     def __init__(
-        self, config: MoeConfig, abstract: Model, chosen: Mapping[str, np.ndarray], seq_len: int
+        self,
+        model: ModelConfig,
+        objective: Objective,
+        shapes: Model,
+        trained: Mapping[str, np.ndarray],
+        seq_len: int,
     ) -> None:
-        self._model, self._objective = config.model, config.objective
-        self._abstract, self._chosen, self._seq_len = abstract, chosen, seq_len
+        self._model, self._objective = model, objective
+        self._shapes, self._trained, self._seq_len = shapes, trained, seq_len
         self.flops, self.prefix = 0.0, ""
         self.layer: int | EllipsisType = ...
 
-    def trains(self, name: str) -> float:
-        """The share of it that does."""
-        chosen = self._chosen.get(f"{self.prefix}{name}.weight")
-        return 0.0 if chosen is None else float(chosen[self.layer].mean())
+    def trains(self, name: str) -> bool:
+        return self._trained_fraction(name) > 0
 
-    def linear(self, name: str, live: bool, times: int = 1) -> bool:
-        outputs, inputs = self._abstract[f"{self.prefix}{name}.weight"].shape[-2:]
-        self.flops += 2 * times * outputs * inputs * (1 + live + self.trains(name))
-        return live or self.trains(name) > 0
+    def linear(self, name: str, needs_grad: bool, times: int = 1) -> bool:
+        outputs, inputs = self._shapes[f"{self.prefix}{name}.weight"].shape[-2:]
+        self.flops += 2 * times * outputs * inputs * (1 + needs_grad + self._trained_fraction(name))
+        return needs_grad or self.trains(name)
 
-    def feed_forward(self, name: str, live: bool, times: int = 1) -> bool:
-        hidden = [self.linear(f"{name}.{matrix}_proj", live, times) for matrix in ("gate", "up")]
-        return self.linear(f"{name}.down_proj", any(hidden), times)
+    def feed_forward(self, name: str, needs_grad: bool, times: int = 1) -> bool:
+        gate, up = (self.linear(f"{name}.{m}_proj", needs_grad, times) for m in ("gate", "up"))
+        return self.linear(f"{name}.down_proj", gate or up, times)
 
-    def experts(self, live: bool) -> bool:
-        routed = self.linear("mlp.gate", live)
-        mixed = self.feed_forward("mlp.experts", live, self._model.num_experts_per_tok)
-        shared = isinstance(self._model, DeepseekConfig) and self._model.n_shared_experts
-        return routed | mixed | bool(shared and self.feed_forward("mlp.shared_experts", live))
+    def moe(self, needs_grad: bool) -> bool:
+        spec = self._model.moe
+        output = self.linear("mlp.gate", needs_grad)
+        output |= self.feed_forward("mlp.experts", needs_grad, spec.top_k)
+        if spec.shared_intermediate_size:
+            output |= self.feed_forward("mlp.shared_experts", needs_grad)
+        return output
 
-    def attention(self, live: bool, with_output: bool) -> bool:
-        c, keys = self._model, self._keys(self._model.window)
+    def attention(self, needs_grad: bool, output_used: bool) -> bool:
+        def project(*linears: str, norm: str | None = None) -> bool:
+            """Counts a projection, then any norm, then any further projection."""
+            first, *rest = (f"self_attn.{name}" for name in linears)
+            grad = self.linear(first, needs_grad) or bool(norm and self.trains(f"self_attn.{norm}"))
+            return self.linear(rest[0], grad) if rest else grad
 
-        def chain(*names: str) -> bool:
-            through = live
-            for name in (f"self_attn.{name}" for name in names):
-                through |= self.trains(name) > 0 if "norm" in name else self.linear(name, through)
-            return through
-
-        if isinstance(c, DeepseekConfig):
-            q = chain("q_a_proj", "q_a_layernorm", "q_b_proj") if c.q_lora_rank else chain("q_proj")
-            k = v = chain("kv_a_proj_with_mqa", "kv_a_layernorm", "kv_b_proj")
-            key_size, value_size = c.qk_nope_head_dim + c.qk_rope_head_dim, c.v_head_dim
-            keys = self._indexer(c) if c.use_indexer else keys
-        else:
-            q, k, v = chain("q_proj", "q_norm"), chain("k_proj", "k_norm"), chain("v_proj")
-            key_size = value_size = c.rope_dim
-        self.flops += 2 * c.num_attention_heads * keys * key_size * (1 + q + k)
-        if not with_output:
+        match spec := self._model.attention:
+            case MlaSpec():
+                low_rank = ("q_a_proj", "q_b_proj")
+                q = (
+                    project(*low_rank, norm="q_a_layernorm")
+                    if spec.q_lora_rank
+                    else project("q_proj")
+                )
+                k = v = project("kv_a_proj_with_mqa", "kv_b_proj", norm="kv_a_layernorm")
+                qk_dim, v_dim = spec.qk_head_dim, spec.v_head_dim
+            case GqaSpec():
+                q, k = project("q_proj", norm="q_norm"), project("k_proj", norm="k_norm")
+                v, qk_dim, v_dim = project("v_proj"), spec.head_dim, spec.head_dim
+        heads, indexer = self._model.num_attention_heads, self._model.indexer
+        keys = self._indexer(indexer) if indexer else self._mean_keys(spec.sliding_window)
+        self.flops += 2 * heads * keys * qk_dim * (1 + q + k)
+        if not output_used:
             return False
-        self.flops += 2 * c.num_attention_heads * keys * value_size * (1 + (q or k) + v)
+        self.flops += 2 * heads * keys * v_dim * (1 + (q or k) + v)
         return self.linear("self_attn.o_proj", q or k or v)
 
-    def _indexer(self, c: DeepseekConfig) -> float:
-        """Returns the mean number of keys that a query attends to."""
+    def _indexer(self, spec: IndexerSpec) -> float:
+        """Counts the indexer, and returns the mean number of keys that a query attends to."""
         sparse = self._objective.indexer_sparse_training
-        attended = self._keys(c.indexer_topk if sparse else None)
+        attended = self._mean_keys(spec.topk if sparse else None)
         if sparse or self._objective.indexer_loss_weight:
             names = ("wq_b", "wk", "weights_proj")
             q, k, _ = (self.linear(f"self_attn.indexer.{name}", False) for name in names)
-            scored = self._keys(None) + attended * (q + k)
-            self.flops += 2 * c.indexer_n_heads * c.indexer_head_dim * scored
+            scores = self._mean_keys(None) + attended * (q + k)
+            self.flops += 2 * spec.num_heads * spec.head_dim * scores
         return attended
 
-    def _keys(self, most: int | None) -> float:
-        return float(np.minimum(np.arange(self._seq_len) + 1, most or self._seq_len).mean())
+    def _trained_fraction(self, name: str) -> float:
+        mask = self._trained.get(f"{self.prefix}{name}.weight")
+        return 0.0 if mask is None else float(mask[self.layer].mean())
+
+    def _mean_keys(self, limit: int | None) -> float:
+        return float(np.minimum(np.arange(self._seq_len) + 1, limit or self._seq_len).mean())

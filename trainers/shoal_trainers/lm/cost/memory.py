@@ -1,8 +1,8 @@
-"""The bytes that a step needs on one device beside its state, counted from the arrays it makes.
+"""Estimates the bytes that a step needs on one device beside its state, from the arrays it makes.
 
-Every layer keeps something for the backward pass. On top of that come the whole embedding and head,
-and the most that one layer needs while it works. The compiler's padding, its copies and its
-overlapping of layers are not counted.
+The sum has three parts: the activations that remat saves in every layer, the gathered embedding and
+head, and the peak working set of one layer. XLA's padding, its copies and its overlapping of layers
+are not counted.
 """
 
 import math
@@ -11,158 +11,160 @@ import jax.numpy as jnp
 
 from shoal.job.spec import StageSpec
 from shoal.parallel.layout import Layout
-from shoal_trainers.lm.config import DeepseekConfig, MoeConfig, Qwen3Config
+from shoal_trainers.lm.architecture import GqaSpec, MlaSpec, ModelConfig
 from shoal_trainers.lm.kernels.select import Kernels
-from shoal_trainers.lm.parallel.expert.rounds import SLACK
-from shoal_trainers.lm.parallel.sharding import Placement
-from shoal_trainers.lm.remat import ACTIVATIONS, Kind
+from shoal_trainers.lm.objective import Objective
+from shoal_trainers.lm.parallel.expert.rounds import CAPACITY_FACTOR
+from shoal_trainers.lm.parallel.sharding import WeightSharding
+from shoal_trainers.lm.remat import SAVED_ACTIVATIONS, CheckpointName
+from shoal_trainers.lm.roles import EXPERT_ROLES
 
-FLOAT = 4
+FLOAT32 = 4
 
 
-class Footprint:
+class ActivationMemory:
     def __init__(
         self,
-        config: MoeConfig,
+        model: ModelConfig,
+        objective: Objective,
         spec: StageSpec,
         layout: Layout,
-        placement: Placement,
+        sharding: WeightSharding,
         kernels: Kernels,
-        trains_main: bool,
+        trains_main: bool,  # false if only the indexer trains
     ) -> None:
-        self._model, self._objective, self._savings = (
-            config.model,
-            config.objective,
-            spec.memory.policy,
+        self._model, self._objective, self._policy = model, objective, spec.memory.policy
+        self._layout, self._sharding, self._kernels = layout, sharding, kernels
+        self._trains_main, self._seq_len = trains_main, spec.data.seq_len
+        self._copies = 1 + trains_main  # an array on the backward path has a gradient beside it
+        self._itemsize, self._tensor = jnp.dtype(model.dtype).itemsize, layout.size("tensor")
+        # A device has a shard of each sequence's queries, and all of its keys.
+        self._keys_per_query = layout.size("context") * layout.size("tensor_transpose")
+        self._batch = layout.microbatch_size
+        self._tokens = self._batch * math.ceil(
+            self._seq_len / (self._keys_per_query * self._tensor)
         )
-        self._layout, self._placement, self._kernels = layout, placement, kernels
-        self._trains_main, self._length = trains_main, spec.data.seq_len
-        self._passes = 1 + trains_main  # an array that is trained through has a gradient beside it
-        self._item, self._tensor = jnp.dtype(config.model.dtype).itemsize, layout.size("tensor")
-        sharing = layout.size("context") * layout.size("tensor_transpose") * self._tensor
-        self._rows = layout.microbatch_size
-        self._tokens = self._rows * math.ceil(self._length / sharing)
+        # This is the number of keys that sparse attention gathers for a query, or 0 if it masks.
+        topk = model.indexer.topk if model.indexer and objective.indexer_sparse_training else 0
+        self._gathered_keys = topk if kernels.gathers_keys(self._seq_len, topk) else 0
 
     def total(self) -> tuple[int, int]:
-        """On the device, and on the host."""
+        """Returns the bytes on the device, and those offloaded to the host."""
         on_device = on_host = 0.0
-        lasting, passing = self._ends()
-        working = [passing]
-        for number, (layers, routed) in enumerate(self._model.stacks):
-            kept, prefix = self._kept(routed), f"stacks.{number}."
-            count = self._passes_through(len(layers), routed)
-            kinds = ACTIVATIONS[self._savings.remat]
-            frozen = () if self._trains_main else ("product",)
-            activations = count * sum(kept[kind] for kind in kinds if kind not in frozen)
-            offloads = self._savings.offload_activations
+        resident, transient = self._embedding_and_head()
+        working_sets, offloads = [transient], self._policy.offload_activations
+        names = [
+            n for n in SAVED_ACTIVATIONS[self._policy.remat] if self._trains_main or n != "matmul"
+        ]
+        for stack, (layers, routed) in enumerate(self._model.stacks):
+            saved, calls = self._saved_by_layer(routed), self._layer_calls(len(layers), routed)
+            activations = calls * sum(saved[name] for name in names)
             on_host += activations * offloads
-            on_device += activations * (not offloads) + count * kept["small"]
-            on_device += count * self._trains_main * self._placement.kept_bytes(prefix)
-            own = self._placement.gathered_bytes(prefix) + sum(kept.values())
-            inner = max(self._attention(), self._dispatch(prefix) if routed else 0)
-            working.append(self._passes * own + inner)
-        return int(on_device + lasting + max(working)), int(on_host)
+            on_device += activations * (not offloads) + calls * saved["small"]
+            on_device += calls * self._trains_main * self._sharding.saved_bytes(stack)
+            layer = self._sharding.gathered_bytes(stack) + sum(saved.values())
+            kernel = max(self._attention_peak(), self._dispatch_peak(stack) if routed else 0)
+            working_sets.append(self._copies * layer + kernel)
+        return int(on_device + resident + max(working_sets)), int(on_host)
 
-    def _passes_through(self, layers: int, routed: bool) -> float:
-        """How often a device takes as many tokens as it has through one of these layers."""
+    def _layer_calls(self, layers: int, routed: bool) -> float:
+        """Counts how often a device runs a layer of a stack, in units of its whole micro-batch."""
         stages = self._layout.size("pipeline") if routed else 1
-        ticks = self._rows * stages + stages - 1
-        return math.ceil(layers / stages) * ticks / self._rows
+        ticks = self._batch * stages + stages - 1
+        return math.ceil(layers / stages) * ticks / self._batch
 
-    def _kept(self, routed: bool) -> dict[Kind, float]:
-        c, item, heads = self._model, self._item, self._model.num_attention_heads
-        loss_gradient = 0.0
-        attention: float
-        if isinstance(c, DeepseekConfig):
-            key, latent = (
-                c.qk_nope_head_dim + c.qk_rope_head_dim,
-                c.kv_lora_rank + c.qk_rope_head_dim,
-            )
-            products = (c.q_lora_rank or 0) + heads * key + latent + c.hidden_size
-            if self._gathers:
-                attention = heads * latent * item + c.indexer_topk * FLOAT * self._tensor
-            else:
-                products += heads * (c.qk_nope_head_dim + c.v_head_dim) * self._keys_per_query
-                bits = self._length / 8 * self._objective.indexer_sparse_training
-                attention = heads * c.v_head_dim * item + bits
-            if self._objective.indexer_loss_weight:
-                copies = 1 if self._gathers else self._tensor
-                loss_gradient = c.indexer_n_heads * (c.indexer_head_dim * item + FLOAT) * copies
-                loss_gradient += c.indexer_head_dim * item * self._keys_per_query * self._tensor
-            shared = c.n_shared_experts * c.moe_intermediate_size
-        else:
-            assert isinstance(c, Qwen3Config)
-            products = (heads + 2 * c.num_key_value_heads) * c.rope_dim + c.hidden_size
-            attention, shared = heads * c.rope_dim * item, 0
-        products += 2 * (shared if routed else c.intermediate_size)
+    def _saved_by_layer(self, routed: bool) -> dict[CheckpointName, float]:
+        """Returns the bytes that one layer tags with each `checkpoint_name`."""
+        model, moe = self._model, self._model.moe
+        projections, attention = self._saved_by_attention()
+        matmuls = projections + model.hidden_size
+        matmuls += 2 * (moe.shared_intermediate_size if routed else model.intermediate_size)
         if routed and self._layout.size("experts") == 1 and self._layout.accelerator != "cpu":
-            products += 2 * c.num_experts_per_tok * c.moe_intermediate_size
-        small = FLOAT * (heads + routed * (c.experts + 3 * c.num_experts_per_tok))
-        per_token: dict[Kind, float] = {
-            "input": c.hidden_size * item,
-            "attention": attention * self._trains_main + loss_gradient,
-            "product": products * item,
-            "small": small * self._trains_main,
+            matmuls += 2 * moe.top_k * moe.intermediate_size
+        routing = moe.num_experts + 3 * moe.top_k if routed else 0
+        per_token: dict[CheckpointName, float] = {
+            "input": model.hidden_size * self._itemsize,
+            "attention": attention * self._trains_main + self._saved_by_indexer(),
+            "matmul": matmuls * self._itemsize,
+            "small": FLOAT32 * (model.num_attention_heads + routing) * self._trains_main,
         }
-        return {kind: size * self._tokens for kind, size in per_token.items()}
+        return {name: size * self._tokens for name, size in per_token.items()}
 
-    def _attention(self) -> float:
-        """Queries, keys and values, as they are made and again in the kernel's order."""
-        c, heads = self._model, self._model.num_attention_heads
-        if isinstance(c, DeepseekConfig) and self._gathers:
-            latent, chunk = c.kv_lora_rank + c.qk_rope_head_dim, self._kernels.gathered_queries
-            chosen = self._rows * chunk * c.indexer_topk * (latent + 2 * heads / self._tensor)
-            queries, keys = (
-                heads * latent * self._tokens,
-                self._rows * self._length * latent + chosen,
-            )
-        elif isinstance(c, DeepseekConfig):
-            key = c.qk_nope_head_dim + c.qk_rope_head_dim
-            queries = heads * key * self._tokens
-            keys = heads * (key + c.v_head_dim) * self._tokens * self._keys_per_query
-        else:
-            assert isinstance(c, Qwen3Config)
-            queries = heads * c.rope_dim * self._tokens
-            keys = 2 * c.num_key_value_heads * c.rope_dim * self._rows * self._length
-        teaches = self._objective.indexer_loss_weight and not self._gathers
-        for_indexer = queries * (1 + self._keys_per_query) if teaches else 0  # a third copy
-        gradients = (queries * self._item + keys * FLOAT) * self._trains_main
-        return (2 * (queries + keys) + for_indexer) * self._item + gradients
+    def _saved_by_attention(self) -> tuple[int, float]:
+        """Returns, for one token, the elements of the QKV projections and the kernel's bytes."""
+        heads, itemsize = self._model.num_attention_heads, self._itemsize
+        match spec := self._model.attention:
+            case GqaSpec():
+                projections = (heads + 2 * spec.num_kv_heads) * spec.head_dim
+                return projections, heads * spec.head_dim * itemsize
+            case MlaSpec():
+                projections = (spec.q_lora_rank or 0) + heads * spec.qk_head_dim + spec.latent_dim
+                if self._gathered_keys:
+                    indices = self._gathered_keys * FLOAT32 * self._tensor
+                    return projections, heads * spec.latent_dim * itemsize + indices
+                expanded = heads * (spec.qk_nope_head_dim + spec.v_head_dim) * self._keys_per_query
+                bitmask = self._seq_len / 8 * self._objective.indexer_sparse_training
+                return projections + expanded, heads * spec.v_head_dim * itemsize + bitmask
 
-    def _dispatch(self, prefix: str) -> float:
-        """Rows in their experts' order, sent and received, with the experts' outputs."""
-        c, spread = self._model, self._layout.size("experts") > 1
-        if not spread and self._layout.accelerator == "cpu":
+    def _saved_by_indexer(self) -> float:
+        """Returns the bytes, for one token, of the gradients that the fused KL loss saves."""
+        if not ((spec := self._model.indexer) and self._objective.indexer_loss_weight):
             return 0
-        rows = self._tokens * c.num_experts_per_tok
-        local = rows * (2 * c.hidden_size + 3 * c.moe_intermediate_size) * self._item * self._passes
-        if not spread:
+        head = spec.head_dim * self._itemsize
+        queries = spec.num_heads * (head + FLOAT32) * (1 if self._gathered_keys else self._tensor)
+        return queries + head * self._keys_per_query * self._tensor
+
+    def _attention_peak(self) -> float:
+        """Counts queries, keys and values twice: as projected, and in the kernel's layout."""
+        heads, all_keys = self._model.num_attention_heads, self._batch * self._seq_len
+        kv: float
+        match spec := self._model.attention:
+            case GqaSpec():
+                q = heads * spec.head_dim * self._tokens
+                kv = 2 * spec.num_kv_heads * spec.head_dim * all_keys
+            case MlaSpec() if self._gathered_keys:
+                q = heads * spec.latent_dim * self._tokens
+                chunk = self._batch * self._kernels.gather_chunk_size * self._gathered_keys
+                kv = all_keys * spec.latent_dim + chunk * (
+                    spec.latent_dim + 2 * heads / self._tensor
+                )
+            case MlaSpec():
+                q = heads * spec.qk_head_dim * self._tokens
+                kv = (
+                    heads
+                    * (spec.qk_head_dim + spec.v_head_dim)
+                    * self._tokens
+                    * self._keys_per_query
+                )
+        masked_kl_loss = self._objective.indexer_loss_weight and not self._gathered_keys
+        teacher = q * (1 + self._keys_per_query) if masked_kl_loss else 0  # a third copy of q and k
+        gradients = (q * self._itemsize + kv * FLOAT32) * self._trains_main
+        return (2 * (q + kv) + teacher) * self._itemsize + gradients
+
+    def _dispatch_peak(self, stack: int) -> float:
+        """Counts the permuted tokens, as sent and as received, and the experts' outputs."""
+        moe, hidden, itemsize = self._model.moe, self._model.hidden_size, self._itemsize
+        expert_parallel = self._layout.size("experts") > 1
+        if not expert_parallel and self._layout.accelerator == "cpu":
+            return 0
+        rows = self._tokens * moe.top_k
+        local = rows * (2 * hidden + 3 * moe.intermediate_size) * itemsize * self._copies
+        if not expert_parallel:
             return local
-        sent = 0 if self._kernels.ring_of_experts else rows * c.hidden_size
-        weights = self._placement.gathered_bytes(f"{prefix}mlp.experts.") / self._item
-        sums = (sent * self._item + weights * FLOAT) * self._trains_main  # of the rounds' gradients
-        return SLACK * local + 2 * sent * self._item + sums
+        sent = 0 if self._kernels.ring_of_experts else rows * hidden
+        weights = self._sharding.gathered_bytes(stack, EXPERT_ROLES) / itemsize
+        gradients = (sent * itemsize + weights * FLOAT32) * self._trains_main  # summed over rounds
+        return CAPACITY_FACTOR * local + 2 * sent * itemsize + gradients
 
-    def _ends(self) -> tuple[float, float]:
-        """What the embedding and the head hold throughout, and what they need for a moment.
+    def _embedding_and_head(self) -> tuple[float, float]:
+        """Returns the bytes that they hold through the whole step, and those needed for a moment.
 
-        They are gathered whole, and nothing makes the compiler reduce their gradients early.
+        They are gathered whole, and nothing makes XLA reduce their gradients early.
         """
         table = self._model.vocab_size * self._model.hidden_size
-        lasting = table * FLOAT * self._trains_main
+        resident = table * FLOAT32 * self._trains_main
         if not self._objective.lm_loss_weight:
-            return lasting, table * FLOAT
-        logits = min(self._tokens, self._kernels.scored_tokens) * self._model.vocab_size
-        head = table * (self._item + FLOAT * self._trains_main)
-        return lasting + head, max(table * FLOAT, logits * (FLOAT + self._item))
-
-    @property
-    def _gathers(self) -> bool:
-        if isinstance(self._model, DeepseekConfig) and self._objective.indexer_sparse_training:
-            return self._kernels.gathers(self._length, self._model.indexer_topk)
-        return False
-
-    @property
-    def _keys_per_query(self) -> int:
-        """A device has a part of a row's queries, and all of its keys."""
-        return self._layout.size("context") * self._layout.size("tensor_transpose")
+            return resident, table * FLOAT32
+        logits = min(self._tokens, self._kernels.loss_chunk_size) * self._model.vocab_size
+        head = table * (self._itemsize + FLOAT32 * self._trains_main)
+        return resident + head, max(table * FLOAT32, logits * (FLOAT32 + self._itemsize))

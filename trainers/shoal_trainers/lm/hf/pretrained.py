@@ -1,4 +1,4 @@
-"""`model.pretrained`: a folder or hub id in Hugging Face format, or another Shoal run."""
+"""Loads `model.pretrained`: a folder or hub id in Hugging Face format, or another Shoal run."""
 
 from collections.abc import Iterator
 from functools import cached_property, partial
@@ -12,24 +12,27 @@ from shoal.data import tokenizers
 from shoal.data.hub import local_path
 from shoal.errors import JobError
 from shoal.trainer import Model
-from shoal_trainers.lm.config import ModelConfig
+from shoal_trainers.lm.architecture import ModelConfig
 from shoal_trainers.lm.hf.config import KEY, stored_run, unknown_keys
+from shoal_trainers.lm.hf.names import is_stored_indexer
 from shoal_trainers.lm.hf.weights import HubWeights
+from shoal_trainers.lm.roles import INDEXER_ROLES, Roles
 
 
 class Pretrained:
-    def __init__(self, name: str, config: ModelConfig) -> None:
-        self._name, self._config, self._run = name, config, stored_run(name)
+    def __init__(self, name: str, config: ModelConfig, roles: Roles) -> None:
+        self._name, self._config, self._roles = name, config, roles
+        self._run = stored_run(name)
 
     def fingerprint(self) -> str:
-        """Not of a run's newest step: that run may go on, or drop it, once this one has begun."""
+        """Leaves out a run's newest step, since that run may go on training or delete the step."""
         if run := self._run:
             return " step ".join(filter(None, [f"run {run.launch.run_id}", run.named_step]))
         return self._hub.fingerprint()
 
     @cached_property
     def folder(self) -> Path:
-        """Where its tokenizer's files are, if it has any."""
+        """The folder that holds the tokenizer's files, if there are any."""
         if self._run:
             return self._run.directory.fetched("companions")
         return local_path(KEY, self._name, tokenizers.ALL_FILES)
@@ -38,59 +41,64 @@ class Pretrained:
         """Raises if the weights do not fit. Returns notices."""
         if self._run:
             self._run.check_is_settled()
-        config, wanted = self._config, self._loaded_part(abstract)
-        notices = list(self._weights.check(wanted))
-        if len(wanted) < len(abstract):
+        config, needed = self._config, self._loaded_part(abstract)
+        notices = list(self._weights.check(needed))
+        if len(needed) < len(abstract):
             notices.append(f"{KEY} = {self._name!r} has no indexer, so a fresh one is added")
-        if unknown := unknown_keys(self._name, config.model_type, type(config).model_fields):
+        elif config.is_set_by_job("initializer_range"):
+            notices.append(f"model.initializer_range has no effect: {KEY} has every weight")
+        if unknown := unknown_keys(self._name, config.model_type):
             notices.append(f"{KEY} = {self._name!r}: not using its settings {', '.join(unknown)}")
         return notices
 
     def load(self, abstract: Model) -> Model:
         """Each host reads the slices that its devices hold, once."""
-        wanted = self._loaded_part(abstract)
-        list(self._weights.check(wanted))
+        needed = self._loaded_part(abstract)
+        list(self._weights.check(needed))
         if isinstance(self._weights, _RunWeights):
             self._weights.stored.verify(jax.process_index(), jax.process_count())
-        return {path: self._load(path, array) for path, array in wanted.items()}
+        return {path: self._load(path, array) for path, array in needed.items()}
 
     @cached_property
     def _hub(self) -> HubWeights:
-        return HubWeights(self._name, self._config)
+        return HubWeights(self._name, self._config, self._roles)
 
     @cached_property
     def _weights(self) -> "HubWeights | _RunWeights":
         return _RunWeights(self._run.model(), self._config) if self._run else self._hub
 
     def _load(self, path: str, array: jax.ShapeDtypeStruct) -> jax.Array:
-        holders: dict[tuple[tuple[int, int, int], ...], list[jax.Device]] = {}
+        replicas: dict[tuple[tuple[int, int, int], ...], list[jax.Device]] = {}
         for device, index in array.sharding.addressable_devices_indices_map(array.shape).items():
             bounds = tuple(map(slice.indices, index, array.shape))
-            holders.setdefault(bounds, []).append(device)
+            replicas.setdefault(bounds, []).append(device)
         shards: list[jax.Array] = []
-        for bounds, devices in holders.items():
+        for bounds, devices in replicas.items():
             values = self._weights.read(path, tuple(slice(*b) for b in bounds), array.dtype)
             shards += map(partial(jax.device_put, values), devices)
         return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
     def _loaded_part(self, abstract: Model) -> Model:
-        has_indexer = self._weights.has_indexer
-        return {path: a for path, a in abstract.items() if has_indexer or ".indexer." not in path}
+        """Leaves out the indexer if the checkpoint has none, so that it is initialised afresh."""
+        fresh = frozenset() if self._weights.has_indexer else INDEXER_ROLES
+        return {path: array for path, array in abstract.items() if self._roles[path] not in fresh}
 
 
 class _RunWeights:
+    """Reads another Shoal run's checkpoint, with the same methods as `HubWeights`."""
+
     def __init__(self, stored: StoredModel, config: ModelConfig) -> None:
         self.stored, self._config, self._arrays = stored, config, stored.arrays()
-        self.has_indexer = any(".indexer." in path for path in self._arrays)
+        self.has_indexer = any(map(is_stored_indexer, self._arrays))
 
-    def check(self, wanted: Model) -> Iterator[str]:
+    def check(self, needed: Model) -> Iterator[str]:
         def shape(model: Model, path: str) -> str:
             return str(list(model[path].shape)) if path in model else "none"
 
         yield from self.stored.skipped
-        offered = {p for p in self._arrays if self._config.has_indexer or ".indexer." not in p}
-        for path in sorted(wanted.keys() | offered):
-            if (has := shape(self._arrays, path)) != (needs := shape(wanted, path)):
+        offered = {p for p in self._arrays if self._config.indexer or not is_stored_indexer(p)}
+        for path in sorted(needed.keys() | offered):
+            if (has := shape(self._arrays, path)) != (needs := shape(needed, path)):
                 raise JobError(
                     f"{self.stored.about}: for {path} it has {has}, but the model needs {needs}; "
                     "remove the job's model keys that change shapes"

@@ -1,4 +1,4 @@
-"""The weights of a checkpoint in Hugging Face format."""
+"""Checks and reads the safetensors files of a Hugging Face checkpoint."""
 
 import hashlib
 import math
@@ -14,55 +14,56 @@ from shoal.checkpoint import safetensors
 from shoal.data.hub import local_path, read_json
 from shoal.errors import JobError
 from shoal.trainer import Model
-from shoal_trainers.lm.config import ModelConfig
-from shoal_trainers.lm.hf.config import KEY, block_size
-from shoal_trainers.lm.hf.names import layer_of, tensor_names
+from shoal_trainers.lm.architecture import ModelConfig
+from shoal_trainers.lm.hf.config import KEY, fp8_block_size
+from shoal_trainers.lm.hf.names import is_stored_indexer, layer_of, tensor_names
+from shoal_trainers.lm.roles import Roles
 
 _SCALE = "_scale_inv"  # the suffix of an FP8 weight's scales, which multiply it
 _REMEDY = "remove the job's model keys that change shapes, or fetch the checkpoint again"
 
 
 class HubWeights:
-    def __init__(self, pretrained: str, config: ModelConfig) -> None:
-        self._about, self._config = f"{KEY} = {pretrained!r}", config
+    def __init__(self, pretrained: str, config: ModelConfig, roles: Roles) -> None:
+        self._about, self._config, self._roles = f"{KEY} = {pretrained!r}", config, roles
         folder = local_path(KEY, pretrained, ["config.json", safetensors.INDEX])
         shards = self._shards(folder)
         folder = local_path(KEY, pretrained, shards)
         self._published = read_json(folder / "config.json")
-        self._block = block_size(self._published)
+        self._block = fp8_block_size(self._published)
         self._paths = [folder / shard for shard in shards]
         self._tensors = {
             n: tensor for path in self._paths for n, tensor in self._open(path).items()
         }
-        # A V3.2 checkpoint without an indexer is incomplete, unless the job asks for one.
-        promised = self._published.get("model_type") == "deepseek_v32"
-        promised &= "use_indexer" not in config.model_fields_set
-        self.has_indexer = promised or any(".indexer." in name for name in self._tensors)
+        # If the checkpoint's own model type implies an indexer, a missing one is an error.
+        implied = bool(config.indexer) and "use_indexer" not in config.model_fields_set
+        implied &= self._published.get("model_type") == config.model_type
+        self.has_indexer = implied or any(map(is_stored_indexer, self._tensors))
 
     def fingerprint(self) -> str:
-        """From each file's two ends, since reading a terabyte at every launch would not do."""
+        """Hashes only each file's two ends, since a checkpoint may be a terabyte."""
         digest = hashlib.sha256()
         for path in self._paths:
             content = np.memmap(path, np.uint8, mode="r")
             digest.update(content[: 1 << 20].tobytes() + content[-(1 << 20) :].tobytes())
         return digest.hexdigest()[:20]
 
-    def check(self, wanted: Model) -> Iterator[str]:
-        """Raises unless every tensor is either wanted or known to be spare. Yields notices."""
-        spare = {name for name, tensor in self._tensors.items() if math.prod(tensor.shape)}
-        for path, array in wanted.items():
-            names = tensor_names(path, self._config)
+    def check(self, needed: Model) -> Iterator[str]:
+        """Raises unless every tensor is either needed or known to be unused. Yields notices."""
+        unused = {name for name, tensor in self._tensors.items() if math.prod(tensor.shape)}
+        for path, array in needed.items():
+            names = tensor_names(path, self._roles[path], self._config)
             for name in names.flat:
-                spare -= self._check_tensor(name, array.shape[names.ndim :])
-        for why, count in Counter(map(self._why_spare, sorted(spare))).items():
+                unused -= self._check_tensor(name, array.shape[names.ndim :])
+        for why, count in Counter(map(self._why_unused, sorted(unused))).items():
             yield f"{self._about}: skipping {why} ({count} tensor{'s' * (count > 1)})"
 
     def read(self, path: str, index: tuple[slice, ...], dtype: np.dtype) -> np.ndarray:
-        names = tensor_names(path, self._config)
+        names = tensor_names(path, self._roles[path], self._config)
         stacked: Any = (*index[: names.ndim], ...)
         result = np.empty([part.stop - part.start for part in index], dtype)
-        for place, name in np.ndenumerate(names[stacked]):
-            result[place] = self._read_tensor(name, index[names.ndim :])
+        for position, name in np.ndenumerate(names[stacked]):
+            result[position] = self._read_tensor(name, index[names.ndim :])
         return result
 
     def _read_tensor(self, name: str, within: tuple[slice, ...]) -> np.ndarray:
@@ -76,7 +77,7 @@ class HubWeights:
         return tensor.read(within).astype(np.float32) * scales
 
     def _check_tensor(self, name: str, shape: tuple[int, ...]) -> set[str]:
-        """Returns the tensors that it is made from."""
+        """Checks one weight, and returns the names that it is read from, with any FP8 scales."""
         if (tensor := self._tensors.get(name)) is None:
             raise JobError(f"{self._about}: the tensor {name} is missing; {_REMEDY}")
         is_scalar = shape == () and math.prod(tensor.shape) == 1
@@ -95,7 +96,7 @@ class HubWeights:
         blocks = (-(-n // size) for n, size in zip(tensor.shape, self._block, strict=False))
         return {name} | self._check_tensor(name + _SCALE, tuple(blocks))
 
-    def _why_spare(self, name: str) -> str:
+    def _why_unused(self, name: str) -> str:
         layer, config = layer_of(name), self._config
         if layer is not None and layer >= config.num_hidden_layers:
             if layer >= self._published.get("num_hidden_layers", layer):
@@ -103,7 +104,7 @@ class HubWeights:
             return f"the layers past model.num_hidden_layers = {config.num_hidden_layers}"
         if name.startswith(("mtp.", "model.mtp")):
             return "the multi-token-prediction layers"
-        if ".indexer." in name and not config.has_indexer:
+        if is_stored_indexer(name) and not config.indexer:
             return "the indexer, as model.use_indexer is false"
         if name == "lm_head.weight":
             return "lm_head, as model.tie_word_embeddings is true"
@@ -117,10 +118,12 @@ class HubWeights:
     def _shards(self, folder: Path) -> list[str]:
         if not (folder / safetensors.INDEX).exists():
             return [safetensors.SINGLE]
-        places = read_json(folder / safetensors.INDEX).get("weight_map")
-        if not (isinstance(places, dict) and all(isinstance(f, str) for f in places.values())):
+        weight_map = read_json(folder / safetensors.INDEX).get("weight_map")
+        if not (
+            isinstance(weight_map, dict) and all(isinstance(f, str) for f in weight_map.values())
+        ):
             raise JobError(f"{self._about}: {safetensors.INDEX} has no weight_map of file names")
-        return sorted(set(places.values()))
+        return sorted(set(weight_map.values()))
 
     def _open(self, path: Path) -> dict[str, safetensors.Tensor]:
         try:

@@ -1,1 +1,1 @@
-"""The inner loops. Each works on one device's arrays, inside `shard_map`."""
+"""Attention, matmul and loss kernels. Each works on one device's arrays, inside `shard_map`."""

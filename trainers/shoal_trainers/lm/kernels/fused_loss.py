@@ -1,4 +1,4 @@
-"""Losses whose gradient is computed with their value, while the large intermediates are at hand."""
+"""Fuses a loss with its gradient, so that its large intermediates need not be saved."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,33 +7,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shoal_trainers.lm.remat import kept
+from shoal_trainers.lm.remat import checkpoint_name
 
-# (operands, constants) to (loss, its gradient for the operands)
-WithGradient = Callable[[Any, Any], tuple[jax.Array, Any]]
+# (operands, constants) -> (loss, gradient with respect to the operands)
+LossAndGrad = Callable[[Any, Any], tuple[jax.Array, Any]]
 
 
-def eagerly(with_gradient: WithGradient, operands: Any, constants: Any) -> jax.Array:
-    """The loss is a scalar, or has one entry for each row of every operand."""
-    return _eagerly(with_gradient, operands, jax.lax.stop_gradient(constants))
+def fused_loss(loss_and_grad: LossAndGrad, operands: Any, constants: Any) -> jax.Array:
+    """Returns the loss, which is a scalar or has the operands' leading batch axis."""
+    return _fused_loss(loss_and_grad, operands, jax.lax.stop_gradient(constants))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _eagerly(with_gradient: WithGradient, operands: Any, constants: Any) -> jax.Array:
-    return with_gradient(operands, constants)[0]  # the compiler drops the rest
+def _fused_loss(loss_and_grad: LossAndGrad, operands: Any, constants: Any) -> jax.Array:
+    return loss_and_grad(operands, constants)[0]  # XLA removes the unused gradient
 
 
-def _forward(with_gradient: WithGradient, operands: Any, constants: Any) -> Any:
-    loss, gradients = with_gradient(operands, constants)
+def _forward(loss_and_grad: LossAndGrad, operands: Any, constants: Any) -> Any:
+    loss, gradients = loss_and_grad(operands, constants)
     gradients = jax.tree.map(lambda g, operand: g.astype(operand.dtype), gradients, operands)
-    return loss, kept("attention", gradients)
+    return loss, checkpoint_name(gradients, "attention")
 
 
-def _backward(_: WithGradient, gradients: Any, cotangent: jax.Array) -> Any:
+def _backward(_: LossAndGrad, gradients: Any, cotangent: jax.Array) -> Any:
     def scaled(g: jax.Array) -> jax.Array:
         return (g * jnp.expand_dims(cotangent, range(cotangent.ndim, g.ndim))).astype(g.dtype)
 
     return jax.tree.map(scaled, gradients), None
 
 
-_eagerly.defvjp(_forward, _backward)
+_fused_loss.defvjp(_forward, _backward)

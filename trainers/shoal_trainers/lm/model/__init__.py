@@ -1,1 +1,1 @@
-"""The decoder and its layers, written for one device."""
+"""The decoder and its layers, written as the program of one device inside `shard_map`."""

@@ -1,148 +1,113 @@
-"""Multi-head latent attention (MLA), dense or over the indexer's choice of keys.
+"""Multi-head latent attention (MLA; DeepSeek-V2), dense or over the indexer's top-k keys.
 
-Dimensions: b row, t token, h head, c latent, d head size.
+Dimensions: b batch, t token, h head, c latent, d head_dim.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from shoal_trainers.lm.config import DeepseekConfig
+from shoal_trainers.lm.architecture import MlaSpec, ModelConfig
 from shoal_trainers.lm.kernels.sparse.attention import gathered_attention
-from shoal_trainers.lm.kernels.sparse.kl_loss import blocked_divergence, gathered_divergence
-from shoal_trainers.lm.kernels.sparse.topk import Index, choose_bits, choose_places
-from shoal_trainers.lm.kernels.tiles import Sight
+from shoal_trainers.lm.kernels.sparse.kl_loss import gathered_kl_loss
+from shoal_trainers.lm.kernels.sparse.scores import IndexerProjections
+from shoal_trainers.lm.kernels.sparse.topk import topk_indices
 from shoal_trainers.lm.model import rope
-from shoal_trainers.lm.model.context import Context, Readings
+from shoal_trainers.lm.model.context import Aux, Context
+from shoal_trainers.lm.model.dsa import AttentionOutput, TopK, attend_with_indexer, masked_attention
 from shoal_trainers.lm.model.indexer import Indexer
 from shoal_trainers.lm.model.layers import Linear, RMSNorm
+from shoal_trainers.lm.roles import Role
 
-Parts = tuple[jax.Array, jax.Array]  # content, and the entries that RoPE turns
-
-
-class Attended(NamedTuple):
-    heads: jax.Array
-    log_sums: jax.Array  # of each softmax
-    teach: Callable[[Index], jax.Array]  # gives an indexer's loss against this attention
-    readings: Readings  # `chosen`, as places or as bits
+Parts = tuple[jax.Array, jax.Array]  # the features without RoPE ("nope"), and those with it
 
 
 class LatentAttention(nnx.Module):
-    def __init__(self, config: DeepseekConfig, rngs: nnx.Rngs) -> None:
-        self.config = c = config
-        linear, heads = partial(Linear, config=c, rngs=rngs), c.num_attention_heads
-        query_size = heads * (c.qk_nope_head_dim + c.qk_rope_head_dim)
-        if c.q_lora_rank:
-            self.q_a_proj = linear(c.hidden_size, c.q_lora_rank, bias=c.attention_bias)
-            self.q_a_layernorm = RMSNorm(c.q_lora_rank, c)
-            self.q_b_proj = linear(c.q_lora_rank, query_size)
+    def __init__(self, spec: MlaSpec, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        self.spec, self.softmax_scale = spec, spec.qk_head_dim**-0.5 * rope.softmax_mscale(config)
+        hidden, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
+        shared = partial(Linear, role=Role.ATTENTION_SHARED, config=config, rngs=rngs, bias=bias)
+        per_head = partial(Linear, role=Role.ATTENTION_HEADS, config=config, rngs=rngs)
+        q_latent_size = spec.q_lora_rank or hidden
+        if spec.q_lora_rank:
+            self.q_a_proj = shared(hidden, q_latent_size)
+            self.q_a_layernorm = RMSNorm(q_latent_size, config)
+            self.q_b_proj = per_head(q_latent_size, heads * spec.qk_head_dim)
         else:
-            self.q_proj = linear(c.hidden_size, query_size)
-        self.kv_a_proj_with_mqa = linear(
-            c.hidden_size, c.kv_lora_rank + c.qk_rope_head_dim, bias=c.attention_bias
+            self.q_proj = per_head(hidden, heads * spec.qk_head_dim)
+        self.kv_a_proj_with_mqa = shared(hidden, spec.latent_dim)
+        self.kv_a_layernorm = RMSNorm(spec.kv_lora_rank, config)
+        kv_size = heads * (spec.qk_nope_head_dim + spec.v_head_dim)
+        self.kv_b_proj = per_head(spec.kv_lora_rank, kv_size)
+        self.o_proj = Linear(
+            heads * spec.v_head_dim, hidden, Role.ATTENTION_OUT, config, rngs, bias
         )
-        self.kv_a_layernorm = RMSNorm(c.kv_lora_rank, c)
-        self.kv_b_proj = linear(c.kv_lora_rank, heads * (c.qk_nope_head_dim + c.v_head_dim))
-        self.o_proj = linear(heads * c.v_head_dim, c.hidden_size, bias=c.attention_bias)
-        self.indexer = Indexer(c, rngs) if c.use_indexer else None
+        self.indexer = (
+            Indexer(config.indexer, q_latent_size, config, rngs) if config.indexer else None
+        )
 
-    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Readings]:
-        c, devices, tensor = self.config, context.devices, context.devices.tensor
-        own, asking = context.shared_by(devices.sequence), context.shared_by(devices.queries)
-        query_latent = self.q_a_layernorm(self.q_a_proj(x)) if c.q_lora_rank else x
-        queries = self._queries(tensor.gather(query_latent, 1), asking.rotation)
-        keys = devices.sequence.gather(self._keys(x, own.rotation), 1)
-        index = self.indexer(x, query_latent, own) if self.indexer else None
+    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Aux]:
+        groups = context.groups
+        local, query_shard = context.local_shard(groups.sequence), context.local_shard(groups.query)
+        q_latent = self.q_a_layernorm(self.q_a_proj(x)) if self.spec.q_lora_rank else x
+        q = self._queries(groups.tensor.all_gather(q_latent, 1), query_shard.rotary)
+        kv = groups.sequence.all_gather(self._compress_kv(x, local.rotary), 1)
+        indexer = self.indexer
+        topk = TopK(indexer(x, q_latent, local), indexer.spec.topk) if indexer else None
 
-        attended = self._attend(queries, keys, index if context.sparse else None, context)
-        readings = attended.readings
-        if index and "indexer" in context.wanted:
-            readings["indexer"] = attended.teach(index)[:, None]
-        if index and "recall" in context.wanted:
-            other = self._attend(queries, keys, None if context.sparse else index, context)
-            sparse, dense = (attended, other) if context.sparse else (other, attended)
-            # The chosen keys' share of a dense softmax is the ratio of the two softmaxes' sums.
-            share = jnp.exp(sparse.log_sums - dense.log_sums).mean(-1)
-            readings["recall"] = tensor.sum_scatter(share, 1) / tensor.size
-        heads = attended.heads.reshape(*attended.heads.shape[:2], -1)
-        return self.o_proj(heads, split_over=tensor), readings
+        def attend(topk: TopK | None) -> AttentionOutput:
+            if topk and context.kernels.gathers_keys(kv[0].shape[1], topk.k):
+                return self._absorbed_attention(q, kv, topk, context)
+            return masked_attention(*self._expand(q, kv), topk, context)
 
-    def _attend(
-        self, queries: Parts, keys: Parts, index: Index | None, context: Context
-    ) -> Attended:
-        """To the keys that `index` chooses, or to all."""
-        gathers = context.kernels.gathers(keys[0].shape[1], self.config.indexer_topk)
-        if index and gathers:
-            return self._attend_to_gathered(queries, keys, index, context)
-        return self._attend_in_tiles(queries, keys, index, context)
+        out, aux = attend_with_indexer(attend, topk, context)
+        return self.o_proj(out.reshape(*out.shape[:2], -1), row_parallel=groups.tensor), aux
 
-    def _attend_to_gathered(
-        self, queries: Parts, keys: Parts, index: Index, context: Context
-    ) -> Attended:
-        c, kernels, tensor = self.config, context.kernels, context.devices.tensor
-        own, size = context.shared_by(context.devices.sequence), kernels.gathered_queries
-        chosen = choose_places(index, own.span, c.indexer_topk, kernels.tile(keys[0].shape[1]))
-        q, to_values = self._absorb(queries)
-        mixed, log_sums, p = gathered_attention(q, _join(*keys), tensor.gather(chosen, 1), size)
-        heads = jnp.einsum("bthc,hdc->bthd", mixed[..., : c.kv_lora_rank], to_values)
+    def _queries(self, q_latent: jax.Array, rotary: rope.Rotary) -> Parts:
+        q = self.q_b_proj(q_latent) if self.spec.q_lora_rank else self.q_proj(q_latent)
+        q = q.reshape(*q.shape[:2], -1, self.spec.qk_head_dim) * self.softmax_scale
+        q_nope, q_rope = jnp.split(q, [self.spec.qk_nope_head_dim], -1)
+        return q_nope, self._apply_rotary(q_rope, rotary)
 
-        def teach(index: Index) -> jax.Array:
-            target = tensor.sum_scatter(jax.lax.stop_gradient(p), 1) / tensor.size
-            return gathered_divergence(index, target, chosen, own.real, size)
+    def _compress_kv(self, x: jax.Array, rotary: rope.Rotary) -> Parts:
+        kv_latent, k_rope = jnp.split(self.kv_a_proj_with_mqa(x), [self.spec.kv_lora_rank], -1)
+        return self.kv_a_layernorm(kv_latent), self._apply_rotary(k_rope, rotary)
 
-        return Attended(heads, log_sums, teach, {"chosen": chosen})
+    def _apply_rotary(self, x: jax.Array, rotary: rope.Rotary) -> jax.Array:
+        apply = rope.apply_rotary_interleaved if self.spec.rope_interleave else rope.apply_rotary
+        return apply(x, rotary)
 
-    def _attend_in_tiles(
-        self, queries: Parts, keys: Parts, index: Index | None, context: Context
-    ) -> Attended:
-        devices, tensor, topk = context.devices, context.devices.tensor, self.config.indexer_topk
-        q, k, v = self._expand(queries, keys)
-        asking, tile = context.shared_by(devices.queries), context.kernels.tile(k.shape[1])
-        sight, readings = Sight(asking.span), {}
-        if index and topk < k.shape[1]:
-            bits = choose_bits(index, context.shared_by(devices.sequence).span, topk, tile)
-            sight, readings = Sight(asking.span, tensor.gather(bits, 1)), {"chosen": bits}
-        heads, log_sums = context.kernels.attention(q, k, v, sight)
+    def _expand(self, q: Parts, kv: Parts) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Returns each head's queries, keys and values: MLA's multi-head (MHA) form."""
+        (kv_latent, k_rope), heads = kv, q[0].shape[2]
+        per_head = self.kv_b_proj(kv_latent).reshape(*kv_latent.shape[:2], heads, -1)
+        k_nope, v = jnp.split(per_head, [self.spec.qk_nope_head_dim], -1)
+        return _concat(*q), _concat(k_nope, jnp.repeat(k_rope[:, :, None], heads, 2)), v
 
-        def teach(index: Index) -> jax.Array:
-            pupil = Index(*tensor.gather((index.queries, index.weights), 1), index.keys)
-            loss = blocked_divergence(pupil, (q, k, log_sums), sight, asking.real, tensor, tile)
-            return loss / tensor.size  # each of them has the whole
+    def _absorbed_attention(
+        self, q: Parts, kv: Parts, topk: TopK, context: Context
+    ) -> AttentionOutput:
+        """Attends in the latent space, MLA's MQA form, so one gather of keys serves all heads."""
+        (q_nope, q_rope), kv_rank, kernels = q, self.spec.kv_lora_rank, context.kernels
+        tensor, local = context.groups.tensor, context.local_shard(context.groups.sequence)
+        tile_size, chunk_size = kernels.tile_size(kv[0].shape[1]), kernels.gather_chunk_size
+        indices = topk_indices(topk.indexer, local.key_range, topk.k, tile_size)
 
-        return Attended(heads, log_sums, teach, readings)
+        w_kv = self.kv_b_proj.weight[...].reshape(q_nope.shape[2], -1, kv_rank)
+        w_uk, w_uv = jnp.split(w_kv, [self.spec.qk_nope_head_dim], 1)
+        q_absorbed = _concat(jnp.einsum("bthd,hdc->bthc", q_nope, w_uk), q_rope)
+        latents, all_indices = _concat(*kv), tensor.all_gather(indices, 1)
+        out, lse, probs = gathered_attention(q_absorbed, latents, all_indices, chunk_size)
+        out = jnp.einsum("bthc,hdc->bthd", out[..., :kv_rank], w_uv)
 
-    def _queries(self, latent: jax.Array, rotation: rope.Rotation) -> Parts:
-        c = self.config
-        q = self.q_b_proj(latent) if c.q_lora_rank else self.q_proj(latent)
-        q = q.reshape(*q.shape[:2], -1, c.qk_nope_head_dim + c.qk_rope_head_dim)
-        content, position = jnp.split(q * rope.softmax_scale(c), [c.qk_nope_head_dim], -1)
-        return content, self._turn(position, rotation)
+        def kl_loss(student: IndexerProjections) -> jax.Array:
+            target = tensor.reduce_scatter(jax.lax.stop_gradient(probs), 1) / tensor.size
+            return gathered_kl_loss(student, target, indices, local.token_mask, chunk_size)
 
-    def _keys(self, x: jax.Array, rotation: rope.Rotation) -> Parts:
-        latent, position = jnp.split(self.kv_a_proj_with_mqa(x), [self.config.kv_lora_rank], -1)
-        return self.kv_a_layernorm(latent), self._turn(position, rotation)
-
-    def _turn(self, x: jax.Array, rotation: rope.Rotation) -> jax.Array:
-        return rotation.interleaved(x) if self.config.rope_interleave else rotation.half_split(x)
-
-    def _expand(self, queries: Parts, keys: Parts) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Queries, keys and values for each head."""
-        (latent, position), heads = keys, queries[0].shape[2]
-        per_head = self.kv_b_proj(latent).reshape(*latent.shape[:2], heads, -1)
-        content, v = jnp.split(per_head, [self.config.qk_nope_head_dim], -1)
-        return _join(*queries), _join(content, jnp.repeat(position[:, :, None], heads, 2)), v
-
-    def _absorb(self, queries: Parts) -> tuple[jax.Array, jax.Array]:
-        """Takes queries into the latent space, where one gather of keys serves all heads."""
-        c, (content, position) = self.config, queries
-        up = self.kv_b_proj.weight[...].reshape(content.shape[2], -1, c.kv_lora_rank)
-        to_keys, to_values = jnp.split(up, [c.qk_nope_head_dim], 1)
-        return _join(jnp.einsum("bthd,hdc->bthc", content, to_keys), position), to_values
+        return AttentionOutput(out, lse, kl_loss)
 
 
-def _join(content: jax.Array, position: jax.Array) -> jax.Array:
-    return jnp.concatenate([content, position], -1)
+def _concat(nope: jax.Array, with_rope: jax.Array) -> jax.Array:
+    return jnp.concatenate([nope, with_rope], -1)

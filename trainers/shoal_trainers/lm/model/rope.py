@@ -1,4 +1,4 @@
-"""Rotary position embeddings, stretched by YaRN (Peng et al., 2023)."""
+"""Rotary position embeddings (RoPE), with YaRN's context extension (Peng et al., 2023)."""
 
 import math
 from typing import NamedTuple
@@ -7,77 +7,80 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal_trainers.lm.config import DeepseekConfig, ModelConfig
+from shoal_trainers.lm.architecture import ModelConfig
 
 
-class Rotation(NamedTuple):
-    cos: jax.Array  # [batch, length, pair]
+class Rotary(NamedTuple):
+    cos: jax.Array  # [batch, token, rotary_dim / 2]
     sin: jax.Array
 
     @classmethod
-    def at(cls, positions: jax.Array, config: ModelConfig) -> "Rotation":
-        angles = positions[..., None] * _frequencies(config).astype(np.float32)
-        amplitude = _amplitude(config)
-        return cls(amplitude * jnp.cos(angles), amplitude * jnp.sin(angles))
-
-    def interleaved(self, x: jax.Array) -> jax.Array:
-        """Turns the pairs (0, 1), (2, 3), ... The result is reordered, alike for q and k."""
-        pairs = x.reshape(*x.shape[:-1], -1, 2)
-        return self._turn(pairs[..., 0], pairs[..., 1])
-
-    def half_split(self, x: jax.Array) -> jax.Array:
-        """Turns the pairs (0, n), (1, n + 1), ... of the first 2n entries."""
-        n = self.cos.shape[-1]
-        return jnp.concatenate([self._turn(x[..., :n], x[..., n : 2 * n]), x[..., 2 * n :]], -1)
-
-    def _turn(self, a: jax.Array, b: jax.Array) -> jax.Array:
-        cos, sin = (jnp.expand_dims(part, range(2, a.ndim - 1)) for part in self)  # over heads
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(a.dtype)
+    def at(cls, positions: jax.Array, config: ModelConfig) -> "Rotary":
+        angles = positions[..., None] * _inv_freq(config).astype(np.float32)
+        factor = _attention_factor(config)
+        return cls(factor * jnp.cos(angles), factor * jnp.sin(angles))
 
 
-def softmax_scale(config: DeepseekConfig) -> float:
-    scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
-    return scale * _temperature(config, config.rope_parameters.mscale_all_dim or 0) ** 2
+def apply_rotary(x: jax.Array, rotary: Rotary) -> jax.Array:
+    """Rotates the pairs (0, n), (1, n + 1), ... of the first 2n features, as `rotate_half` does."""
+    n = rotary.cos.shape[-1]
+    return jnp.concatenate([_rotate(x[..., :n], x[..., n : 2 * n], rotary), x[..., 2 * n :]], -1)
 
 
-def _frequencies(config: ModelConfig) -> np.ndarray:
-    rope, dim = config.rope_parameters, config.rope_dim
+def apply_rotary_interleaved(x: jax.Array, rotary: Rotary) -> jax.Array:
+    """Rotates the pairs (0, 1), (2, 3), ... This reorders the features, alike for q and k."""
+    pairs = x.reshape(*x.shape[:-1], -1, 2)
+    return _rotate(pairs[..., 0], pairs[..., 1], rotary)
+
+
+def softmax_mscale(config: ModelConfig) -> float:
+    """Returns the factor by which DeepSeek's YaRN multiplies the softmax scale of MLA."""
+    return _yarn_mscale(config, config.rope_parameters.mscale_all_dim or 0) ** 2
+
+
+def _rotate(a: jax.Array, b: jax.Array, rotary: Rotary) -> jax.Array:
+    cos, sin = (jnp.expand_dims(part, range(2, a.ndim - 1)) for part in rotary)  # over the heads
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(a.dtype)
+
+
+def _inv_freq(config: ModelConfig) -> np.ndarray:
+    rope, dim = config.rope_parameters, config.attention.rotary_dim
     pairs = np.arange(dim // 2)
-    frequencies = rope.rope_theta ** (-2 * pairs / dim)
+    inv_freq = rope.rope_theta ** (-2 * pairs / dim)
     if rope.rope_type == "default":
-        return frequencies
+        return inv_freq
 
-    def pair_that_turns(times: float) -> float:
-        wavelength = _original_length(config) / times
+    def correction_dim(rotations: float) -> float:
+        wavelength = _original_length(config) / rotations
         return dim / 2 * math.log(wavelength / math.tau, rope.rope_theta)
 
-    # Fast pairs keep their frequency, slow ones are stretched, and a ramp joins the two.
-    fast, slow = pair_that_turns(rope.beta_fast), pair_that_turns(rope.beta_slow)
+    # High frequencies are kept, low ones are interpolated, and a linear ramp joins the two.
+    low, high = correction_dim(rope.beta_fast), correction_dim(rope.beta_slow)
     if rope.truncate:
-        fast, slow = math.floor(fast), math.ceil(slow)
-    fast, slow = max(fast, 0), min(slow, dim - 1)
-    stretched = np.clip((pairs - fast) / (slow - fast or 1e-3), 0, 1)
-    return frequencies * (1 - stretched + stretched / _stretch(config))
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, dim - 1)
+    ramp = np.clip((pairs - low) / (high - low or 1e-3), 0, 1)
+    return inv_freq * (1 - ramp + ramp / _scaling_factor(config))
 
 
-def _amplitude(config: ModelConfig) -> float:
+def _attention_factor(config: ModelConfig) -> float:
     rope = config.rope_parameters
     if rope.rope_type == "yarn" and rope.attention_factor:
         return rope.attention_factor
     if rope.mscale and rope.mscale_all_dim:
-        return _temperature(config, rope.mscale) / _temperature(config, rope.mscale_all_dim)
-    return _temperature(config, 1)
+        return _yarn_mscale(config, rope.mscale) / _yarn_mscale(config, rope.mscale_all_dim)
+    return _yarn_mscale(config, 1)
 
 
-def _temperature(config: ModelConfig, strength: float) -> float:
-    return 1 + 0.1 * strength * math.log(max(1, _stretch(config)))
+def _yarn_mscale(config: ModelConfig, mscale: float) -> float:
+    return 1 + 0.1 * mscale * math.log(max(1, _scaling_factor(config)))
 
 
-def _stretch(config: ModelConfig) -> float:
-    if config.rope_parameters.rope_type == "default":
+def _scaling_factor(config: ModelConfig) -> float:
+    rope = config.rope_parameters
+    if rope.rope_type == "default":
         return 1
-    trained_to = config.max_position_embeddings
-    return config.rope_parameters.factor or trained_to / _original_length(config)
+    return rope.factor or config.max_position_embeddings / _original_length(config)
 
 
 def _original_length(config: ModelConfig) -> int:

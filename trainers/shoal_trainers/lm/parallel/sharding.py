@@ -1,8 +1,7 @@
-"""Where each weight lives, at rest and while it is used. docs/parallelism.md explains the axes."""
+"""How each weight is sharded, at rest and in use. docs/parallelism.md explains the axes."""
 
 import math
-import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
@@ -12,40 +11,51 @@ from shoal.job.data import Data
 from shoal.parallel.layout import Axes, Layout
 from shoal.parallel.validate import Division
 from shoal.trainer import Model
-from shoal_trainers.lm.config import ModelConfig
+from shoal_trainers.lm.architecture import ModelConfig, stack_of
 from shoal_trainers.lm.parallel.collectives import Group
-from shoal_trainers.lm.remat import kept
+from shoal_trainers.lm.remat import checkpoint_name
+from shoal_trainers.lm.roles import Role, Roles
 
 _WHOLE, _EXPERTS, _TENSOR, _TRANSPOSE = (), ("experts",), ("tensor",), ("tensor_transpose",)
 
-# The axes that split a weight while it is used. The first rule found in its path applies to its
-# last dimensions, and matrices are [out, in]. `pipeline` splits the layers that have experts.
-_RULES: dict[str, tuple[Axes, ...]] = {
-    r"\.experts\.(gate|up)_proj": (_EXPERTS, _TENSOR, _TRANSPOSE),
-    r"\.experts\.down_proj": (_EXPERTS, _TRANSPOSE, _TENSOR),
-    r"(gate|up)_proj": (_TENSOR, _TRANSPOSE),
-    r"down_proj": (_TRANSPOSE, _TENSOR),
-    r"q_proj\.bias": (_TENSOR,),
-    r"norm\.|bias": (_WHOLE,),
-    r"(q|q_b|kv_b)_proj": (_TENSOR, _WHOLE),
-    r"o_proj": (_WHOLE, _TENSOR),
-    r"": (_WHOLE, _WHOLE),
+# The axes that shard a weight's last dimensions while it is in use. Matrices are [out, in].
+# In addition, `pipeline` shards the layers of a stack that has experts.
+_IN_USE: dict[Role, tuple[Axes, ...]] = {
+    Role.EMBEDDING: (_WHOLE, _WHOLE),
+    Role.LM_HEAD: (_WHOLE, _WHOLE),
+    Role.NORM: (_WHOLE,),
+    Role.BIAS: (_WHOLE,),
+    Role.ATTENTION_SHARED: (_WHOLE, _WHOLE),
+    Role.ATTENTION_HEADS: (_TENSOR, _WHOLE),
+    Role.ATTENTION_HEADS_BIAS: (_TENSOR,),
+    Role.ATTENTION_OUT: (_WHOLE, _TENSOR),
+    Role.FFN_IN: (_TENSOR, _TRANSPOSE),
+    Role.FFN_OUT: (_TRANSPOSE, _TENSOR),
+    Role.EXPERT_IN: (_EXPERTS, _TENSOR, _TRANSPOSE),
+    Role.EXPERT_OUT: (_EXPERTS, _TRANSPOSE, _TENSOR),
+    Role.ROUTER: (_WHOLE, _WHOLE),
+    Role.ROUTER_BIAS: (_WHOLE,),
+    Role.INDEXER_QK: (_WHOLE, _WHOLE),
+    Role.INDEXER_HEAD_WEIGHTS: (_WHOLE, _WHOLE),
+    Role.INDEXER_NORM: (_WHOLE,),
 }
-# At rest, those of these that a matrix does not use split it further. `staged` needs pipeline last.
+# At rest a matrix is also sharded, FSDP style, over those of these axes that its rule leaves free.
+# `WeightSharding.local_layers` needs `pipeline` to come last.
 _FSDP = ("fsdp", "expert", "context", "tensor_transpose", "tensor", "pipeline")
-# Not rounded to the compute type. The embedding's gradient adds up a row for each occurrence.
-_USED_AS_STORED = re.compile(r"norm\.|bias|\.gate\.|weights_proj|embed_tokens")
 
 
-def partition(path: str, dimensions: int, config: ModelConfig) -> jax.sharding.PartitionSpec:
-    axes, rule = _in_use(path, dimensions, config), _rule(path)
+def partition(path: str, role: Role, ndim: int, config: ModelConfig) -> jax.sharding.PartitionSpec:
+    """Returns the job's axes that shard a weight at rest."""
+    axes, rule = _axes_in_use(path, role, ndim, config), _IN_USE[role]
     if len(rule) > 1:
-        spare = tuple(axis for axis in _FSDP if (axis,) not in rule)
-        axes[-len(rule) :] = [used + spare for used in rule]
+        free = tuple(axis for axis in _FSDP if (axis,) not in rule)
+        axes[-len(rule) :] = [used + free for used in rule]
     return jax.P(*(used or None for used in axes))
 
 
 def divisions(config: ModelConfig, data: Data) -> Iterator[Division]:
+    """Yields the sizes that the mesh's axes must divide."""
+
     def of_model(axis: str, key: str) -> Division:
         return Division(axis, f"model.{key}", getattr(config, key))
 
@@ -59,107 +69,110 @@ def divisions(config: ModelConfig, data: Data) -> Iterator[Division]:
         yield of_model("experts", config.experts_key)
 
 
-class Placement:
-    """Takes a device's shard of a weight to the form in which the device uses it."""
+class WeightSharding:
+    """All-gathers a device's shard of each weight into the form that its layer uses."""
 
     def __init__(
-        self, config: ModelConfig, layout: Layout, abstract: Model, reshard: bool | int
+        self,
+        config: ModelConfig,
+        layout: Layout,
+        abstract: Model,
+        roles: Roles,
+        reshard_after_forward: bool | int,
     ) -> None:
-        self._config, self._layout, self._abstract = config, layout, abstract
-        # Between the two passes, in groups of so many devices. None: as at rest.
-        self._stays_sharded_over = None if reshard is True else int(reshard) or 1
-        self._held = {
-            path: layout.fit(tuple(partition(path, array.ndim, config)), array.shape)
+        self._config, self._layout, self._abstract, self._roles = config, layout, abstract, roles
+        # Weights saved for the backward pass are sharded over this many devices. None saves none.
+        self._saved_over = (
+            None if reshard_after_forward is True else int(reshard_after_forward) or 1
+        )
+        self._axes = {
+            path: layout.fit(tuple(partition(path, roles[path], array.ndim, config)), array.shape)
             for path, array in abstract.items()
         }
         # Axes of one device are named too, or `shard_map` would copy gradients to sum over them.
         single = tuple(axis for axis, size in layout.sizes.items() if size == 1)
         self.at_rest = {
-            path: jax.P(*axes[:-1], (axes[-1] or ()) + single) for path, axes in self._held.items()
+            path: jax.P(*axes[:-1], (axes[-1] or ()) + single) for path, axes in self._axes.items()
         }
 
-    def gathered(self, path: str, shard: jax.Array) -> jax.Array:
-        """For a stack, `shard` is of one layer."""
-        shard, steps = shard.astype(self._dtype(path)), self._gathers(path)[-shard.ndim :]
-        in_loop = path.startswith("stacks.") and self._abstract[path].shape[0] > 1
-        if self._layout.microbatches > 1 and self._layout.accelerator == "tpu" and not in_loop:
-            # Or the compiler tries to sum the gradient unsharded over the micro-batches, and fails.
+    def all_gather(self, path: str, shard: jax.Array) -> jax.Array:
+        """Casts and gathers a weight. For a stack, `shard` is that of a single layer."""
+        shard, groups = shard.astype(self._dtype(path)), self._gather_groups(path)[-shard.ndim :]
+        in_scan = stack_of(path) is not None and self._abstract[path].shape[0] > 1
+        if self._layout.microbatches > 1 and self._layout.accelerator == "tpu" and not in_scan:
+            # Or XLA tries to accumulate the unsharded gradient over the micro-batches, and fails.
             shard = jax.lax.optimization_barrier(shard)
-        for axis, (early, _) in enumerate(steps):
-            shard = early.gather(shard, axis)
-        if any(early.axes for early, _ in steps) and self._stays_sharded_over:
-            shard = kept("weights", shard)
-        for axis, (early, late) in enumerate(steps):
-            if late.axes:  # its pieces go between those that are already here
-                before, after = shard.shape[:axis], shard.shape[axis + 1 :]
-                pieces = shard.reshape(*before, early.size, -1, *after)
-                shard = late.gather(pieces, axis + 1).reshape(*before, -1, *after)
+        for axis, (before_save, _) in enumerate(groups):
+            shard = before_save.all_gather(shard, axis)
+        if self._is_saved(path):
+            shard = checkpoint_name(shard, "weights")
+        for axis, (before_save, after_save) in enumerate(groups):
+            if after_save.axes:  # its pieces interleave with those that are already here
+                outer, inner = shard.shape[:axis], shard.shape[axis + 1 :]
+                pieces = shard.reshape(*outer, before_save.size, -1, *inner)
+                shard = after_save.all_gather(pieces, axis + 1).reshape(*outer, -1, *inner)
         return shard
 
-    def gathered_bytes(self, prefix: str) -> int:
-        """Of one layer of the weights with that prefix, as a device uses them."""
-        return sum(self._bytes(path, 2) for path in self._held if path.startswith(prefix))
+    def local_layers(self, path: str, shard: jax.Array, pipeline: Group) -> jax.Array:
+        """Returns this pipeline stage's layers of a stack, padded with zeros (identity layers).
 
-    def kept_bytes(self, prefix: str) -> int:
-        """Of the same, between the forward and the backward pass."""
-        paths = [
-            path for path in self._held if path.startswith(prefix) and self._stays_sharded_over
-        ]
-        return sum(
-            self._bytes(p, 1) for p in paths if any(early.axes for early, _ in self._gathers(p))
-        )
+        If the stages do not divide the layers, they shard another dimension at rest.
+        """
+        on_pipeline = [set(pipeline.axes) <= set(axes or ()) for axes in self._axes[path]]
+        if on_pipeline[0]:
+            return shard
+        shard = jnp.pad(shard, [(0, -len(shard) % pipeline.size)] + [(0, 0)] * (shard.ndim - 1))
+        if any(on_pipeline):
+            return pipeline.all_to_all(shard, split_axis=0, concat_axis=on_pipeline.index(True))
+        return pipeline.local_shard(shard, 0)
 
-    def _bytes(self, path: str, steps: int) -> int:
+    def gathered_bytes(self, stack: int, roles: Collection[Role] = tuple(Role)) -> int:
+        """Counts the bytes of one layer's weights with these roles, as a device uses them."""
+        paths = (path for path in self._axes if stack_of(path) == stack)
+        return sum(self._layer_bytes(p, gathers=2) for p in paths if self._roles[p] in roles)
+
+    def saved_bytes(self, stack: int) -> int:
+        """Counts the bytes of one layer's gathered weights that wait for the backward pass."""
+        paths = (path for path in self._axes if stack_of(path) == stack)
+        return sum(self._layer_bytes(path, gathers=1) for path in paths if self._is_saved(path))
+
+    def _is_saved(self, path: str) -> bool:
+        return bool(self._saved_over) and any(first.axes for first, _ in self._gather_groups(path))
+
+    def _layer_bytes(self, path: str, gathers: int) -> int:
         def size(axes: Axes | None) -> int:
             return math.prod(self._layout.sizes[axis] for axis in axes or ())
 
         dimensions = zip(
-            self._abstract[path].shape, self._held[path], self._gathers(path), strict=True
+            self._abstract[path].shape, self._axes[path], self._gather_groups(path), strict=True
         )
         shape = [
-            length // size(held) * math.prod(size(group.axes) for group in groups[:steps])
-            for length, held, groups in dimensions
+            length // size(axes) * math.prod(size(group.axes) for group in groups[:gathers])
+            for length, axes, groups in dimensions
         ]
         return math.prod(shape[1:]) * jnp.dtype(self._dtype(path)).itemsize
 
     def _dtype(self, path: str) -> Any:
-        return self._abstract[path].dtype if _USED_AS_STORED.search(path) else self._config.dtype
+        keeps = self._roles[path].keeps_param_dtype
+        return self._abstract[path].dtype if keeps else self._config.dtype
 
-    def _gathers(self, path: str) -> list[tuple[Group, Group]]:
-        """For each dimension: what is gathered before a weight is kept, and what after."""
+    def _gather_groups(self, path: str) -> list[tuple[Group, Group]]:
+        """Returns, for each dimension, the groups to gather over before and after saving."""
         shape, sizes = self._abstract[path].shape, self._layout.sizes
-        axes = _in_use(path, len(shape), self._config)
-        staged = ("pipeline",) if ("pipeline",) in axes else ()
-        steps, room = [], self._stays_sharded_over or 1
-        for held, in_use in zip(self._held[path], self._layout.fit(axes, shape), strict=True):
-            gathered = Group(held or ()).without(Group((in_use or ()) + staged)).axes
+        axes = _axes_in_use(path, self._roles[path], len(shape), self._config)
+        pipeline = ("pipeline",) if ("pipeline",) in axes else ()
+        groups, shards = [], self._saved_over or 1
+        for at_rest, in_use in zip(self._axes[path], self._layout.fit(axes, shape), strict=True):
+            gathered = Group(at_rest or ()).without(Group((in_use or ()) + pipeline)).axes
             cut = len(gathered)
-            while cut and room % sizes[gathered[cut - 1]] == 0:  # the last axes are the fastest
-                room, cut = room // sizes[gathered[cut - 1]], cut - 1
-            steps.append((Group(gathered[:cut]), Group(gathered[cut:])))
-        return steps
-
-    def staged(self, path: str, shard: jax.Array, stages: Group) -> jax.Array:
-        """This stage's layers of a stack. Zeros fill it up, and a layer of zeros is the identity.
-
-        Layers that the stages do not divide cannot be sharded over them, so at rest the stages
-        share another dimension.
-        """
-        shared = [set(stages.axes) <= set(axes or ()) for axes in self._held[path]]
-        if shared[0]:
-            return shard
-        shard = jnp.pad(shard, [(0, -len(shard) % stages.size)] + [(0, 0)] * (shard.ndim - 1))
-        return (
-            stages.exchange(shard, 0, shared.index(True)) if any(shared) else stages.own(shard, 0)
-        )
+            while cut and shards % sizes[gathered[cut - 1]] == 0:  # the last axes are the fastest
+                shards, cut = shards // sizes[gathered[cut - 1]], cut - 1
+            groups.append((Group(gathered[:cut]), Group(gathered[cut:])))
+        return groups
 
 
-def _rule(path: str) -> tuple[Axes, ...]:
-    return next(axes for pattern, axes in _RULES.items() if re.search(pattern, path))
-
-
-def _in_use(path: str, dimensions: int, config: ModelConfig) -> list[Axes]:
-    axes: list[Axes] = [*[_WHOLE] * (dimensions - len(_rule(path))), *_rule(path)]
-    if path.startswith("stacks.") and config.stacks[int(path.split(".")[1])].routed:
+def _axes_in_use(path: str, role: Role, ndim: int, config: ModelConfig) -> list[Axes]:
+    axes: list[Axes] = [*[_WHOLE] * (ndim - len(_IN_USE[role])), *_IN_USE[role]]
+    if (stack := stack_of(path)) is not None and config.stacks[stack].routed:
         axes[0] = ("pipeline",)
     return axes

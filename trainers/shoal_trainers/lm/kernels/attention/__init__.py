@@ -1,1 +1,1 @@
-"""Flash attention."""
+"""Flash attention in plain XLA, in Triton for GPUs, and as splash attention for TPUs."""

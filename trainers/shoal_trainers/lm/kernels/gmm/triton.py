@@ -1,4 +1,4 @@
-"""The grouped product as Pallas kernels for GPUs, where `lax.ragged_dot` becomes a dense one."""
+"""The grouped matmul as Pallas Triton kernels, since `lax.ragged_dot` is dense on GPUs."""
 
 from functools import partial
 from typing import Any
@@ -8,102 +8,105 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-HEIGHT, DEPTH = 128, 64  # of a tile: its rows, and its part of the dimension that is summed over
+TILE_M, TILE_K = 128, 64  # a tile's rows, and its extent along the contracted dimension
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
 def grouped_matmul(
-    x: jax.Array, weights: jax.Array, sizes: jax.Array, interpret: bool
+    x: jax.Array, weights: jax.Array, group_sizes: jax.Array, interpret: bool
 ) -> jax.Array:
-    """x [row, in] by weights [group, out, in], both multiples of 64. Other rows give zeros."""
-    return _by_group(x, weights, sizes, True, interpret)
+    """Multiplies x [row, in] by weights [group, out, in]. Rows past the last group give zeros.
+
+    `in` and `out` must be multiples of 64.
+    """
+    return _gmm(x, weights, group_sizes, True, interpret)
 
 
-def _forward(x: jax.Array, weights: jax.Array, sizes: jax.Array, interpret: bool) -> Any:
-    return grouped_matmul(x, weights, sizes, interpret), (x, weights, sizes)
+def _forward(x: jax.Array, weights: jax.Array, group_sizes: jax.Array, interpret: bool) -> Any:
+    return grouped_matmul(x, weights, group_sizes, interpret), (x, weights, group_sizes)
 
 
-def _backward(interpret: bool, saved: Any, dy: jax.Array) -> Any:
-    x, weights, sizes = saved
+def _backward(interpret: bool, residuals: Any, dy: jax.Array) -> Any:
+    x, weights, group_sizes = residuals
     groups, outputs, inputs = weights.shape
-    high, wide = _side(outputs), _side(inputs)
+    tile_out, tile_n = _tile_width(outputs), _tile_width(inputs)
 
     def kernel(dy: Any, x: Any, begins: Any, ends: Any, d_weights: Any) -> None:
         begin, end = begins[pl.program_id(2)], ends[pl.program_id(2)]
 
-        def add_tile(number: jax.Array, total: jax.Array) -> jax.Array:
-            start = begin + number * DEPTH
-            inside = (start + jnp.arange(DEPTH) < end)[:, None]
-            left, right = (jnp.where(inside, a[pl.ds(start, DEPTH)], 0) for a in (dy, x))
-            return total + triton.dot(left.T, right)
+        def add_tile(number: jax.Array, acc: jax.Array) -> jax.Array:
+            start = begin + number * TILE_K
+            valid = (start + jnp.arange(TILE_K) < end)[:, None]
+            left, right = (jnp.where(valid, a[pl.ds(start, TILE_K)], 0) for a in (dy, x))
+            return acc + triton.dot(left.T, right)
 
-        tiles = jax.lax.div(end - begin + DEPTH - 1, DEPTH)
-        total = jax.lax.fori_loop(0, tiles, add_tile, jnp.zeros((high, wide)))
-        d_weights[...] = total.astype(d_weights.dtype)
+        tiles = jax.lax.div(end - begin + TILE_K - 1, TILE_K)
+        acc = jax.lax.fori_loop(0, tiles, add_tile, jnp.zeros((tile_out, tile_n)))
+        d_weights[...] = acc.astype(d_weights.dtype)
 
-    rows, anywhere = len(x) + HEIGHT, pl.BlockSpec()
+    rows, unblocked = len(x) + TILE_M, pl.BlockSpec()
     d_weights = pl.pallas_call(
         kernel,
         jax.ShapeDtypeStruct(weights.shape, weights.dtype),
-        grid=(outputs // high, inputs // wide, groups),
+        grid=(outputs // tile_out, inputs // tile_n, groups),
         in_specs=[
-            pl.BlockSpec((rows, high), lambda o, i, g: (0, o)),
-            pl.BlockSpec((rows, wide), lambda o, i, g: (0, i)),
-            *[anywhere] * 2,
+            pl.BlockSpec((rows, tile_out), lambda o, i, g: (0, o)),
+            pl.BlockSpec((rows, tile_n), lambda o, i, g: (0, i)),
+            *[unblocked] * 2,
         ],
-        out_specs=pl.BlockSpec((None, high, wide), lambda o, i, g: (g, o, i)),
-        **_options("grouped_outer_product", interpret),
-    )(_padded(dy), _padded(x), jnp.cumsum(sizes) - sizes, jnp.cumsum(sizes))
-    return _by_group(dy, weights, sizes, False, interpret), d_weights, None
+        out_specs=pl.BlockSpec((None, tile_out, tile_n), lambda o, i, g: (g, o, i)),
+        **_options("grouped_matmul_dw", interpret),
+    )(_padded(dy), _padded(x), jnp.cumsum(group_sizes) - group_sizes, jnp.cumsum(group_sizes))
+    return _gmm(dy, weights, group_sizes, False, interpret), d_weights, None
 
 
 grouped_matmul.defvjp(_forward, _backward)
 
 
-def _by_group(
-    x: jax.Array, weights: jax.Array, sizes: jax.Array, transposed: bool, interpret: bool
+def _gmm(
+    x: jax.Array, weights: jax.Array, group_sizes: jax.Array, transposed: bool, interpret: bool
 ) -> jax.Array:
     width = weights.shape[1 if transposed else 2]
-    wide, tiles = _side(width), -(-sizes // HEIGHT)
+    tile_n, tiles = _tile_width(width), -(-group_sizes // TILE_M)
     # Each tile lies inside one group. Those past the last begin after its end, and do nothing.
-    number = jnp.arange(len(x) // HEIGHT + len(sizes))
+    number = jnp.arange(len(x) // TILE_M + len(group_sizes))
     groups = jnp.sum(number[:, None] >= jnp.cumsum(tiles)[:-1], 1)
-    ends = jnp.cumsum(sizes)[groups]
-    begins = ends - sizes[groups] + (number - (jnp.cumsum(tiles) - tiles)[groups]) * HEIGHT
+    ends = jnp.cumsum(group_sizes)[groups]
+    begins = ends - group_sizes[groups] + (number - (jnp.cumsum(tiles) - tiles)[groups]) * TILE_M
 
     def kernel(x: Any, weights: Any, groups: Any, begins: Any, ends: Any, y: Any) -> None:
         group, begin, end = (array[pl.program_id(0)] for array in (groups, begins, ends))
-        rows, columns = pl.ds(begin, HEIGHT), pl.ds(pl.program_id(1) * wide, wide)
+        rows, columns = pl.ds(begin, TILE_M), pl.ds(pl.program_id(1) * tile_n, tile_n)
 
-        def add_part(part: jax.Array, total: jax.Array) -> jax.Array:
-            inner = pl.ds(part * DEPTH, DEPTH)
+        def add_tile(part: jax.Array, acc: jax.Array) -> jax.Array:
+            inner = pl.ds(part * TILE_K, TILE_K)
             matrix = (
                 weights[group, columns, inner].T if transposed else weights[group, inner, columns]
             )
-            return total + triton.dot(x[rows, inner], matrix)
+            return acc + triton.dot(x[rows, inner], matrix)
 
         @pl.when(begin < end)
         def _() -> None:
-            total = jax.lax.fori_loop(0, x.shape[1] // DEPTH, add_part, jnp.zeros((HEIGHT, wide)))
-            inside = jnp.broadcast_to((begin + jnp.arange(HEIGHT) < end)[:, None], total.shape)
-            triton.store(y.at[rows, columns], total.astype(y.dtype), mask=inside)
+            acc = jax.lax.fori_loop(0, x.shape[1] // TILE_K, add_tile, jnp.zeros((TILE_M, tile_n)))
+            valid = jnp.broadcast_to((begin + jnp.arange(TILE_M) < end)[:, None], acc.shape)
+            triton.store(y.at[rows, columns], acc.astype(y.dtype), mask=valid)
 
     y = pl.pallas_call(
         kernel,
-        jax.ShapeDtypeStruct((len(x) + HEIGHT, width), x.dtype),
-        grid=(len(number), width // wide),
-        **_options("grouped_product", interpret),
+        jax.ShapeDtypeStruct((len(x) + TILE_M, width), x.dtype),
+        grid=(len(number), width // tile_n),
+        **_options("grouped_matmul", interpret),
     )(_padded(x), weights, groups, begins, ends)
-    return jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), y[: len(x)], 0)
+    return jnp.where(jnp.arange(len(x))[:, None] < group_sizes.sum(), y[: len(x)], 0)
 
 
 def _padded(rows: jax.Array) -> jax.Array:
-    """So that a group's last tile may hang over the end."""
-    return jnp.pad(rows, [(0, HEIGHT), (0, 0)])
+    """Adds rows, so that the last group's last tile stays in bounds."""
+    return jnp.pad(rows, [(0, TILE_M), (0, 0)])
 
 
-def _side(length: int) -> int:
-    return DEPTH if length % HEIGHT else HEIGHT
+def _tile_width(length: int) -> int:
+    return TILE_K if length % TILE_M else TILE_M
 
 
 def _options(name: str, interpret: bool) -> dict[str, Any]:

@@ -1,105 +1,86 @@
-"""The indexer's scores, and each query's top-k keys by them. Ties go to the lower place.
+"""Selects each query's top-k keys by the indexer's scores. Ties go to the earlier key.
 
-Dimensions: b row, t query, s key, j indexer head, d head size.
+Dimensions: b batch, t query, s key.
 """
 
 import math
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from shoal_trainers.lm.kernels.tiles import WORD, Sight, Span, dot, in_blocks, scan_queries
-from shoal_trainers.lm.remat import kept
+from shoal_trainers.lm.kernels.mask import WORD_BITS, AttentionMask, KeyRange
+from shoal_trainers.lm.kernels.sparse.scores import IndexerProjections
+from shoal_trainers.lm.kernels.tiles import scan_queries, to_blocks
+from shoal_trainers.lm.remat import checkpoint_name
 
 
-class Index(NamedTuple):
-    """The indexer's projections."""
+def topk_indices(
+    indexer: IndexerProjections, key_range: KeyRange, topk: int, tile_size: int
+) -> jax.Array:
+    """Returns ascending key indices [b, t, topk], padded with -1 where a query has too few keys."""
 
-    queries: jax.Array  # [b, t, j, d]
-    weights: jax.Array  # [b, t, j]
-    keys: jax.Array  # [b, s, d]; or [b, t, s, d], with each query's own
-
-    def scores(self) -> jax.Array:
-        # A product, since XLA's CPU backend fuses a plain sum into a far slower kernel for one row.
-        return jnp.einsum("btj,btjs->bts", self.weights, self._matches(), precision="highest")
-
-    def gradient(self, d_scores: jax.Array) -> "Index":
-        """By hand, since autodiff's would transpose the largest array."""
-        matches, shared = self._matches(), self.keys.ndim == 3
-        d_matches = jnp.where(matches > 0, self.weights[..., None] * d_scores[:, :, None], 0)
-        d_matches = d_matches.astype(self.keys.dtype)
-        return Index(
-            dot("btjs,bsd->btjd" if shared else "btjs,btsd->btjd", d_matches, self.keys),
-            jnp.einsum("btjs,bts->btj", matches, d_scores, precision="highest"),
-            dot("btjd,btjs->bds", self.queries, d_matches).mT
-            if shared
-            else dot("btjs,btjd->btsd", d_matches, self.queries),
-        )
-
-    def _matches(self) -> jax.Array:
-        keys = "bsd" if self.keys.ndim == 3 else "btsd"
-        return jax.nn.relu(dot(f"btjd,{keys}->btjs", self.queries, self.keys))
-
-
-def choose_places(index: Index, span: Span, topk: int, size: int) -> jax.Array:
-    """[b, t, topk] in rising order, then -1 where a query sees too few keys."""
-
-    def places(scores: jax.Array) -> jax.Array:
-        counts = _running_count(_best(scores, topk)).astype(jnp.int32).reshape(-1, scores.shape[-1])
+    def indices(scores: jax.Array) -> jax.Array:
+        counts = _cumsum(_topk_mask(scores, topk)).astype(jnp.int32).reshape(-1, scores.shape[-1])
         found = jax.lax.platform_dependent(
-            counts, jnp.arange(topk) + 1, cpu=_by_bisection, default=places_by_blocks
+            counts, jnp.arange(topk) + 1, cpu=_searchsorted, default=blocked_searchsorted
         )
         return jnp.where(found < scores.shape[-1], found, -1).reshape(*scores.shape[:2], topk)
 
-    return _from_scores(places, index, span, size)
+    return _select(indices, indexer, key_range, tile_size)
 
 
-def choose_bits(index: Index, span: Span, topk: int, size: int) -> jax.Array:
-    """The same choice as a `Sight`'s bits."""
-    return _from_scores(lambda scores: _packed(_best(scores, topk), size), index, span, size)
+def topk_bitmask(
+    indexer: IndexerProjections, key_range: KeyRange, topk: int, tile_size: int
+) -> jax.Array:
+    """Returns the same keys as `topk_indices`, as the bitmask of an `AttentionMask`."""
+
+    def bitmask(scores: jax.Array) -> jax.Array:
+        return _pack_bits(_topk_mask(scores, topk), tile_size)
+
+    return _select(bitmask, indexer, key_range, tile_size)
 
 
-def places_by_blocks(counts: jax.Array, wanted: jax.Array) -> jax.Array:
-    """`searchsorted` in each row, by gathering whole blocks: a TPU is slow to gather scalars."""
+def blocked_searchsorted(counts: jax.Array, targets: jax.Array) -> jax.Array:
+    """Searches each row by gathering whole blocks, since a TPU is slow to gather scalars."""
     rows, size = len(counts), math.gcd(counts.shape[1], 128)
     blocks = counts.reshape(rows, -1, size)
-    block = jnp.sum(blocks[:, None, :-1, -1] < wanted[:, None], -1)
-    inside = blocks.reshape(-1, size)[block + blocks.shape[1] * jnp.arange(rows)[:, None]]
-    return block * size + jnp.sum(inside < wanted[:, None], -1)
+    block = jnp.sum(blocks[:, None, :-1, -1] < targets[:, None], -1)
+    in_block = blocks.reshape(-1, size)[block + blocks.shape[1] * jnp.arange(rows)[:, None]]
+    return block * size + jnp.sum(in_block < targets[:, None], -1)
 
 
-def _by_bisection(counts: jax.Array, wanted: jax.Array) -> jax.Array:
-    return jax.vmap(jnp.searchsorted, (0, None))(counts, wanted)
+def _searchsorted(counts: jax.Array, targets: jax.Array) -> jax.Array:
+    return jax.vmap(jnp.searchsorted, (0, None))(counts, targets)
 
 
-def _best(scores: jax.Array, topk: int) -> jax.Array:
-    """A mask. Finding the k-th highest score bit by bit is several times faster than `top_k`."""
+def _topk_mask(scores: jax.Array, topk: int) -> jax.Array:
+    """Finds the k-th highest score by radix select, which is several times faster than `top_k`."""
     bits = jax.lax.bitcast_convert_type(scores.reshape(-1, scores.shape[-1]), jnp.uint32)
     sign = jnp.uint32(1 << 31)
-    ranks = jnp.where(bits >= sign, ~bits, bits | sign)  # in the order of the floats
+    ordered = jnp.where(bits >= sign, ~bits, bits | sign)  # these integers sort like the floats
 
-    # The CPU stores what it sums, so parts are added first. It sums integers slowly.
-    parts = jnp.split(ranks, math.gcd(ranks.shape[-1], 16), -1)
+    # XLA's CPU backend materialises what it reduces, and reduces integers slowly.
+    parts = jnp.split(ordered, math.gcd(ordered.shape[-1], 16), -1)
 
-    def reaching(bar: jax.Array) -> jax.Array:
-        counts = reduce(jnp.add, [(part >= bar).astype(jnp.int32) for part in parts])
+    def count_at_least(threshold: jax.Array) -> jax.Array:
+        counts = reduce(jnp.add, [(part >= threshold).astype(jnp.int32) for part in parts])
         return counts.astype(jnp.float32).sum(-1, keepdims=True)
 
-    def try_bit(step: jax.Array, bar: jax.Array) -> jax.Array:
-        higher = bar | sign >> step.astype(jnp.uint32)
-        return jnp.where(reaching(higher) >= topk, higher, bar)
+    def try_bit(step: jax.Array, threshold: jax.Array) -> jax.Array:
+        higher = threshold | sign >> step.astype(jnp.uint32)
+        return jnp.where(count_at_least(higher) >= topk, higher, threshold)
 
-    bar = jax.lax.fori_loop(0, 32, try_bit, jnp.zeros((len(ranks), 1), jnp.uint32))
-    tied = ranks == bar
-    chosen = (ranks > bar) | tied & (_running_count(tied) <= topk - reaching(bar + 1))
-    return chosen.reshape(scores.shape) & (scores > -jnp.inf)
+    threshold = jax.lax.fori_loop(0, 32, try_bit, jnp.zeros((len(ordered), 1), jnp.uint32))
+    tied, above = ordered == threshold, ordered > threshold
+    selected = above | tied & (_cumsum(tied) <= topk - count_at_least(threshold + 1))
+    return selected.reshape(scores.shape) & (scores > -jnp.inf)
 
 
-def _running_count(flags: jax.Array) -> jax.Array:
-    """`cumsum`, with most of the work in a product, which is faster."""
+def _cumsum(flags: jax.Array) -> jax.Array:
+    """Counts flags along the last axis. A matmul does most of the work, which is faster."""
     size = math.gcd(flags.shape[-1], 32)
     within = flags.reshape(-1, size).astype(jnp.float32) @ jnp.tri(size).T
     within = within.reshape(*flags.shape[:-1], -1, size)
@@ -107,31 +88,34 @@ def _running_count(flags: jax.Array) -> jax.Array:
     return (within + (jnp.cumsum(totals, -1) - totals)[..., None]).reshape(flags.shape)
 
 
-def _from_scores(
-    choose: Callable[[jax.Array], jax.Array], index: Index, span: Span, size: int
+def _select(
+    select: Callable[[jax.Array], jax.Array],
+    indexer: IndexerProjections,
+    key_range: KeyRange,
+    tile_size: int,
 ) -> jax.Array:
-    """`choose` gets a chunk's scores, [b, t, s], with minus infinity for keys out of sight."""
-    index = jax.lax.stop_gradient(index)
-    keys = in_blocks(index.keys, size)
+    """Calls `select` on each chunk's scores [b, t, s], which are -inf for keys out of range."""
+    indexer = jax.lax.stop_gradient(indexer)
+    keys = to_blocks(indexer.keys, tile_size)
 
     def of_chunk(_: None, chunk: Any) -> Any:
-        queries, weights, sight = chunk
+        queries, weights, mask = chunk
 
         def fill(block: jax.Array, scores: jax.Array) -> jax.Array:
-            tile = Index(queries, weights, keys[block]).scores()
+            tile = IndexerProjections(queries, weights, keys[block]).scores()
             tile = jnp.where(tile == 0, 0.0, tile)  # 0.0 and -0.0 are a tie
-            tile = jnp.where(sight.of_block(block, size), tile, -jnp.inf)
-            return jax.lax.dynamic_update_slice_in_dim(scores, tile, block * size, 2)
+            tile = jnp.where(mask.of_block(block, tile_size), tile, -jnp.inf)
+            return jax.lax.dynamic_update_slice_in_dim(scores, tile, block * tile_size, 2)
 
-        unseen = jnp.full((*weights.shape[:2], len(keys) * size), -jnp.inf)
-        return None, choose(sight.over_blocks(fill, unseen, size))
+        masked = jnp.full((*weights.shape[:2], len(keys) * tile_size), -jnp.inf)
+        return None, select(mask.loop_over_blocks(fill, masked, tile_size))
 
-    _, chosen = scan_queries(of_chunk, None, (index.queries, index.weights, Sight(span)), size)
-    return kept("attention", chosen)
+    per_query = indexer.queries, indexer.weights, AttentionMask(key_range)
+    return checkpoint_name(scan_queries(of_chunk, None, per_query, tile_size)[1], "attention")
 
 
-def _packed(flags: jax.Array, size: int) -> jax.Array:
+def _pack_bits(flags: jax.Array, size: int) -> jax.Array:
     blocks = flags.reshape(*flags.shape[:2], -1, size).astype(jnp.uint32)
-    words = jnp.split(blocks, [*range(WORD, blocks.shape[2], WORD)], 2)
-    shifts = jnp.arange(WORD, dtype=jnp.uint32)[:, None]
+    words = jnp.split(blocks, [*range(WORD_BITS, blocks.shape[2], WORD_BITS)], 2)
+    shifts = jnp.arange(WORD_BITS, dtype=jnp.uint32)[:, None]
     return jnp.stack([(word << shifts[: word.shape[2]]).sum(2) for word in words], 2)

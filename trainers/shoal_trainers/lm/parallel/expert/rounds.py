@@ -1,6 +1,6 @@
-"""Dispatch in rounds of bounded size, as many as the routing turns out to need.
+"""Dispatch runs in rounds of fixed capacity, and adds rounds until no token is left.
 
-One buffer for the worst case, in which every token chooses the same device, would take about
+A single buffer for the worst case, in which every token goes to the same device, would take about
 10 GiB a sequence at Kimi K2's size.
 """
 
@@ -15,34 +15,37 @@ import jax.numpy as jnp
 
 from shoal_trainers.lm.parallel.collectives import Group
 
-SLACK = 1.5  # a round has room for this much more than an even share
+CAPACITY_FACTOR = 1.5  # a round's capacity, relative to the load under balanced routing
 
-Round = Callable[[jax.Array, Any, Any], jax.Array]  # (its number, the plan, the operands)
+Round = Callable[[jax.Array, Any, Any], jax.Array]  # (round number, plan, operands)
 
 
 @dataclass(frozen=True)
-class Experts:
-    # (matrices, tokens, their choices of the local experts, the gates) to each token's sum
+class ShardedExperts:
+    """A layer's experts, spread over the expert-parallel (EP) group."""
+
+    # (weights, tokens, local expert ids, gates) -> each token's gated sum
     compute: Callable[[Any, jax.Array, jax.Array, jax.Array], jax.Array]
-    local: int  # each of the holders has so many consecutive experts
-    holders: Group
-    lockstep: Group  # devices that must all go through the same collectives
+    num_local: int  # each device holds this many consecutive experts
+    group: Group
+    lockstep: Group  # devices that must all run the same number of collectives
 
-    def room(self, even_share: float, worst_case: int) -> int:
-        return min(math.ceil(SLACK * even_share), worst_case)
+    def num_rounds(self, counts: jax.Array, capacity: int) -> jax.Array:
+        return self.lockstep.pmax(-(-counts.max() // capacity))
 
-    def rounds(self, demand: jax.Array, room: int) -> jax.Array:
-        return self.lockstep.max(-(-demand.max() // room))
+
+def capacity_for(balanced_load: float, worst_case: int) -> int:
+    return min(math.ceil(CAPACITY_FACTOR * balanced_load), worst_case)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def sum_of_rounds(one_round: Round, count: jax.Array, plan: Any, operands: Any) -> jax.Array:
-    """Each round gives an array like the first operand. `plan` has no gradient.
+def sum_of_rounds(one_round: Round, rounds: jax.Array, plan: Any, operands: Any) -> jax.Array:
+    """Adds up the rounds' outputs, each shaped like the first operand. `plan` has no gradient.
 
-    A loop of unknown length cannot keep its intermediates, so the backward pass repeats it.
+    A loop with a dynamic trip count cannot save residuals, so the backward pass recomputes them.
     """
     zeros = jnp.zeros_like(operands[0])
-    return jax.lax.fori_loop(0, count, lambda n, y: y + one_round(n, plan, operands), zeros)
+    return jax.lax.fori_loop(0, rounds, lambda n, y: y + one_round(n, plan, operands), zeros)
 
 
 def _forward(one_round: Round, *arguments: Any) -> Any:
@@ -50,16 +53,16 @@ def _forward(one_round: Round, *arguments: Any) -> Any:
 
 
 def _backward(one_round: Round, arguments: Any, cotangent: jax.Array) -> Any:
-    count, plan, operands = arguments
+    rounds, plan, operands = arguments
 
     def add_round(number: jax.Array, total: Any) -> Any:
-        _, pull_back = jax.vjp(partial(one_round, number, plan), operands)
-        return jax.tree.map(jnp.add, total, *pull_back(cotangent))
+        _, vjp = jax.vjp(partial(one_round, number, plan), operands)
+        return jax.tree.map(jnp.add, total, *vjp(cotangent))
 
-    # The rows are the largest, and need no float32: hardly one of them is in two rounds.
+    # The tokens' gradient is the largest, and needs no float32, since few tokens span two rounds.
     others = jax.tree.map(lambda array: jnp.zeros(array.shape, jnp.float32), operands[1:])
     zeros = jnp.zeros_like(operands[0]), *others
-    total = jax.lax.fori_loop(0, count, add_round, zeros)
+    total = jax.lax.fori_loop(0, rounds, add_round, zeros)
     return None, None, jax.tree.map(lambda t, array: t.astype(array.dtype), total, operands)
 
 

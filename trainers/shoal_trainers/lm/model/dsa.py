@@ -1,0 +1,67 @@
+"""DeepSeek Sparse Attention (DSA): attention over an indexer's top-k keys, and that indexer's loss.
+
+Nothing here depends on how the attention layer makes its queries, keys and values.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from shoal_trainers.lm.kernels.mask import AttentionMask
+from shoal_trainers.lm.kernels.sparse.kl_loss import masked_kl_loss
+from shoal_trainers.lm.kernels.sparse.scores import IndexerProjections
+from shoal_trainers.lm.kernels.sparse.topk import topk_bitmask
+from shoal_trainers.lm.model.context import Aux, Context
+
+
+class TopK(NamedTuple):
+    """Limits each query to the `k` keys that the indexer scores highest."""
+
+    indexer: IndexerProjections
+    k: int
+
+
+class AttentionOutput(NamedTuple):
+    out: jax.Array  # [batch, query, head, head_dim]
+    lse: jax.Array  # each softmax's log-sum-exp
+    kl_loss: Callable[[IndexerProjections], jax.Array]  # of a student, with this as the teacher
+
+
+def attend_with_indexer(
+    attend: Callable[[TopK | None], AttentionOutput], topk: TopK | None, context: Context
+) -> tuple[jax.Array, Aux]:
+    """Attends sparsely or densely, as the stage says, and adds the indexer's loss and recall."""
+    result, aux = attend(topk if context.sparse else None), {}
+    if topk and "indexer" in context.outputs:
+        aux["indexer"] = result.kl_loss(topk.indexer)[:, None]
+    if topk and "recall" in context.outputs:
+        sparse, dense = (result, attend(None)) if context.sparse else (attend(topk), result)
+        # Dense attention's mass on the top-k keys is the ratio of the two softmax denominators.
+        recall, tensor = jnp.exp(sparse.lse - dense.lse).mean(-1), context.groups.tensor
+        aux["recall"] = tensor.reduce_scatter(recall, 1) / tensor.size
+    return result.out, aux
+
+
+def masked_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, topk: TopK | None, context: Context
+) -> AttentionOutput:
+    """Runs causal flash attention, with the keys outside `topk` masked out."""
+    groups, tensor, length = context.groups, context.groups.tensor, k.shape[1]
+    query_shard, tile_size = context.local_shard(groups.query), context.kernels.tile_size(length)
+    mask = AttentionMask(query_shard.key_range)
+    if topk and topk.k < length:
+        local = context.local_shard(groups.sequence)
+        bitmask = topk_bitmask(topk.indexer, local.key_range, topk.k, tile_size)
+        mask = mask._replace(bitmask=tensor.all_gather(bitmask, 1))
+    out, lse = context.kernels.attention(q, k, v, mask)
+
+    def kl_loss(student: IndexerProjections) -> jax.Array:
+        queries, weights = tensor.all_gather((student.queries, student.weights), 1)
+        student, teacher = student._replace(queries=queries, weights=weights), (q, k, lse)
+        token_mask = query_shard.token_mask
+        loss = masked_kl_loss(student, teacher, mask, token_mask, tensor.pmean, tile_size)
+        return loss / tensor.size  # every device of the group has computed the whole loss
+
+    return AttentionOutput(out, lse, kl_loss)

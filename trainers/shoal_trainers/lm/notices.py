@@ -1,0 +1,67 @@
+"""Notices about settings that the job accepts, but that will not do what they say."""
+
+from collections.abc import Iterator
+
+from shoal.data.ingest.sources import text_files
+from shoal.job.spec import StageSpec
+from shoal.parallel.layout import Layout
+from shoal_trainers.lm.architecture import ModelConfig
+from shoal_trainers.lm.objective import Objective
+
+
+def idle_model_keys(model: ModelConfig) -> Iterator[str]:
+    """Names only the keys that the job sets, since a checkpoint's config lists them all."""
+    for keys, reason in model.idle_keys():
+        if given := [f"model.{key}" for key in keys if model.is_set_by_job(key)]:
+            verb = "has" if len(given) == 1 else "have"
+            yield f"{', '.join(given)} {verb} no effect: {reason}"
+
+
+def load_balancing(
+    spec: StageSpec, model: ModelConfig, objective: Objective, trains_routers: bool
+) -> Iterator[str]:
+    if any(model.routed_layers) and model.moe.router_bias:
+        return
+    if objective.router_bias_rate not in (0, Objective().router_bias_rate):
+        yield (
+            f"objective.router_bias_rate = {objective.router_bias_rate} has no effect: "
+            "this model has no router bias"
+        )
+    selective = trains_routers and model.moe.top_k < model.moe.num_experts
+    if selective and not objective.balance_loss_weight:
+        yield (
+            f"stage {spec.name} trains the routers with no load balancing, since "
+            f"{model.model_type} has no router bias and router_aux_loss_coef is not read; "
+            f"set {spec.key('objective.balance_loss_weight')}, for example to 0.001"
+        )
+
+
+def expert_parallelism(spec: StageSpec, layout: Layout, model: ModelConfig) -> Iterator[str]:
+    if not spec.mesh.use_ring_of_experts:
+        return
+    if not any(model.routed_layers):
+        yield "mesh.use_ring_of_experts has no effect: no layer has experts"
+    elif layout.size("experts") == 1:
+        yield (
+            "mesh.use_ring_of_experts has no effect: the expert-parallel group has one device; "
+            "raise mesh.expert"
+        )
+
+
+def sequences(spec: StageSpec, model: ModelConfig) -> Iterator[str]:
+    if spec.data.seq_len > model.max_position_embeddings:
+        yield (
+            f"data.seq_len = {spec.data.seq_len} is above model.max_position_embeddings = "
+            f"{model.max_position_embeddings}: training uses the longer positions, but an export "
+            "will state the lower limit; raise it"
+        )
+    if model.bos_token_id is not None and (model.is_set_by_job("bos_token_id") or _on_text(spec)):
+        yield (
+            f"model.bos_token_id = {model.bos_token_id} has no effect on training: no BOS token "
+            "is put before a document; if the model expects one, include it in the data"
+        )
+
+
+def _on_text(spec: StageSpec) -> bool:
+    """A job may be planned without its data, and then has no fingerprints."""
+    return "train" in spec.fingerprints and bool(text_files(spec.data, "train"))

@@ -1,0 +1,23 @@
+"""The `objective` block of a job: the losses that a stage trains on."""
+
+from pydantic import NonNegativeFloat
+
+from shoal.job.section import Section
+
+
+class Objective(Section):
+    lm_loss_weight: NonNegativeFloat = 1.0
+    indexer_loss_weight: NonNegativeFloat = 1.0
+    indexer_sparse_training: bool = True
+    balance_loss_weight: NonNegativeFloat = 0.0
+    router_bias_rate: NonNegativeFloat = 1e-3
+
+    @property
+    def loss_weights(self) -> dict[str, float]:
+        """The weight of each loss term that is switched on."""
+        weights = {
+            "lm": self.lm_loss_weight,
+            "indexer": self.indexer_loss_weight,
+            "balance": self.balance_loss_weight,
+        }
+        return {term: weight for term, weight in weights.items() if weight}

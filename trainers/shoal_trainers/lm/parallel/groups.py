@@ -1,0 +1,42 @@
+"""The device group behind each kind of parallelism."""
+
+from dataclasses import dataclass
+
+from shoal.parallel.layout import Axes, Layout
+from shoal_trainers.lm.parallel.collectives import Group
+
+
+@dataclass(frozen=True)
+class MeshGroups:
+    """Between layers each device holds distinct tokens: one `sequence` shard of its sequences."""
+
+    context: Group
+    tensor_transpose: Group
+    tensor: Group
+    pipeline: Group
+    expert: Group
+    slice: Group
+
+    @classmethod
+    def of(cls, layout: Layout) -> "MeshGroups":
+        def group(axes: Axes) -> Group:
+            return Group(tuple(axis for axis in axes if layout.sizes[axis] > 1))
+
+        return cls(
+            context=group(layout.factors["context"]),
+            tensor_transpose=group(layout.factors["tensor_transpose"]),
+            tensor=group(layout.factors["tensor"]),
+            pipeline=group(layout.factors["pipeline"]),
+            expert=group(layout.factors["experts"]),
+            slice=group(layout.slice_axes),
+        )
+
+    @property
+    def sequence(self) -> Group:
+        """These devices shard a sequence between layers (sequence parallelism)."""
+        return self.query * self.tensor
+
+    @property
+    def query(self) -> Group:
+        """These devices shard the queries in attention, where `tensor` shards the heads."""
+        return self.context * self.tensor_transpose

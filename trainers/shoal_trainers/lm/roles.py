@@ -1,0 +1,54 @@
+"""Parameter roles. A layer gives each of its NNX variables one, as `role` metadata.
+
+Sharding, precision, freezing, loading and export go by role, never by a parameter's name.
+"""
+
+from collections.abc import Mapping
+from enum import Enum, auto
+
+
+class Role(Enum):
+    EMBEDDING = auto()
+    LM_HEAD = auto()
+    NORM = auto()
+    BIAS = auto()
+
+    ATTENTION_SHARED = auto()  # a projection that query heads share: MLA's latents, GQA's k and v
+    ATTENTION_HEADS = auto()  # a projection with separate outputs for each query head
+    ATTENTION_HEADS_BIAS = auto()
+    ATTENTION_OUT = auto()
+
+    FFN_IN = auto()  # the gate and up projections of a dense layer or of shared experts
+    FFN_OUT = auto()
+    EXPERT_IN = auto()  # the same for routed experts, stacked along a leading axis
+    EXPERT_OUT = auto()
+    ROUTER = auto()
+    ROUTER_BIAS = auto()  # moved by the load-balancing rule, not by gradients
+
+    INDEXER_QK = auto()
+    INDEXER_HEAD_WEIGHTS = auto()
+    INDEXER_NORM = auto()
+
+    @property
+    def keeps_param_dtype(self) -> bool:
+        """Tells whether the parameter is used as stored, without a cast to the compute dtype."""
+        return self in _UNCAST
+
+
+Roles = Mapping[str, Role]  # by the parameter's dotted path
+
+INDEXER_ROLES = frozenset({Role.INDEXER_QK, Role.INDEXER_HEAD_WEIGHTS, Role.INDEXER_NORM})
+EXPERT_ROLES = frozenset({Role.EXPERT_IN, Role.EXPERT_OUT})
+FEED_FORWARD_ROLES = EXPERT_ROLES | {Role.FFN_IN, Role.FFN_OUT}
+_UNCAST = frozenset(
+    {
+        Role.EMBEDDING,  # its gradient accumulates a row for each occurrence of a token
+        Role.NORM,
+        Role.BIAS,
+        Role.ATTENTION_HEADS_BIAS,
+        Role.ROUTER,
+        Role.ROUTER_BIAS,
+        Role.INDEXER_HEAD_WEIGHTS,
+        Role.INDEXER_NORM,
+    }
+)

@@ -1,0 +1,55 @@
+"""Which parameters a stage trains: those that its mask allows and an active loss reaches."""
+
+from functools import partial
+
+import numpy as np
+
+from shoal.errors import JobError
+from shoal.job.spec import StageSpec
+from shoal.kit.parameters import Trained, match_mask
+from shoal_trainers.lm.config import MoeConfig
+from shoal_trainers.lm.hf.names import layer_of, tensor_names
+from shoal_trainers.lm.model.abstract import AbstractDecoder
+from shoal_trainers.lm.roles import FEED_FORWARD_ROLES, INDEXER_ROLES, Role
+
+
+def trainable_parameters(
+    spec: StageSpec, config: MoeConfig, decoder: AbstractDecoder
+) -> list[Trained]:
+    """The indexer is clipped on its own, so that its loss cannot change the main model's update."""
+    losses = config.objective.loss_weights
+    last_routed = int(max(np.flatnonzero(config.model.routed_layers), default=-1))
+
+    def has_gradient(role: Role, name: str) -> bool:
+        if role in INDEXER_ROLES:
+            return "indexer" in losses
+        if "lm" in losses or "balance" not in losses:
+            return "lm" in losses
+        # The balance loss alone reaches the last router, and what comes before it.
+        if (layer := layer_of(name)) is None:
+            return role is Role.EMBEDDING
+        return layer < last_routed or (layer == last_routed and role not in FEED_FORWARD_ROLES)
+
+    names = {
+        path: tensor_names(path, role, config.model)
+        for path, role in decoder.roles.items()
+        if role is not Role.ROUTER_BIAS
+    }
+    trained = []
+    for path, allowed in match_mask(spec, names).items():
+        role = decoder.roles[path]
+        reached = np.vectorize(partial(has_gradient, role), otypes=[bool])(names[path])
+        if (mask := np.asarray(allowed & reached)).any():
+            clip_group = "indexer" if role in INDEXER_ROLES else "main"
+            trained.append(Trained(path, decoder.shapes[path].shape, mask, clip_group))
+    if not trained:
+        weights = config.objective.model_dump(
+            exclude={"indexer_sparse_training", "router_bias_rate"}
+        )
+        raise JobError(
+            f"{spec.key('trainable_parameters_mask')} = "
+            f"{list(spec.trainable_parameters_mask or [])} with {spec.key('objective')} = "
+            f"{weights} leaves nothing to train: the indexer learns from its own loss alone, and "
+            "the rest from the others; widen the mask or give a loss a weight"
+        )
+    return trained

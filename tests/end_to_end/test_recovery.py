@@ -114,7 +114,7 @@ def test_the_moes_first_step_on_half_the_hosts_agrees_to_rounding(tmp_path, clus
     with Running(job, env=cluster.env) as running:
         running.ends_with(0)
     found, wanted = (training_values(metrics_of(each))[-3] for each in (job, moe_reference))
-    assert (found["step"], wanted["devices"]) == (16, 4)
+    assert (found["step"], found.pop("stage"), wanted["devices"]) == (16, wanted.pop("stage"), 4)
     assert found == pytest.approx(wanted | {"devices": 2}, rel=1e-4)
 
 

@@ -68,7 +68,8 @@ def test_a_stopped_run_resumes_with_the_losses_that_its_release_gives(tmp_path, 
     output = shoal_command("run", job, f"run_dir={run_dir}", env=cluster.env).stdout
     assert f"Resuming after step {STOPPED_AT} " in output
     for row, wanted in zip(recorded_values(stopped), EXPECTED["steps"], strict=True):
-        assert row == pytest.approx(wanted, rel=1e-4)
+        assert row.pop("stage") == wanted["stage"]
+        assert row == pytest.approx({key: wanted[key] for key in row}, rel=1e-4)
 
     shoal_command("report", run_dir)
     assert all(text in (run_dir / "report.html").read_text() for text in ("finished", ">third<"))

@@ -1,4 +1,4 @@
-"""`over_gloo.py CASE FOLDER` repeats what stock Gloo gets wrong, and prints the results it saw."""
+"""`over_gloo.py CASE FOLDER ours|stock` repeats what Gloo gets wrong, and prints the results."""
 
 import socket
 import sys
@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental import serialize_executable
 
 import shoal
-from shoal.worker.gloo import use_gloo
+from shoal.worker.gloo import listen_only_on, use_gloo
 from support.in_process import programs_of
 from support.jobs import CONFORMANCE
 
@@ -27,7 +27,7 @@ def loaded_step(folder):
         yield float(metrics["grad_norm"])
 
 
-def large_sum_scatter(_):
+def large_reduce_scatter(_):
     mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (-1, 2)), ("pairs", "pair"))
     rows = jax.P(mesh.axis_names)
 
@@ -41,15 +41,15 @@ def large_sum_scatter(_):
         yield from np.unique(np.asarray(sums())).tolist()
 
 
-def main(case, folder):
+def main(case, folder, collectives):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     jax.config.update("jax_num_cpu_devices", 8)
     jax.distributed.initialize(
         address, 1, 0, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
-    use_gloo("127.0.0.1")
-    print(sorted(set({"step": loaded_step, "sum_scatter": large_sum_scatter}[case](folder))))
+    {"ours": use_gloo, "stock": listen_only_on}[collectives]("127.0.0.1")
+    print(sorted(set({"step": loaded_step, "reduce_scatter": large_reduce_scatter}[case](folder))))
 
 
 main(*sys.argv[1:])

@@ -1,5 +1,7 @@
 """The commands of `shoal`, and their options."""
 
+import atexit
+import gc
 import io
 import json
 import math
@@ -235,6 +237,8 @@ def _exit_as(found: dict[str, Any]) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # imports make many objects and little garbage
+    atexit.register(gc.freeze)  # skips a last collection over all that JAX and Ray imported
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names in an ASCII locale

@@ -79,9 +79,9 @@ class Launch:
             recorder.record(start.launched(number, self._uri), *notices)
             recorder.flush()
             state = State(rules, start.checkpoints, len(history.incidents))
-            with tracking(directory, number, self._uri, self._console), recorder:
+            with tracking(directory, number, self._uri, self._console) as catch_up, recorder:
                 if state.committed_step < state.rules.total_steps:
-                    self._coordinate(start.checked, state, earlier, lease, recorder)
+                    self._coordinate(start.checked, state, earlier, lease, recorder, catch_up)
                 else:
                     recorder.record(events.StateChanged("finished"))
         return history
@@ -133,6 +133,7 @@ class Launch:
         earlier: list[TookOver],
         lease: Lease,
         recorder: Recorder,
+        once_ended: Callable[[], None],
     ) -> None:
         # Only now, since Ray takes a second to import.
         from shoal.control.coordinator import Coordinator
@@ -151,6 +152,7 @@ class Launch:
             setup = WorkerSetup(job, checked.import_root, variables, lease)
             with self._console, SlicePool(setup) as pool:
                 Coordinator(job, checked.specs, lease, recorder, pool, stop).run(state, earlier)
+                once_ended()  # MLflow catches up while the hosts and Ray shut down
         paths.remove_tree(directory.executables)
 
     def _print_summary(self, history: History) -> None:

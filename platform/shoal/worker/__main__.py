@@ -33,11 +33,13 @@ def serve(import_root: str) -> None:
     faulthandler.enable()
     sys.path.append(import_root)
     job, shapes = Job.model_validate_json(sys.stdin.buffer.readline()), None
+    gc.disable()  # imports make many objects and little garbage
     with suppress(Exception):  # the worker does the same work, and reports any error
         from shoal.worker.generation import preload
 
         shapes = preload(job)
     gc.freeze()  # or each worker's collector would walk, and so copy, all that is imported
+    gc.enable()
 
     host = socket.socket(fileno=sys.stdin.fileno())
     host.sendall(FORK_ANSWER.pack(0))

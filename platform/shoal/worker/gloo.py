@@ -15,13 +15,22 @@ from shoal.worker.jax_internals import coordination_client
 
 def use_gloo(address: str) -> None:
     """Call after `jax.distributed.initialize`, and before any device is used."""
+    listen_only_on(address)
+    _work_around_races()
 
-    # Left alone, Gloo listens on whatever the host's name resolves to.
+
+def listen_only_on(address: str) -> None:
+    """By default, Gloo listens on whatever the host's name resolves to."""
+
     def make_client() -> Any:
         client = coordination_client()
         return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=address))
 
     xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def _work_around_races() -> None:
+    """`make test-extended` also runs the stock collectives, and so tells when this can go."""
     xla.register_hlo_module_transformation(
         order_collectives,
         name="order_collectives",

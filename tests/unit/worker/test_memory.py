@@ -1,10 +1,13 @@
 """Accelerators' readings come from stand-ins here, with the keys that JAX and NVML give."""
 
+import mmap
 import os
-import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
+import jaxlib
+import pynvml
 import pytest
 
 from shoal.job.cluster import Cluster
@@ -36,6 +39,21 @@ def test_a_sample_is_of_the_fullest_device(monkeypatch, stats, wanted):
     assert sample == wanted
 
 
+def test_the_stand_ins_have_the_keys_that_jaxlib_reports():
+    library = max(Path(jaxlib.__file__).parent.glob("*.*"), key=lambda file: file.stat().st_size)
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as binary:
+        assert [key for key in GPU | TPU if binary.find(key.encode() + b"\0") < 0] == []
+
+
+def test_a_sample_of_real_cpu_devices_counts_a_new_array():
+    stage_meter = meter.Meter()
+    before = stage_meter.sample()
+    array = jax.block_until_ready(jax.numpy.ones(1 << 24, "float32"))
+    after = stage_meter.sample()
+    assert after["active"] - before["active"] == pytest.approx(array.nbytes, rel=0.05)
+    assert after["peak"] >= after["host_rss"] > array.nbytes
+
+
 def test_the_headline_is_the_worst_hosts():
     hosts = [{"active": 1, "largest_free_block": 9}, {"active": 2, "largest_free_block": 7}]
     values = meter.as_metrics(hosts, by_host=True)
@@ -44,13 +62,14 @@ def test_the_headline_is_the_worst_hosts():
 
 
 def test_the_driver_is_asked_about_this_hosts_gpus_only(monkeypatch):
-    nvml = SimpleNamespace(
-        nvmlInit=lambda: None,
-        nvmlDeviceGetHandleByIndex=[90, 10, 20].__getitem__,
-        nvmlDeviceGetHandleByUUID={"GPU-a": 15}.__getitem__,
-        nvmlDeviceGetMemoryInfo=lambda handle: SimpleNamespace(used=handle),
-    )
-    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    # The real module and its real result type, with only the calls into the driver replaced.
+    for name, call in {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetHandleByIndex": [90, 10, 20].__getitem__,
+        "nvmlDeviceGetHandleByUUID": {"GPU-a": 15}.__getitem__,
+        "nvmlDeviceGetMemoryInfo": lambda used: pynvml.c_nvmlMemory_t(100, 100 - used, used),
+    }.items():
+        monkeypatch.setattr(pynvml, name, call)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,GPU-a")
     assert meter.driver_bytes() == 15
 

@@ -1,5 +1,7 @@
 """The process that follows a journal and copies it to MLflow, until its input closes."""
 
+import atexit
+import gc
 import os
 import sys
 import threading
@@ -19,10 +21,13 @@ from shoal_dashboards.report.page import render
 _SEND_EVERY_S = 5.0
 _REPORT_EVERY_S = 60.0  # less often once the journal is long
 _BACKGROUND_NICENESS = 10  # any nicer, and a busy machine would starve it
+_GC_THRESHOLD = 50_000  # MLflow's imports make many objects and little garbage
 
 
 def main(directory: RunDirectory, launch: int, uri: str) -> int:
     _set_niceness(_BACKGROUND_NICENESS)
+    gc.set_threshold(_GC_THRESHOLD)
+    atexit.register(gc.freeze)  # the last collection would hold the command up for nothing
     from shoal.tracking.mlflow.runs import MlflowRuns
 
     closed = threading.Event()

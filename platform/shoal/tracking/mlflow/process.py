@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from shoal.rundir.directory import RunDirectory
@@ -12,25 +12,24 @@ from shoal.storage.redaction import without_credentials
 from shoal.tracking.console import Console
 from shoal.tracking.mlflow.uri import NO_TELEMETRY
 
+_MIRROR = "shoal.tracking.mlflow.mirror"
 _CATCH_UP_S = 60
 # The mirror does its own retrying; MLflow's defaults block a call for minutes.
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "10", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
 
 
 @contextmanager
-def tracking(directory: RunDirectory, launch: int, uri: str, console: Console) -> Iterator[None]:
-    """Mirrors the journal until the block ends, then gives MLflow a moment to catch up."""
+def tracking(
+    directory: RunDirectory, launch: int, uri: str, console: Console
+) -> Iterator[Callable[[], None]]:
+    """Mirrors the journal until the block ends, then gives MLflow a moment to catch up.
+
+    Yields a function that starts the catching up early, once the journal is complete.
+    """
     directory.logs.mkdir(parents=True, exist_ok=True)
     with (directory.logs / f"launch-{launch}-mlflow.log").open("w") as log:
         process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "shoal.tracking.mlflow.mirror",
-                str(directory.root),
-                str(launch),
-            ],
+            [sys.executable, "-P", "-m", _MIRROR, str(directory.root), str(launch)],
             stdin=subprocess.PIPE,  # its end tells the mirror to finish
             stdout=subprocess.PIPE,
             stderr=log,
@@ -47,7 +46,8 @@ def tracking(directory: RunDirectory, launch: int, uri: str, console: Console) -
     relay.start()
     with process:
         try:
-            yield
+            assert process.stdin
+            yield process.stdin.close
         finally:
             _finish(process)
             relay.join()

@@ -1,0 +1,39 @@
+"""What Shoal assumes of Orbax's private parts and of the layout of its files."""
+
+import jax
+import numpy as np
+import pytest
+from orbax.checkpoint._src.serialization import tensorstore_utils
+
+from shoal.checkpoint import orbax_internals
+from shoal.checkpoint.orbax_io import OrbaxIO
+from shoal.checkpoint.orbax_layout import open_arrays
+
+
+def test_what_orbax_wrote_restores_and_opens_by_slice(tmp_path):
+    values = np.arange(12, dtype=np.float32).reshape(3, 4)
+    tree = {"stacks.0.weight": jax.numpy.asarray(values), "adam": {"count": jax.numpy.int32(5)}}
+    orbax = OrbaxIO(tmp_path, timeout_s=600)
+    orbax.start_saving(tmp_path / "1", {"model": tree | {"empty": {}}})
+    orbax.wait_until_saved()
+
+    arrays = open_arrays(tmp_path / "1/model")
+    assert arrays.keys() == {"stacks.0.weight", "adam.count"}
+    np.testing.assert_array_equal(arrays["stacks.0.weight"][1, 2:].read().result(), [6, 7])
+    restored = orbax.restore(tmp_path / "1", {"model": tree | {"empty": {}}})["model"]
+    np.testing.assert_array_equal(restored["stacks.0.weight"], values)
+    # Each host checksums the files that carry its number.
+    assert list((tmp_path / "1/model").glob("*process_0/**/*"))
+
+
+@pytest.mark.parametrize("use_ocdbt", [True, False])
+def test_orbax_asks_our_function_where_an_s3_array_lives(monkeypatch, use_ocdbt):
+    stock = tensorstore_utils.build_kvstore_tspec
+    monkeypatch.setattr(tensorstore_utils, "build_kvstore_tspec", stock)  # to put it back after
+    monkeypatch.setattr(orbax_internals, "kvstore", lambda path: {"driver": "s3", "url": str(path)})
+    orbax_internals.enable_buckets()
+    spec = tensorstore_utils.ArrayReadSpec(
+        "s3://bucket/run/model", "weight", use_zarr3=False, use_ocdbt=use_ocdbt
+    ).json["kvstore"]
+    url = "s3://bucket/run/model" + "/weight" * (not use_ocdbt)
+    assert (spec["base"] if use_ocdbt else spec) == {"driver": "s3", "url": url}

@@ -1,4 +1,4 @@
-# A small dense Qwen3 with many long rows, once on each rung of the ladder. For `shoal plan --target v6e-4`.
+# A small dense Qwen3 with many long sequences, once in each memory mode. For `shoal plan --target v6e-4`.
 name: activation-heavy
 model:
   model_type: qwen3_moe

@@ -63,7 +63,7 @@ def adopt(folder: AnyPath, checkpoints: AnyPath) -> None:
     """Makes another run's checkpoint one of these, by hard links where the storage has them."""
     target = checkpoints / folder.name
     paths.remove_tree(target)
-    paths.copy_tree(folder, target, but=[_MARKER], link=True)
+    paths.copy_tree(folder, target, exclude=[_MARKER], link=True)
     json_files.write(target / _MARKER, json_files.read(folder / _MARKER))
     delete(withdraw(checkpoints, [int(folder.name)]))
 

@@ -46,8 +46,8 @@ class _Ordering:
     def of_computation(self, computation: re.Match[str]) -> str:
         name, body = computation.groups()
         parsed = [found for line in body.splitlines() if (found := _INSTRUCTION.match(line))]
-        talkers = [found for found in parsed if self._communicates(found)]
-        if talkers:
+        collectives = [found for found in parsed if self._communicates(found)]
+        if collectives:
             self._communicating.add(name)
         shapes = {found[1]: found[2] for found in parsed}
         lines = {found[1]: [found.string] for found in parsed}
@@ -56,7 +56,7 @@ class _Ordering:
             return _Value(name, hlo.Shape(shapes[name]))
 
         self._kernels = []
-        for earlier, later in itertools.pairwise(talkers):
+        for earlier, later in itertools.pairwise(collectives):
             if earlier[3] in _CONTROL_FLOW or later[3] in _CONTROL_FLOW:
                 after, before = lines[earlier[1]], list[str]()
                 done = self._flag(after, self._leaves(after, value(earlier[1])))

@@ -62,7 +62,8 @@ class Program:
         Source files are no part of it, so an edit that leaves the program as it is still hits.
         """
         lowered = self.lowered
-        main = ir.SymbolTable(lowered.compiler_ir().operation)["main"]  # type: ignore[union-attr]
+        module: Any = lowered.compiler_ir()
+        main: Any = ir.SymbolTable(module.operation)["main"]
         # JAX prunes unused arguments, and only the names of the others tell which are left.
         used = [str(argument.location) for argument in main.arguments]
         signature = lowered.in_tree, lowered.args_info, lowered.out_tree, lowered.out_info, used

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from shoal.data.packing import pack
-from shoal.data.sampler import Order
+from shoal.data.sampler import Sampler
 from shoal.data.token_cache import open_tokens
 from shoal.data.types import Batch
 from shoal.job.spec import Split, StageSpec
@@ -14,7 +14,7 @@ from shoal.job.spec import Split, StageSpec
 class TokenExamples:
     def __init__(self, spec: StageSpec, split: Split) -> None:
         length = self._seq_len = spec.data.seq_len
-        self._windows = Order(spec, split, partial(open_tokens, seq_len=length, stride=length))
+        self._windows = Sampler(spec, split, partial(open_tokens, seq_len=length, stride=length))
 
     def __call__(self, indices: np.ndarray) -> Batch:
         windows = self._windows(indices)

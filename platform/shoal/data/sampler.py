@@ -11,7 +11,7 @@ from shoal.data.token_cache import Corpus
 from shoal.job.spec import Split, StageSpec
 
 
-class Order:
+class Sampler:
     """Training repeats each corpus, reshuffled each epoch; evaluation reads it once."""
 
     def __init__(

@@ -59,7 +59,7 @@ class CheckedJob:
             if not directory.has_data(fingerprint):
                 (folder := directory.data / fingerprint).mkdir(parents=True, exist_ok=True)
                 source.prepare(folder, parallel_map)
-                directory.seal_data(fingerprint)
+                directory.commit_data(fingerprint)
 
 
 def check_job(

@@ -58,7 +58,7 @@ def starting_point(checked: CheckedJob, history: History, directory: RunDirector
 def roll_back(checked: CheckedJob) -> StartingPoint:
     origin = find_origin(checked.job)
     checked, notices = continued(checked, origin.launch, origin.step, of_another_run=True)
-    notices += advise(checked.specs, origin.step)
+    notices += [*checked.notices, *advise(checked.specs, origin.step)]
     return StartingPoint(checked, uuid.uuid4().hex, (origin.step,), notices, origin.checkpoint)
 
 

@@ -79,23 +79,23 @@ class RunDirectory:
             copy = paths.copy_tree if path.is_dir() else paths.copy_file
             copy(path, self.root / path.relative_to(self.on_disk).as_posix())
 
-    def fetched(self, name: str) -> Path:
+    def download(self, name: str) -> Path:
         """Returns one of the run's folders on this machine's disk, downloading it if need be."""
         if self.in_bucket:
-            paths.copy_tree(self.root / name, self.on_disk / name, but=[_READY])
+            paths.copy_tree(self.root / name, self.on_disk / name, exclude=[_READY])
         return self.on_disk / name
 
     def has_data(self, fingerprint: str) -> bool:
         return bool(json_files.read(self.root / f"cache/data/{fingerprint}/{_READY}"))
 
-    def seal_data(self, fingerprint: str) -> None:
+    def commit_data(self, fingerprint: str) -> None:
         """Uploads a source that has been prepared in `data`, and marks it as complete."""
         (self.data / fingerprint / _READY).unlink(missing_ok=True)
         self.publish(self.data / fingerprint)
         for root in {self.root, self.on_disk}:
             json_files.write(root / f"cache/data/{fingerprint}/{_READY}", True)
 
-    def bring_data(self, fingerprint: str) -> None:
+    def download_data(self, fingerprint: str) -> None:
         """Downloads a prepared source into `data`, once for all the hosts of this machine."""
         from filelock import FileLock
 
@@ -104,7 +104,7 @@ class RunDirectory:
             self.data.mkdir(parents=True, exist_ok=True)
             with FileLock(self.data / f"{fingerprint}.lock"):
                 if not json_files.read(ready):
-                    self.fetched(f"cache/data/{fingerprint}")
+                    self.download(f"cache/data/{fingerprint}")
                     json_files.write(ready, True)
 
 

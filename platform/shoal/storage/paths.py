@@ -56,10 +56,10 @@ def copy_file(source: AnyPath, target: AnyPath, link: bool = False) -> None:
 
 
 def copy_tree(
-    source: AnyPath, target: AnyPath, but: Collection[str] = (), link: bool = False
+    source: AnyPath, target: AnyPath, exclude: Collection[str] = (), link: bool = False
 ) -> None:
-    """Copies all files under `source`, except those whose relative paths are in `but`."""
-    files = {name: file for name, file in files_under(source).items() if name not in but}
+    """Copies all files under `source`, except those whose relative paths are in `exclude`."""
+    files = {name: file for name, file in files_under(source).items() if name not in exclude}
     with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(lambda name: copy_file(files[name], target / name, link), files))
 

@@ -54,10 +54,10 @@ def serve(import_root: str) -> None:
         host.sendall(FORK_ANSWER.pack(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
 
 
-def _work(shapes: Model | None, orders: int, reports: int, log: int) -> NoReturn:
+def _work(shapes: Model | None, input_pipe: int, reports: int, log: int) -> NoReturn:
     _die_with_parent()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    for file, standard in ((orders, 0), (log, 1), (log, 2)):
+    for file, standard in ((input_pipe, 0), (log, 1), (log, 2)):
         os.dup2(file, standard)
     channel = Channel(os.fdopen(reports, "w"))
     with channel.reporting_errors():

@@ -67,8 +67,9 @@ class Executables:
         if entry := self._published.read(_launch_key(program)):
             with _best_effort(program, "does not load"):
                 cache_key, serialized = pickle.loads(entry)
+                executable, in_tree, out_tree = pickle.loads(serialized)
                 loaded = serialize_executable.deserialize_and_load(
-                    *pickle.loads(serialized), execution_devices=list(program.mesh.devices.flat)
+                    executable, in_tree, out_tree, execution_devices=[*program.mesh.devices.flat]
                 )
                 # The owner in the next launch may be on this machine.
                 self._remember(program, cache_key, serialized)

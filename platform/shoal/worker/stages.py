@@ -93,7 +93,7 @@ class Stages:
     def _memory_settings(self, spec: StageSpec, peers: Peers) -> list[StageSpec]:
         """Returns the stage as it runs now, and as it would after each out-of-memory failure."""
         for cursor in (cursor for cursors in spec.draws.values() for cursor in cursors):
-            self._directory.bring_data(cursor.fingerprint)  # tracing may read an example
+            self._directory.download_data(cursor.fingerprint)  # tracing may read an example
         if spec.memory.mode != "auto":
             return [spec]
         given, cluster = self._assignment, self._assignment.job.cluster

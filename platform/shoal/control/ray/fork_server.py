@@ -29,7 +29,7 @@ _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 class ForkServer:
-    """Make it on a thread that lives on: the server and its worker die with that thread."""
+    """Create it on a long-lived thread, because the server and its worker die with that thread."""
 
     def __init__(self, import_root: str, environment: Mapping[str, str], log: Path) -> None:
         self._socket, theirs = socket.socketpair()
@@ -55,14 +55,14 @@ class ForkServer:
             code = self._process.wait()
             raise RuntimeError(f"importing the trainer ended with code {code}; see {self._log}")
 
-    def fork(self, orders: int, reports: int, log: int) -> int:
-        socket.send_fds(self._socket, [b"."], [orders, reports, log])
+    def fork(self, input_pipe: int, reports: int, log: int) -> int:
+        socket.send_fds(self._socket, [b"."], [input_pipe, reports, log])
         if (pid := self.answer()) is None:
             raise RuntimeError(f"the fork server died; see {self._log}")
         return pid
 
     def answer(self) -> int | None:
-        """None if the server has died."""
+        """Returns the server's next message, or None if it has died."""
         with suppress(OSError):
             if data := self._socket.recv(FORK_ANSWER.size, socket.MSG_WAITALL):
                 return FORK_ANSWER.unpack(data)[0]
@@ -78,7 +78,7 @@ class ForkServer:
 
 
 class WorkerProcess:
-    """One at a time for each server. `deliver` is called from other threads."""
+    """A server runs one worker at a time. `deliver` gets its reports, on other threads."""
 
     def __init__(
         self,
@@ -87,33 +87,33 @@ class WorkerProcess:
         log: Path,
         deliver: Callable[[Report], object],
     ) -> None:
-        (their_orders, orders), (reports, their_reports) = os.pipe(), os.pipe()
+        (their_input, input_pipe), (reports, their_reports) = os.pipe(), os.pipe()
         with log.open("w") as output:
-            self.pid, self.log = server.fork(their_orders, their_reports, output.fileno()), log
-        os.close(their_orders)
+            self.pid, self.log = server.fork(their_input, their_reports, output.fileno()), log
+        os.close(their_input)
         os.close(their_reports)
         self._usage, self._oom_kills = (0.0, 0), _oom_kills()
 
-        def converse() -> None:
+        def relay_reports() -> None:
             # Its input stays open, since the end of that tells a worker that its host has died.
             with (
                 suppress(BrokenPipeError),
                 os.fdopen(reports) as lines,
-                os.fdopen(orders, "w") as to,
+                os.fdopen(input_pipe, "w") as to,
             ):
                 print(assignment.model_dump_json(), file=to, flush=True)
                 for line in lines:
                     if line.endswith("\n"):
                         deliver(_decode(json.loads(line)))
 
-        def await_exit() -> None:
+        def wait_for_exit() -> None:
             code = -signal.SIGKILL if (answer := server.answer()) is None else answer
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)  # any process that the trainer started
             deliver(Exited(code, code == -signal.SIGKILL and _oom_kills() > self._oom_kills))
 
-        threading.Thread(target=converse, daemon=True).start()
-        self._exit = threading.Thread(target=await_exit, daemon=True)
+        threading.Thread(target=relay_reports, daemon=True).start()
+        self._exit = threading.Thread(target=wait_for_exit, daemon=True)
         self._exit.start()
 
     def vitals(self, interval_s: float) -> Vitals:
@@ -129,7 +129,7 @@ class WorkerProcess:
             self._oom_kills = _oom_kills()
         cpu_s, moved = self._usage[0] - before[0], self._usage[1] - before[1]
         busy = cpu_s > _BUSY_CPU_S * interval_s or moved > _BUSY_BYTES * interval_s
-        return Vitals(busy or _awaits_storage(self.pid), status == psutil.STATUS_STOPPED)
+        return Vitals(busy or _waits_for_storage(self.pid), status == psutil.STATUS_STOPPED)
 
     def interrupt(self) -> None:
         self._signal(signal.SIGTERM)
@@ -144,7 +144,7 @@ class WorkerProcess:
                 os.kill(self.pid, number)
 
 
-def _awaits_storage(pid: int) -> bool:
+def _waits_for_storage(pid: int) -> bool:
     """A long fsync moves no counter. Linux shows such a thread in the state D."""
     with suppress(OSError):
         threads = Path(f"/proc/{pid}/task").iterdir()
@@ -153,7 +153,7 @@ def _awaits_storage(pid: int) -> bool:
 
 
 def _oom_kills() -> int:
-    """How many processes Linux has killed for want of memory. An exit code does not say."""
+    """Returns the count of Linux's OOM kills, which an exit code does not tell from others."""
     with suppress(OSError):
         if found := re.search(r"(?m)^oom_kill (\d+)", Path("/proc/vmstat").read_text()):
             return int(found[1])

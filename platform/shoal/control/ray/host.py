@@ -40,7 +40,7 @@ class Node:
 
 
 class Host:
-    """An async actor: all of it runs on one thread, which lives as long as the actor does."""
+    """This async actor runs wholly on one thread, which lives as long as the actor does."""
 
     def __init__(self, setup: WorkerSetup, name: str) -> None:
         os.environ |= setup.environment  # the user's home, which may hold a bucket's credentials
@@ -54,14 +54,14 @@ class Host:
         self._uploads = ThreadPoolExecutor(1)
 
     async def locate(self) -> Node | None:
-        """None if this host cannot see the run directory."""
+        """Returns this host's node, or None if it cannot see the run directory."""
         deadline = time.monotonic() + _MOUNT_S
-        while not await asyncio.to_thread(self._sees_the_run):
+        while not await asyncio.to_thread(self._sees_run_dir):
             if time.monotonic() > deadline:
                 return None
             await asyncio.sleep(_POLL_S)
         self._directory.logs.mkdir(parents=True, exist_ok=True)
-        self._fence = asyncio.create_task(self._leave_when_superseded())
+        self._fence = asyncio.create_task(self._close_when_superseded())
         return Node(ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id())
 
     async def warm_up(self) -> None:
@@ -81,7 +81,7 @@ class Host:
         """Returns the worker's process id and log."""
         await self.kill()
         await self.warm_up()
-        await asyncio.to_thread(placement.await_free_devices, assignment.job.cluster)
+        await asyncio.to_thread(placement.wait_for_free_devices, assignment.job.cluster)
         loop, generation = asyncio.get_running_loop(), assignment.generation
         self._identity = generation, assignment.rank
 
@@ -95,7 +95,7 @@ class Host:
         return self._worker.pid, str(log)
 
     async def poll(self) -> list[Reported]:
-        """Returns as soon as there is news, and about once a second regardless."""
+        """Returns as soon as there is a report, and about once a second regardless."""
         try:
             reports = [await asyncio.wait_for(self._reports.get(), _POLL_S)]
         except TimeoutError:
@@ -122,14 +122,14 @@ class Host:
             self._server.close()
         await asyncio.wrap_future(self._uploads.submit(lambda: None))
 
-    def _sees_the_run(self) -> bool:
-        """This launch's lease: a node's own disk may hold an older folder of the same name."""
+    def _sees_run_dir(self) -> bool:
+        """Checks this launch's lease, since a local disk may hold an older run of that name."""
         with suppress(OSError, LeaseLost):
             self._setup.lease.check()
             return True
         return False
 
-    async def _leave_when_superseded(self) -> None:
+    async def _close_when_superseded(self) -> None:
         """A coordinator that is paused or cut off cannot end its workers for its successor."""
         with suppress(LeaseLost):
             while True:

@@ -146,7 +146,7 @@ def without_multislice(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environment.items() if name not in ours}
 
 
-def await_free_devices(cluster: Cluster) -> None:
+def wait_for_free_devices(cluster: Cluster) -> None:
     """Waits for a killed worker's TPU chips, which stay busy for a moment."""
     if cluster.accelerator == "tpu":
         internals.wait_for_tpu_chips()

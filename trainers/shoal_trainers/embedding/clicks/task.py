@@ -61,9 +61,9 @@ class Clicks:
         return self._batch([bytes(self._kind.itemsize)])
 
     def examples(self, spec: StageSpec, split: Split) -> Callable[[np.ndarray], Batch]:
-        from shoal.data.sampler import Order  # checking a job need not wait for Grain
+        from shoal.data.sampler import Sampler  # checking a job need not wait for Grain
 
-        records = Order(spec, split, partial(Records.open, self._kind))
+        records = Sampler(spec, split, partial(Records.open, self._kind))
         return lambda indices: self._batch(records(indices))
 
     def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:

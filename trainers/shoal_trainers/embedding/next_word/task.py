@@ -58,9 +58,9 @@ class NextWord:
         return self._batch([Window(np.zeros(1, int), np.zeros(1, int))])
 
     def examples(self, spec: StageSpec, split: Split) -> Callable[[np.ndarray], Batch]:
-        from shoal.data.sampler import Order  # checking a job need not wait for Grain
+        from shoal.data.sampler import Sampler  # checking a job need not wait for Grain
 
-        windows = Order(spec, split, partial(open_tokens, seq_len=self._context, stride=1))
+        windows = Sampler(spec, split, partial(open_tokens, seq_len=self._context, stride=1))
         return lambda indices: self._batch(windows(indices))
 
     def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:

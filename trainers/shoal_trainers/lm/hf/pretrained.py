@@ -34,7 +34,7 @@ class Pretrained:
     def folder(self) -> Path:
         """The folder that holds the tokenizer's files, if there are any."""
         if self._run:
-            return self._run.directory.fetched("companions")
+            return self._run.directory.download("companions")
         return local_path(KEY, self._name, tokenizers.ALL_FILES)
 
     def check(self, abstract: Model) -> list[str]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from shoal_trainers.lm.kernels.fused_loss import fused_loss
 from shoal_trainers.lm.kernels.tiles import dot, scan_queries
+from shoal_trainers.lm.kernels.trace_cache import cached_trace
 
 
 def cross_entropy(
@@ -22,6 +23,7 @@ def cross_entropy(
     return fused_loss(partial(_loss_and_grad, chunk_size), (x, head), (targets, loss_mask))
 
 
+@cached_trace("chunk_size")
 def _loss_and_grad(chunk_size: int, operands: Any, constants: Any) -> tuple[jax.Array, Any]:
     x, head = operands
 

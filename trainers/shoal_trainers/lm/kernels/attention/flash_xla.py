@@ -11,10 +11,12 @@ import jax.numpy as jnp
 
 from shoal_trainers.lm.kernels.mask import MASK_VALUE, AttentionMask
 from shoal_trainers.lm.kernels.tiles import add_to_block, dot, from_blocks, scan_queries, to_blocks
+from shoal_trainers.lm.kernels.trace_cache import cached_trace
 from shoal_trainers.lm.remat import checkpoint_name
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4,))
+@cached_trace("tile_size")
 def flash_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask, tile_size: int
 ) -> tuple[jax.Array, jax.Array]:

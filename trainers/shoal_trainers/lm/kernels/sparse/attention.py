@@ -12,10 +12,12 @@ import jax.numpy as jnp
 
 from shoal_trainers.lm.kernels.mask import MASK_VALUE
 from shoal_trainers.lm.kernels.tiles import dot, scan_queries
+from shoal_trainers.lm.kernels.trace_cache import cached_trace
 from shoal_trainers.lm.remat import checkpoint_name
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
+@cached_trace("chunk_size")
 def gathered_attention(
     q: jax.Array, latents: jax.Array, indices: jax.Array, chunk_size: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:

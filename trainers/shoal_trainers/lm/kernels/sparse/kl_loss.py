@@ -18,6 +18,7 @@ from shoal_trainers.lm.kernels.mask import MASK_VALUE, AttentionMask
 from shoal_trainers.lm.kernels.sparse.attention import gather, scatter_add
 from shoal_trainers.lm.kernels.sparse.scores import IndexerProjections
 from shoal_trainers.lm.kernels.tiles import add_to_block, from_blocks, scan_queries, to_blocks
+from shoal_trainers.lm.kernels.trace_cache import cached_trace
 
 Pmean = Callable[[jax.Array], jax.Array]
 
@@ -46,6 +47,7 @@ def gathered_kl_loss(
     return fused_loss(partial(_gathered, chunk_size), student, (target, indices, token_mask))
 
 
+@cached_trace("pmean_over_heads", "size")
 def _masked(
     pmean_over_heads: Pmean, size: int, student: IndexerProjections, constants: Any
 ) -> tuple[jax.Array, IndexerProjections]:
@@ -89,6 +91,7 @@ def _masked(
     return loss, IndexerProjections(d_queries, d_weights, from_blocks(d_keys, k.shape[1]))
 
 
+@cached_trace("size")
 def _gathered(
     size: int, student: IndexerProjections, constants: Any
 ) -> tuple[jax.Array, IndexerProjections]:

@@ -14,9 +14,11 @@ import jax.numpy as jnp
 from shoal_trainers.lm.kernels.mask import WORD_BITS, AttentionMask, KeyRange
 from shoal_trainers.lm.kernels.sparse.scores import IndexerProjections
 from shoal_trainers.lm.kernels.tiles import scan_queries, to_blocks
+from shoal_trainers.lm.kernels.trace_cache import cached_trace
 from shoal_trainers.lm.remat import checkpoint_name
 
 
+@cached_trace("topk", "tile_size")
 def topk_indices(
     indexer: IndexerProjections, key_range: KeyRange, topk: int, tile_size: int
 ) -> jax.Array:
@@ -32,6 +34,7 @@ def topk_indices(
     return _select(indices, indexer, key_range, tile_size)
 
 
+@cached_trace("topk", "tile_size")
 def topk_bitmask(
     indexer: IndexerProjections, key_range: KeyRange, topk: int, tile_size: int
 ) -> jax.Array:

@@ -59,12 +59,12 @@ def seconds(run: Callable[..., Any], *arguments: Any) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("preset", expert_ids=PRESETS)
+    parser.add_argument("preset", choices=PRESETS)
     for flag in ("--hidden", "--experts", "--top-k"):
         parser.add_argument(flag, type=int, help="default: the preset's")
     parser.add_argument("--tokens", type=int, default=256, help="on each device")
     parser.add_argument("--cpu-devices", type=int, default=4, help="if there is no accelerator")
-    parser.add_argument("--dtype", expert_ids=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.set_defaults(**PRESETS[parser.parse_args().preset])
     given = parser.parse_args()
     if min(given.hidden, given.top_k, given.tokens, given.cpu_devices) < 1:

@@ -25,5 +25,6 @@ def test_model_keys_and_their_defaults_are_the_released_ones(model_type):
 def test_a_record_names_only_keys_that_its_config_has(model_type):
     family = FAMILIES[model_type]
     named = {*family.aliases.values(), *family.hf_spellings.values(), family.config.experts_key}
+    named |= {*family.supersedes, *family.supersedes.values()}
     assert named | family.model_types[model_type].keys() <= family.config.model_fields.keys()
     assert not family.fixed_keys({}).keys() & family.config.model_fields.keys()

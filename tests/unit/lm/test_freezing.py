@@ -36,14 +36,14 @@ def test_the_warm_up_touches_the_indexer_alone_whatever_top_k_is(tmp_path):
         )
         [programs] = programs_of(job)
         model = random_model(programs)
-        trained, carry, rows = train(programs, model, BATCHES)
-        losses.append([row["loss"] for row in rows])
+        trained, carry, history = train(programs, model, BATCHES)
+        losses.append([step_metrics["loss"] for step_metrics in history])
 
         names = by_hub_name(model, DeepseekConfig(**TINY_MODEL))
         assert changed(model, trained) == {name for name in names if ".indexer." in name}
         indexer = {path for path in model if ".indexer." in path}
         assert carry["adam"]["mu"].keys() == carry["adam"]["nu"].keys() == indexer
-        assert "loss/lm" not in rows[0]
+        assert "loss/lm" not in history[0]
         assert "257]" not in programs.step.as_text()  # no logits
     assert losses[0] == losses[1]
 

@@ -25,10 +25,10 @@ def test_bfloat16_learns_like_float32_and_keeps_the_bias_exact(tmp_path, stored)
     [rounded] = programs_of(job)
     ones = {BIAS: np.ones((2, 8), np.float32)}
     _, _, wanted = train(exact, random_model(exact) | ones, batches)
-    model, carry, rows = train(rounded, random_model(rounded) | ones, batches)
+    model, carry, history = train(rounded, random_model(rounded) | ones, batches)
 
     (first, *_, last), (exact_first, *_, exact_last) = (
-        [row["loss/lm"] for row in run] for run in (rows, wanted)
+        [step_metrics["loss/lm"] for step_metrics in run] for run in (history, wanted)
     )
     assert first == pytest.approx(exact_first, rel=0.01)
     assert first - last == pytest.approx(exact_first - exact_last, rel=0.15)

@@ -35,7 +35,7 @@ class MlaSpec:
 
     @property
     def latent_dim(self) -> int:
-        """The size of a compressed key: the KV latent, and the RoPE part that all heads share."""
+        """A compressed key is the KV latent, followed by the RoPE part that all heads share."""
         return self.kv_lora_rank + self.qk_rope_head_dim
 
     @property
@@ -168,7 +168,7 @@ class ModelConfig(Section):
     @property
     @abstractmethod
     def routed_layers(self) -> list[bool]:
-        """This says, for each layer, whether its feed-forward part is a mixture of experts."""
+        """Tells, for each layer, whether its feed-forward part is a mixture of experts."""
 
     @property
     def stacks(self) -> list[Stack]:

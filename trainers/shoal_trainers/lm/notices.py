@@ -10,7 +10,7 @@ from shoal_trainers.lm.objective import Objective
 
 
 def idle_model_keys(model: ModelConfig) -> Iterator[str]:
-    """Names only the keys that the job sets, since a checkpoint's config lists them all."""
+    """Names the idle keys that the job sets. Those from a checkpoint's config are left out."""
     for keys, reason in model.idle_keys():
         if given := [f"model.{key}" for key in keys if model.is_set_by_job(key)]:
             verb = "has" if len(given) == 1 else "have"
@@ -63,5 +63,5 @@ def sequences(spec: StageSpec, model: ModelConfig) -> Iterator[str]:
 
 
 def _on_text(spec: StageSpec) -> bool:
-    """A job may be planned without its data, and then has no fingerprints."""
+    """Tells whether the stage trains on text. A job planned without data has no fingerprints."""
     return "train" in spec.fingerprints and bool(text_files(spec.data, "train"))

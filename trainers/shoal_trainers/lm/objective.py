@@ -14,7 +14,7 @@ class Objective(Section):
 
     @property
     def loss_weights(self) -> dict[str, float]:
-        """The weight of each loss term that is switched on."""
+        """Maps each loss term that is switched on to its weight."""
         weights = {
             "lm": self.lm_loss_weight,
             "indexer": self.indexer_loss_weight,

@@ -16,7 +16,7 @@ from shoal_trainers.lm.roles import FEED_FORWARD_ROLES, INDEXER_ROLES, Role
 def trainable_parameters(
     spec: StageSpec, config: MoeConfig, decoder: AbstractDecoder
 ) -> list[Trained]:
-    """The indexer is clipped on its own, so that its loss cannot change the main model's update."""
+    """Returns the arrays that train, each with a mask over its layers and experts."""
     losses = config.objective.loss_weights
     last_routed = int(max(np.flatnonzero(config.model.routed_layers), default=-1))
 
@@ -40,6 +40,7 @@ def trainable_parameters(
         role = decoder.roles[path]
         reached = np.vectorize(partial(has_gradient, role), otypes=[bool])(names[path])
         if (mask := np.asarray(allowed & reached)).any():
+            # Clipped separately, the indexer's loss cannot change the main model's update.
             clip_group = "indexer" if role in INDEXER_ROLES else "main"
             trained.append(Trained(path, decoder.shapes[path].shape, mask, clip_group))
     if not trained:

@@ -57,7 +57,7 @@ class MoeTrainer:
 
     @property
     def active_parameters(self) -> int:
-        """The number of parameters that one token passes through."""
+        """Counts the parameters that one token passes through."""
         moe, roles = self.config.moe, self._decoder.roles
         return sum(
             array.size * moe.top_k // moe.num_experts if roles[path] in EXPERT_ROLES else array.size

@@ -31,5 +31,8 @@ class Family(Generic[_Config]):
     hf_spellings: Mapping[str, str] = field(default_factory=dict)
     """Maps the keys that only a `config.json` spells differently to the config class's keys."""
 
+    supersedes: Mapping[str, str] = field(default_factory=dict)
+    """Maps a job's key to the checkpoint's key that is dropped, since it would override it."""
+
     empty_tensors: Callable[[_Config], Shapes] = field(default=lambda _: {})
     """Returns tensors of size zero that transformers expects in an export."""

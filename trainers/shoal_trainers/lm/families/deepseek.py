@@ -155,7 +155,7 @@ def _fixed_keys(settings: Settings) -> Settings:
 
 
 def _export_settings(config: DeepseekConfig, settings: Settings) -> Settings:
-    """The indexer decides the `model_type`. transformers knows Kimi K2 as `deepseek_v3`."""
+    """Exports as `deepseek_v32` with an indexer, and else as `deepseek_v3`, Kimi K2 included."""
     indexer = {theirs: settings.pop(ours) for theirs, ours in _INDEXER_SPELLINGS.items()}
     routed = config.routed_layers
     del settings["use_indexer"], settings["mlp_layer_types"]
@@ -176,7 +176,7 @@ def _export_settings(config: DeepseekConfig, settings: Settings) -> Settings:
 
 
 def _empty_tensors(config: DeepseekConfig) -> Shapes:
-    """If there are no shared experts, transformers expects them with a width of zero."""
+    """Returns shared experts of width zero if there are none, since transformers expects them."""
     if config.n_shared_experts:
         return {}
     hidden = config.hidden_size
@@ -199,5 +199,6 @@ FAMILY = Family(
     export_settings=_export_settings,
     aliases={"num_experts": "n_routed_experts", "num_local_experts": "n_routed_experts"},
     hf_spellings=_INDEXER_SPELLINGS,
+    supersedes={"first_k_dense_replace": "mlp_layer_types"},
     empty_tensors=_empty_tensors,
 )

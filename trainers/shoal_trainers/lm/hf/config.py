@@ -47,8 +47,8 @@ def parse_model(given: Settings) -> ModelConfig:
         raise problem("model_type", model_type, f"should be one of {', '.join(FAMILIES)}")
     family = FAMILIES[model_type]
     published, given = _from_hf(published, family), _normalized(given, family)
-    if "first_k_dense_replace" in given:
-        published.pop("mlp_layer_types", None)  # it would override the job's key
+    for key in family.supersedes.keys() & given.keys():
+        published.pop(family.supersedes[key], None)
     fixed = _check_fixed(published | given, family)
     inherited = {
         key: value for key, value in published.items() if key in family.config.model_fields

@@ -25,14 +25,14 @@ class Pretrained:
         self._run = stored_run(name)
 
     def fingerprint(self) -> str:
-        """Leaves out a run's newest step, since that run may go on training or delete the step."""
+        """Identifies the weights. It omits a run's newest step, which changes as it trains."""
         if run := self._run:
             return " step ".join(filter(None, [f"run {run.launch.run_id}", run.named_step]))
         return self._hub.fingerprint()
 
     @cached_property
     def folder(self) -> Path:
-        """The folder that holds the tokenizer's files, if there are any."""
+        """Locates the folder with the tokenizer's files, if there are any."""
         if self._run:
             return self._run.directory.download("companions")
         return local_path(KEY, self._name, tokenizers.ALL_FILES)
@@ -79,7 +79,7 @@ class Pretrained:
         return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
     def _loaded_part(self, abstract: Model) -> Model:
-        """Leaves out the indexer if the checkpoint has none, so that it is initialised afresh."""
+        """Returns the arrays to load: all but an indexer that the checkpoint lacks."""
         fresh = frozenset() if self._weights.has_indexer else INDEXER_ROLES
         return {path: array for path, array in abstract.items() if self._roles[path] not in fresh}
 

@@ -41,7 +41,7 @@ class HubWeights:
         self.has_indexer = implied or any(map(is_stored_indexer, self._tensors))
 
     def fingerprint(self) -> str:
-        """Hashes only each file's two ends, since a checkpoint may be a terabyte."""
+        """Hashes each file's two ends only, since a checkpoint may be a terabyte."""
         digest = hashlib.sha256()
         for path in self._paths:
             content = np.memmap(path, np.uint8, mode="r")

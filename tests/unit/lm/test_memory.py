@@ -66,9 +66,9 @@ def test_resharding_that_cannot_work_is_refused(tmp_path, memory, mesh, message)
 
 
 @pytest.mark.parametrize("prefetch", [False, True])
-def test_xla_takes_the_options_for_gpus(prefetch):
+def test_xla_knows_the_names_of_the_options_for_gpus(prefetch):
     memory = Memory(gradient_bucket_mb=0.5, prefetch_weights=prefetch)
-    options = compiler_options("gpu", memory, runs_once=False)
+    options = compiler_options("gpu", memory, optimize=True)
     assert sorted(options.values()) == [prefetch, prefetch, 2**19, 2**19]
     assert jax.jit(abs).lower(-1).compile(options)(-1) == 1
 

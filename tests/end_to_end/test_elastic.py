@@ -65,6 +65,7 @@ def test_from_two_nodes_to_one_and_back_every_batch_is_the_same(tmp_path, nodes)
     assert [row["loss"] for row in rows] == [digest(batch) for batch in batches]
 
 
+@pytest.mark.extended
 def test_a_slice_goes_as_a_whole_and_the_run_waits_visibly_for_another(tmp_path, nodes):
     job = toy_job(tmp_path, cluster={"hosts_per_slice": 2, "max_failures": 0})
     _, doomed = nodes.add_node(), nodes.add_node()
@@ -89,6 +90,7 @@ def test_a_slice_goes_as_a_whole_and_the_run_waits_visibly_for_another(tmp_path,
     assert "Waiting: Ray has 0 of the 1 slices needed, each 2 hosts" in running.output
 
 
+@pytest.mark.extended
 def test_a_drain_loses_no_step_and_workers_hear_of_the_live_slices_only(tmp_path, nodes):
     stale = {"MEGASCALE_COORDINATOR_ADDRESS": "stale", "MEGASCALE_NUM_SLICES": "9"}
     stale |= {"MEGASCALE_SLICE_ID": "8", "MEGASCALE_PORT": "7"}

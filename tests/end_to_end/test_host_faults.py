@@ -66,6 +66,7 @@ def test_the_watchdog_names_the_rank_and_phase_that_hang_and_spares_slow_work(
     assert training_values(metrics_of(job)) == toy_reference
 
 
+@pytest.mark.extended
 def test_notice_to_either_worker_loses_no_step_and_uses_no_budget(tmp_path, cluster):
     budgets = {"slices": 2, "max_failures": 0, "max_preemptions": 0}
     job = toy_job(tmp_path, stages=ENDLESS, cluster=budgets, checkpoint={"every_steps": 10**6})

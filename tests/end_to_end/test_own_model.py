@@ -1,4 +1,4 @@
-"""The example of a user's own Flax model."""
+"""The example of a user's own Flax model. test_ray_jobs.py also trains and exports it."""
 
 import pytest
 from safetensors.numpy import load_file
@@ -8,16 +8,14 @@ from support.jobs import ROOT, save, toy_job
 from support.processes import shoal_command
 
 EXAMPLE = ROOT / "examples/spirals.yaml"
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.extended
 
 
-@pytest.mark.extended
 def test_the_example_trains_the_same_after_a_resume_and_a_resize(tmp_path, cluster):
     odd = ["data.batch_size=7", "data.microbatch_size=2"]
     assert "passes" in shoal_command("check", EXAMPLE, *odd, cwd=tmp_path, env=cluster.env).stdout
 
 
-@pytest.mark.extended
 def test_a_trainer_with_hidden_state_does_not(tmp_path, cluster):
     job = toy_job(tmp_path, trainer="support.trainers:Forgetful")
     done = shoal_command("check", save(job), env=cluster.env, check=False)

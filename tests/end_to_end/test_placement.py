@@ -49,6 +49,7 @@ def test_gpu_hosts_get_the_type_that_they_ask_for_and_see_only_their_own_devices
     assert sorted(seen) == [["4", "5"], ["6", "7"]]
 
 
+@pytest.mark.extended
 def test_tpu_slices_are_taken_whole_and_in_order_and_a_broken_one_is_passed_over(tmp_path, nodes):
     cluster = {"accelerator": "tpu", "type": "v5p", "topology": "2x2x2", "slices": 2}
     job = toy_job(tmp_path, cluster=cluster | {"max_failures": 0})

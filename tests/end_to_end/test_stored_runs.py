@@ -77,7 +77,7 @@ def test_a_stopped_run_resumes_with_the_losses_that_its_release_gives(tmp_path, 
     assert exported.keys() == EXPECTED["export"]["tensors"].keys()
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_finished_run_trains_on(tmp_path, cluster):
     run_dir = shutil.copytree(FINISHED / "run", tmp_path / "run")
     longer = [f"run_dir={run_dir}", "stages.0.steps=4"]

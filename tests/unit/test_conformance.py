@@ -10,11 +10,11 @@ from support.in_process import programs_of
 from support.jobs import CONFORMANCE
 
 CASES = sorted(folder.name for folder in CONFORMANCE.iterdir())
-# The other cases train on one device, as their job files say.
+# The other cases train as their job files say.
 OVERRIDES = {
     "deepseek-v32": "cluster.devices_per_host=4 mesh.context=2 mesh.expert_axes=[fsdp,context] "
     "memory.mode=maximum",
-    "deepseek-v32-mixed": "cluster.devices_per_host=2 mesh.pipeline=2 memory.mode=balanced",
+    "deepseek-v32-mixed": "memory.mode=balanced",
     "deepseek-v3-options": "memory.mode=aggressive data.microbatch_size=2",
 }
 

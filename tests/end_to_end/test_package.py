@@ -25,7 +25,7 @@ def test_the_wheel_has_every_file_of_the_source(tmp_path):
         for file in (ROOT / root).rglob("*.*")
         if file.suffix != ".pyc"
     }
-    assert {"shoal/py.typed", "shoal/job/starter.yaml"} < source
+    assert {"shoal/py.typed", "shoal/cli/starter.yaml"} < source
     assert source < set(zipfile.ZipFile(wheel).namelist())
 
 

@@ -8,6 +8,7 @@ READY := $(VENV)/.ready
 TORCH := .venv-torch/.ready
 MINIO := .venv-minio/bin/minio
 LIBTPU := $(VENV)/libtpu/.ready
+CUDA := $(VENV)/cuda/.ready
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 
 # Two workers take whole files, in the order that tests/conftest.py gives them: slowest first.
@@ -21,7 +22,7 @@ COMPATIBILITY_TESTS = \
 	$(sort $(shell find tests/unit -name 'test_*internals*.py'))
 
 .PHONY: install run drill ui test test-long test-extended test-all test-compatibility lint pins \
-	libtpu chromium
+	libtpu cuda chromium
 
 install: $(READY)
 
@@ -48,6 +49,16 @@ $(LIBTPU): $(READY)
 libtpu: $(READY)
 	@$(MAKE) --no-print-directory $(LIBTPU) || echo 'warning: no libtpu, so NOTHING IS COMPILED FOR TPUS'
 
+# Only for the test that compiles for GPUs, which needs the compiler but no driver or GPU.
+$(CUDA): $(READY)
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --no-deps \
+		jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version 'nvidia-cuda-nvcc<14' 'nvidia-nvvm<14'
+	@touch $@
+
+cuda: $(READY)
+	@$(MAKE) --no-print-directory $(CUDA) || echo 'warning: no CUDA plugin, so NOTHING IS COMPILED FOR GPUS'
+
 # Only for the tests of buckets.
 $(MINIO):
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-minio --channel conda-forge minio-server
@@ -73,7 +84,7 @@ test: $(READY)
 test-long: $(READY) libtpu
 	$(PYTEST) -m 'long and not extended' $(ARGS)
 
-test-extended: $(READY) $(TORCH) $(MINIO) libtpu chromium
+test-extended: $(READY) $(TORCH) $(MINIO) libtpu cuda chromium
 	$(PYTEST) -m extended $(ARGS)
 
 test-all: test test-long test-extended

@@ -56,11 +56,12 @@ def pytest_collection_modifyitems(items):
         return next((n for n, path in enumerate(SLOWEST_FIRST) if item.nodeid.startswith(path)), 0)
 
     items.sort(key=rank)
-    if not Path(sys.prefix, "libtpu/.ready").exists():
-        reason = "nothing was compiled for TPUs, because `make libtpu` has not installed libtpu"
-        for item in items:
-            if item.get_closest_marker("libtpu"):
-                item.add_marker(pytest.mark.skip(reason=reason))
+    for compiler, devices in (("libtpu", "TPUs"), ("cuda", "GPUs")):
+        if not Path(sys.prefix, compiler, ".ready").exists():
+            reason = f"nothing was compiled for {devices}: `make {compiler}` installed no compiler"
+            for item in items:
+                if item.get_closest_marker(compiler):
+                    item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,0 +1,30 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+from shoal.compilation.options import compiler_options
+from shoal.job.memory import Memory
+from support.jobs import ROOT
+
+
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_xla_knows_the_names_of_the_options_for_gpus(prefetch):
+    memory = Memory(gradient_bucket_mb=0.5, prefetch_weights=prefetch)
+    options = compiler_options("gpu", memory, optimize=True)
+    assert sorted(options.values()) == [prefetch, prefetch, 2**19, 2**19]
+    assert jax.jit(abs).lower(-1).compile(options)(-1) == 1
+
+
+@pytest.mark.extended
+@pytest.mark.cuda
+def test_larger_gradient_buckets_mean_fewer_all_reduces_on_h100s(tmp_path):
+    plugin = {"PYTHONPATH": f"{ROOT / 'tests'}:{Path(sys.prefix, 'cuda')}", "XLA_FLAGS": ""}
+    command = [sys.executable, "-m", "support.for_gpu", tmp_path]
+    printed = subprocess.check_output(command, env=os.environ | plugin, text=True)
+    small_buckets, large_buckets = json.loads(printed.splitlines()[-1])
+    assert small_buckets > 3 * large_buckets > 0

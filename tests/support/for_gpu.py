@@ -1,4 +1,4 @@
-"""`for_gpu.py FOLDER` compiles a step for two absent H100s with two bucket sizes and prefetching.
+"""`for_gpu.py FOLDER` compiles a step for two absent H100s with small and large gradient buckets.
 
 It prints the number of all-reduces in each program.
 """

@@ -1,12 +1,14 @@
 """One function to compile ahead of time, and the key under which its executable is cached."""
 
+import gc
 import hashlib
 import os
 import platform
 import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import metadata, resources
@@ -42,7 +44,7 @@ class Program:
         jitted = jax.jit(
             self.function, out_shardings=shardings(self.outputs), donate_argnums=self.donated
         )
-        with _TRACING, jax.set_mesh(self.mesh):
+        with _TRACING, _without_gc(), jax.set_mesh(self.mesh):
             try:
                 return jitted.lower(*self.arguments)
             except OSError:
@@ -86,6 +88,18 @@ def clear_trace_caches() -> None:
     """Frees JAX's caches, which would hold every stage's traces and executables for good."""
     with _TRACING:
         jax.clear_caches()
+
+
+@contextmanager
+def _without_gc() -> Iterator[None]:
+    """Tracing makes many objects that all stay alive, so collecting would only slow it down."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @cache

@@ -117,11 +117,11 @@ class _FlaxStage(GradientStage):
 
     def examples(self, split: Split, indices: np.ndarray) -> Batch:
         given = self._trainer.examples(self.spec.data, split, indices)
-        rows = {name: np.asarray(array) for name, array in given.items()}
-        counts = {name: len(array) for name, array in rows.items()}
+        arrays = {name: np.asarray(array) for name, array in given.items()}
+        counts = {name: len(array) for name, array in arrays.items()}
         if (count := max(counts.values())) != len(indices) and split == "train":
-            raise JobError(f"the trainer's examples gave {counts} rows for {len(indices)} indices")
-        return rows | {"_real": np.ones(count, bool), "_index": indices[:count].astype(np.uint32)}
+            raise JobError(f"the trainer gave {counts} examples for {len(indices)} indices")
+        return arrays | {"_real": np.ones(count, bool), "_index": indices[:count].astype(np.uint32)}
 
     def counts(self, batch: Batch) -> Arrays:
         return {"mean": batch["_real"].sum()}
@@ -132,17 +132,17 @@ class _FlaxStage(GradientStage):
         def total(model: Model, batch: Batch) -> jax.Array:
             real, index = batch.pop("_real"), batch.pop("_index")
             # Padding becomes a copy of a real example, since zeros might give NaN gradients.
-            rows = jax.tree.map(lambda a: jnp.where(real, a.T, a[:1].T).T, batch)
+            arrays = jax.tree.map(lambda a: jnp.where(real, a.T, a[:1].T).T, batch)
             if not self._is_random:
-                losses = self._losses(model, evaluating, rows, None)
+                losses = self._losses(model, evaluating, arrays, None)
             else:  # one by one, so that an example's dropout follows from its index alone
-                alone = jax.tree.map(lambda array: array[:, None], rows)
+                alone = jax.tree.map(lambda array: array[:, None], arrays)
                 losses = jax.vmap(lambda *a: self._losses(model, evaluating, *a)[0])(alone, index)
             return jnp.where(real, losses, 0).sum(dtype=jnp.float32)
 
         return {"mean": total(model, batch)}, None
 
-    def _losses(self, model: Model, evaluating: bool, rows: Batch, index: Any) -> jax.Array:
+    def _losses(self, model: Model, evaluating: bool, arrays: Batch, index: Any) -> jax.Array:
         def filled(path: Any, variable: Any) -> Any:
             if not isinstance(variable, nnx.Variable):
                 return model[dotted(*path)]
@@ -157,10 +157,10 @@ class _FlaxStage(GradientStage):
         keys = (jax.random.fold_in(jax.random.fold_in(seed, index), n) for n in range(1 << 30))
         module = nnx.merge(self._graph, nnx.map_state(filled, self._state))
         module.eval() if evaluating else module.train()
-        losses = self._trainer.loss(module, rows)
-        if jnp.shape(losses) != (wanted := (len(next(iter(rows.values()))),)):
+        losses = self._trainer.loss(module, arrays)
+        if jnp.shape(losses) != (wanted := (len(next(iter(arrays.values()))),)):
             raise JobError(
-                f"the trainer's loss has the shape {jnp.shape(losses)}; return one for each row, "
-                f"{wanted}, and Shoal takes their mean"
+                f"the trainer's loss has the shape {jnp.shape(losses)}; return one for each "
+                f"example, {wanted}, and Shoal takes their mean"
             )
         return losses

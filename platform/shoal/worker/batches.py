@@ -15,9 +15,9 @@ class Batches:
     def __init__(self, stage: Stage, spec: StageSpec, abstract: Batch) -> None:
         self._stage, self._spec, self.abstract = stage, spec, abstract
         first = next(iter(abstract.values()))
-        self._sharding, rows = first.sharding, first.shape[0]
-        held = self._sharding.addressable_devices_indices_map((rows,)).values()
-        self._held = {range(rows)[index[0]] for index in held if index}
+        self._sharding, size = first.sharding, first.shape[0]
+        held = self._sharding.addressable_devices_indices_map((size,)).values()
+        self._held = {range(size)[index[0]] for index in held if index}
 
     def train(self, step: int) -> Batch:
         past_the_end = step > self._spec.last_step
@@ -39,11 +39,11 @@ class Batches:
 
     def _assemble(self, split: Split, indices: range) -> Batch:
         shards = {}
-        for rows in self._held:
-            mine = np.array(indices[rows.start : rows.stop], np.int64)
+        for held in self._held:
+            mine = np.array(indices[held.start : held.stop], np.int64)
             examples = self._stage.examples(split, mine) if len(mine) else {}
-            shard = shards[rows.start] = {
-                name: np.zeros((len(rows), *array.shape[1:]), array.dtype)
+            shard = shards[held.start] = {
+                name: np.zeros((len(held), *array.shape[1:]), array.dtype)
                 for name, array in self.abstract.items()
             }
             for name, values in examples.items():

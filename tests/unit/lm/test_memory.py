@@ -4,12 +4,9 @@ import json
 import subprocess
 import sys
 
-import jax
 import pytest
 
 import shoal
-from shoal.compilation.options import compiler_options
-from shoal.job.memory import Memory
 from support.gradients import assert_equals_reference, programs_for
 from support.in_process import programs_of, random_model
 from support.jobs import ROOT, moe_job
@@ -63,14 +60,6 @@ def test_gradients_are_the_references_under_remat_and_resharding(tmp_path, memor
 def test_resharding_that_cannot_work_is_refused(tmp_path, memory, mesh, message):
     with pytest.raises(shoal.JobError, match=message):
         shoal.plan(moe_job(tmp_path, memory=memory, mesh=mesh, cluster={"devices_per_host": 4}))
-
-
-@pytest.mark.parametrize("prefetch", [False, True])
-def test_xla_knows_the_names_of_the_options_for_gpus(prefetch):
-    memory = Memory(gradient_bucket_mb=0.5, prefetch_weights=prefetch)
-    options = compiler_options("gpu", memory, optimize=True)
-    assert sorted(options.values()) == [prefetch, prefetch, 2**19, 2**19]
-    assert jax.jit(abs).lower(-1).compile(options)(-1) == 1
 
 
 @pytest.mark.long

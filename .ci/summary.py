@@ -25,8 +25,7 @@ def main(folder: Path) -> None:
     skipped = {line for report in folder.glob("*.xml") for line in skipped_tests(report)}
     # A compilation that was left out is the largest gap in a green run, so those come last.
     in_order = sorted(skipped, key=lambda line: ("libtpu" in line, line))
-    print("== summary", *phase_lines(folder / "phases.tsv"), sep="\n")
-    print(*in_order or ["No test was skipped."], sep="\n")
+    print("== summary", *phase_lines(folder / "phases.tsv"), *in_order, sep="\n")
 
 
 if __name__ == "__main__":

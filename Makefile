@@ -19,6 +19,8 @@ COMPATIBILITY_TESTS = \
 	tests/unit/test_conformance.py \
 	tests/end_to_end/test_recovery.py::test_a_killed_worker_changes_no_loss \
 	tests/unit/worker/test_gloo.py \
+	tests/unit/compilation/test_options.py \
+	tests/unit/compilation/test_program.py \
 	$(sort $(shell find tests/unit -name 'test_*internals*.py'))
 
 .PHONY: install run drill ui test test-long test-extended test-all test-compatibility lint pins \

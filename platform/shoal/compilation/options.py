@@ -1,17 +1,27 @@
 """XLA's options for a stage's programs."""
 
-from typing import Any
+import os
+from typing import Any, Literal
 
 import jax
 
 from shoal.job.memory import Memory
 
-_CPU_QUICK_TO_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):  # the older emitters, which later releases lack, are quicker
-    _CPU_QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
-_CPU_QUICK_TO_RUN = {
+# How hard the CPU compiler works. On small arrays, `light` code runs as fast as `full` code and
+# compiles a quarter sooner. `none` compiles in a fifth of the time, and runs four times slower.
+Effort = Literal["none", "light", "full"]
+
+_LEVEL = "xla_backend_optimization_level"
+_CPU_TUNING = {
     "xla_cpu_copy_insertion_use_region_analysis": True,
     "xla_cpu_prefer_vector_width": 512,
+}
+# The older code generator, which later releases lack, is the quicker one.
+_OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_CPU: dict[Effort, dict[str, Any]] = {
+    "none": {_LEVEL: 0} | _OLDER_EMITTERS,
+    "light": {_LEVEL: 1} | _CPU_TUNING,
+    "full": _CPU_TUNING,
 }
 # The most bytes that one reduction may combine.
 _BUCKETS = {
@@ -26,23 +36,30 @@ _BUCKETS = {
         "xla_tpu_dcn_all_reduce_combiner_threshold_bytes",
     ),
 }
-_PREFETCHING = {
-    "gpu": ("xla_gpu_enable_latency_hiding_scheduler", "xla_gpu_enable_pipelined_all_gather"),
-    "tpu": (
-        "xla_enable_async_all_gather",
-        "xla_tpu_enable_async_collective_fusion_fuse_all_gather",
-        "xla_tpu_enable_ag_backward_pipelining",
-    ),
-}
+_TPU_PREFETCHING = (
+    "xla_enable_async_all_gather",
+    "xla_tpu_enable_async_collective_fusion_fuse_all_gather",
+    "xla_tpu_enable_ag_backward_pipelining",
+)
 
 
-def compiler_options(accelerator: str, memory: Memory, optimize: bool) -> dict[str, Any]:
-    """Without `optimize`, a CPU program compiles several times faster and runs that much slower."""
+def compiler_options(accelerator: str, memory: Memory, effort: Effort) -> dict[str, Any]:
     if accelerator == "cpu":
-        return dict(_CPU_QUICK_TO_RUN if optimize else _CPU_QUICK_TO_COMPILE)
+        flags = os.environ.get("XLA_FLAGS", "")  # which an option here would override
+        return {name: value for name, value in _CPU[effort].items() if name not in flags}
     options: dict[str, Any] = {}
     if memory.gradient_bucket_mb:
         options |= dict.fromkeys(_BUCKETS[accelerator], int(memory.gradient_bucket_mb * 2**20))
     if memory.prefetch_weights is not None:
-        options |= dict.fromkeys(_PREFETCHING[accelerator], memory.prefetch_weights)
+        options |= _prefetching(accelerator, memory.prefetch_weights)
     return options
+
+
+def _prefetching(accelerator: str, on: bool) -> dict[str, Any]:
+    if accelerator == "tpu":
+        return dict.fromkeys(_TPU_PREFETCHING, on)
+    scheduler = {"xla_gpu_enable_latency_hiding_scheduler": on}
+    if jax.__version_info__ < (0, 11, 1):
+        return scheduler | {"xla_gpu_enable_pipelined_all_gather": on}
+    mode = f"COLLECTIVE_PIPELINING_MODE_{'ON' if on else 'OFF'}"
+    return scheduler | {"xla_gpu_pipeline_all_gather": mode}

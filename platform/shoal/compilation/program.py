@@ -5,22 +5,25 @@ import hashlib
 import os
 import platform
 import re
+import secrets
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
-from importlib import metadata, resources
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.mlir import ir
 from jax.sharding import Mesh
 from jax.stages import Compiled, Lowered
 
 from shoal.compilation.abstract_stage import shardings
+from shoal.compilation.jax_internals import hoisted_constants
 from shoal.errors import RunFailed
 
 _COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
@@ -69,7 +72,8 @@ class Program:
         # JAX prunes unused arguments, and only the names of the others tell which are left.
         used = [str(argument.location) for argument in main.arguments]
         signature = lowered.in_tree, lowered.args_info, lowered.out_tree, lowered.out_info, used
-        parts = lowered.as_text(), signature, sorted(self.options.items()), self.target
+        code = lowered.as_text(), [_digest(constant) for constant in hoisted_constants(lowered)]
+        parts = code, signature, sorted(self.options.items()), self.target
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     @cached_property
@@ -88,6 +92,14 @@ def clear_trace_caches() -> None:
     """Frees JAX's caches, which would hold every stage's traces and executables for good."""
     with _TRACING:
         jax.clear_caches()
+
+
+def _digest(array: Any) -> str:
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return secrets.token_hex()  # this host cannot read all of it, so it never hits
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    return hashlib.sha256(np.asarray(array).tobytes()).hexdigest()
 
 
 @contextmanager
@@ -112,7 +124,7 @@ def _processor() -> str:
 
 @cache
 def _versions() -> tuple[str, ...]:
-    # Shoal's own compiler pass runs after lowering, so the lowered program does not show it.
-    own_pass = (resources.files("shoal.compilation") / "collective_order.py").read_bytes()
-    libraries = map(metadata.version, ("jax", "jaxlib"))
-    return sys.version, *libraries, hashlib.sha256(own_pass).hexdigest()
+    # Shoal's own compiler passes run after lowering, so the lowered program does not show them.
+    passes = sorted(Path(__file__).with_name("cpu").glob("*.py"))
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in passes)).hexdigest()
+    return sys.version, *map(metadata.version, ("jax", "jaxlib")), digest

@@ -9,14 +9,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from shoal.compilation.abstract_stage import AbstractStage
-from shoal.compilation.options import compiler_options
+from shoal.compilation.options import Effort, compiler_options
 from shoal.compilation.program import Program
 from shoal.parallel.memory_spaces import placed
 from shoal.trainer import Batch, Carry, Model, Refills
 
-# On CPU, optimizing a program takes seconds, which less work than this does not win back.
-_WORTH_OPTIMIZING_FLOPS = 5e10
-_WORTH_OPTIMIZING_ELEMENTS = 1e7
+_SMALL_STEP_FLOPS = 5e9  # for one device; about a tenth of a second on a core
+_FEW_BATCHES = 32  # of evaluation in a stage: too few to win back the seconds of optimizing
 
 
 class StagePrograms:
@@ -25,7 +24,10 @@ class StagePrograms:
         self._abstract, self._stage, self._mesh = abstract, abstract.stage, abstract.mesh
         self._model, self._carry, self._batch = abstract.model, abstract.carry, abstract.batch
         self._replicated = NamedSharding(abstract.mesh, jax.P())
-        self._parameters = sum(array.size for array in abstract.model.values())
+        data, parameters = abstract.spec.data, sum(a.size for a in abstract.model.values())
+        flops = 6 * parameters * data.seq_len * data.batch_size / abstract.layout.devices
+        self._is_small = flops < _SMALL_STEP_FLOPS
+        self._effort: Effort = "light" if self._is_small else "full"
 
     def init(self, paths: Collection[str]) -> Program:
         """() -> those arrays of a new model"""
@@ -66,25 +68,21 @@ class StagePrograms:
         number = self._abstract.array((), np.int32, jax.P())
         arguments = (self._model, self._carry, batches, number)
         outputs = (self._model, self._carry, self._replicated)
-        return self._program("step", step, arguments, outputs, donated=(0, 1), optimize=True)
+        return self._program("step", step, arguments, outputs, (0, 1), self._effort)
 
     def evaluate(self) -> Program:
         """(model, batch) -> sums"""
-        spec, data = self._abstract.spec, self._abstract.spec.data
-        batches = data.eval_batches * (1 + spec.steps // data.eval_every_steps)
-        flops = 2 * self._parameters * data.seq_len * data.batch_size * batches
-        arguments, optimize = (self._model, self._batch), flops > _WORTH_OPTIMIZING_FLOPS
-        return self._program(
-            "evaluate", self._stage.evaluate, arguments, self._replicated, optimize=optimize
-        )
+        function, arguments = self._stage.evaluate, (self._model, self._batch)
+        spec = self._abstract.spec
+        batches = spec.data.eval_batches * (1 + spec.steps // spec.data.eval_every_steps)
+        effort: Effort = "none" if self._is_small and batches <= _FEW_BATCHES else self._effort
+        return self._program("evaluate", function, arguments, self._replicated, effort=effort)
 
     def all_finite(self) -> Program:
         """(model, carry) -> whether they are fit to be saved"""
         arguments = (self._model, self._carry)
-        optimize = self._parameters > _WORTH_OPTIMIZING_ELEMENTS
-        return self._program(
-            "all_finite", _all_finite, arguments, self._replicated, optimize=optimize
-        )
+        effort: Effort = "none" if self._is_small else "full"
+        return self._program("all_finite", _all_finite, arguments, self._replicated, effort=effort)
 
     def _program(
         self,
@@ -93,11 +91,11 @@ class StagePrograms:
         arguments: tuple[Any, ...],
         outputs: Any,
         donated: tuple[int, ...] = (),
-        optimize: bool = False,
+        effort: Effort = "none",
     ) -> Program:
         spec, layout = self._abstract.spec, self._abstract.layout
         variant = f"stage {spec.index}, {spec.memory}, {layout.microbatches} micro-batches"
-        options = compiler_options(layout.accelerator, spec.memory, optimize)
+        options = compiler_options(layout.accelerator, spec.memory, effort)
         return Program(name, variant, function, arguments, outputs, donated, self._mesh, options)
 
 

@@ -9,14 +9,16 @@ from jax._src.lib import _jax
 from jax.extend import xla
 from jax.interpreters import mlir
 
-from shoal.compilation.collective_order import order_collectives
+from shoal.compilation.cpu.all_reduce_buckets import bucket_all_reduces
+from shoal.compilation.cpu.collective_order import order_collectives
+from shoal.compilation.cpu.hlo_internals import rewrite_as_text
 from shoal.worker.jax_internals import coordination_client
 
 
 def use_gloo(address: str) -> None:
     """Call after `jax.distributed.initialize`, and before any device is used."""
     listen_only_on(address)
-    _work_around_races()
+    _rewrite_collectives()
 
 
 def listen_only_on(address: str) -> None:
@@ -29,11 +31,11 @@ def listen_only_on(address: str) -> None:
     xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
 
 
-def _work_around_races() -> None:
-    """`make test-extended` also runs the stock collectives, and so tells when this can go."""
+def _rewrite_collectives() -> None:
+    """`make test-extended` also runs the stock collectives, and so tells when they are fixed."""
     xla.register_hlo_module_transformation(
-        order_collectives,
-        name="order_collectives",
+        lambda module: rewrite_as_text(module, bucket_all_reduces, order_collectives),
+        name="shoal_collectives",
         stage=xla.PipelineStage.POST_SCHEDULER,
         platforms="cpu",
     )

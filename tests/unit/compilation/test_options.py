@@ -15,8 +15,10 @@ from support.jobs import ROOT
 @pytest.mark.parametrize("prefetch", [False, True])
 def test_xla_knows_the_names_of_the_options_for_gpus(prefetch):
     memory = Memory(gradient_bucket_mb=0.5, prefetch_weights=prefetch)
-    options = compiler_options("gpu", memory, optimize=True)
-    assert sorted(options.values()) == [prefetch, prefetch, 2**19, 2**19]
+    options = compiler_options("gpu", memory, "full")
+    *buckets, scheduler, pipelining = options.values()
+    assert (buckets, scheduler) == ([2**19, 2**19], prefetch)
+    assert pipelining in (prefetch, f"COLLECTIVE_PIPELINING_MODE_{'ON' if prefetch else 'OFF'}")
     assert jax.jit(abs).lower(-1).compile(options)(-1) == 1
 
 

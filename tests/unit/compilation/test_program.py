@@ -17,9 +17,14 @@ def program(function=lambda a, b: a + 1, devices=slice(2), shape=(4,), **changes
     return replace(base, **changes)
 
 
-def with_table(entry):
-    table = np.arange(100_000, dtype=np.float32)
+def with_table(entry, kind):
+    """It closes over an array, which newer releases of JAX leave out of the HLO."""
+    table = np.arange(100_000, dtype=np.uint32)
     table[54_321] = entry
+    if kind == "keys":
+        keys = jax.random.wrap_key_data(table.reshape(-1, 2))
+        return program(lambda a, b: a + jax.vmap(jax.random.uniform)(keys).sum())
+    table = jax.numpy.asarray(table) if kind == "jax" else table
     return program(lambda a, b: a + jax.numpy.asarray(table)[a.astype(int)])
 
 
@@ -43,8 +48,10 @@ def test_another_program_has_another_key(changes):
     assert program(**changes).cache_key != program().cache_key
 
 
-def test_one_entry_of_a_large_constant_changes_the_key():
-    assert with_table(1).cache_key == with_table(1).cache_key != with_table(2).cache_key
+@pytest.mark.parametrize("kind", ["numpy", "jax", "keys"])
+def test_one_entry_of_a_large_constant_changes_the_key(kind):
+    one, same, other = (with_table(entry, kind).cache_key for entry in (1, 1, 2))
+    assert one == same != other
 
 
 def test_the_compilers_flags_change_the_key(monkeypatch):

@@ -17,7 +17,7 @@ from shoal.errors import LeaseLost
 from shoal.job.schema import Job
 from shoal.rundir.directory import RunDirectory
 from shoal.rundir.lease import RENEW_S, Lease
-from shoal.worker.protocol import Assignment, Report
+from shoal.worker.protocol import Assignment, Progress, Report
 
 _POLL_S = 1.0
 _MOUNT_S = 10.0  # a network file system shows a new folder late
@@ -46,7 +46,9 @@ class Host:
         os.environ |= setup.environment  # the user's home, which may hold a bucket's credentials
         self._setup, self._directory = setup, RunDirectory(setup.job.run_dir)
         self._name = f"launch-{setup.lease.number}-{name}"
-        self._reports: asyncio.Queue[Reported] = asyncio.Queue()
+        self._reports: list[Reported] = []
+        self._has_news = asyncio.Event()
+        self._latest_progress: Report | None = None
         self._server: ForkServer | None = None
         self._worker: WorkerProcess | None = None
         self._identity = (0, 0)  # the worker's generation and rank
@@ -87,7 +89,7 @@ class Host:
 
         def deliver(report: Report) -> None:
             reported = Reported(generation, assignment.rank, report)
-            loop.call_soon_threadsafe(self._reports.put_nowait, reported)
+            loop.call_soon_threadsafe(self._queue, reported)
 
         assert self._server
         log = self._directory.logs / f"{self._name}-worker-{generation}.log"
@@ -95,12 +97,11 @@ class Host:
         return self._worker.pid, str(log)
 
     async def poll(self) -> list[Reported]:
-        """Returns as soon as there is a report, and about once a second regardless."""
-        try:
-            reports = [await asyncio.wait_for(self._reports.get(), _POLL_S)]
-        except TimeoutError:
-            reports = []
-        reports += [self._reports.get_nowait() for _ in range(self._reports.qsize())]
+        """Returns as soon as there is news, and about once a second regardless."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._has_news.wait(), _POLL_S)
+        self._has_news.clear()
+        reports, self._reports = self._reports, []
         if self._worker and (interval_s := time.monotonic() - self._examined_at) >= _POLL_S:
             self._examined_at += interval_s
             reports.append(Reported(*self._identity, self._worker.vitals(interval_s)))
@@ -121,6 +122,14 @@ class Host:
         if self._server:
             self._server.close()
         await asyncio.wrap_future(self._uploads.submit(lambda: None))
+
+    def _queue(self, reported: Reported) -> None:
+        """Progress within a phase comes twice a step, and can wait for the next poll."""
+        self._reports.append(reported)
+        if reported.report != self._latest_progress:
+            self._has_news.set()
+        if isinstance(reported.report, Progress):
+            self._latest_progress = reported.report
 
     def _sees_run_dir(self) -> bool:
         """Checks this launch's lease, since a local disk may hold an older run of that name."""

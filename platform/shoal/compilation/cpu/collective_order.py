@@ -11,8 +11,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax._src.lib import hlo
-
+from shoal.compilation.cpu.hlo_internals import Shape
 from shoal.compilation.hlo_text import COMPUTATION
 
 _COLLECTIVE = re.compile(r"all-.*|reduce-scatter|collective-.*")
@@ -22,17 +21,11 @@ _INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%\S+) = (.+?) ([\w-]+)\((%[^,)]+)?")
 
 class _Value(NamedTuple):
     name: str
-    shape: hlo.Shape
+    shape: Shape
 
 
-def order_collectives(scheduled_module: bytes) -> bytes | None:
-    options = hlo.HloPrintOptions()
-    options.print_large_constants = True
-    text = hlo.HloModule.from_serialized_hlo_module_proto(scheduled_module).to_string(options)
-    ordered = COMPUTATION.sub(_Ordering().of_computation, text)
-    if ordered == text:
-        return None
-    return hlo.hlo_module_from_text(ordered).as_serialized_hlo_module_proto()
+def order_collectives(module: str) -> str:
+    return COMPUTATION.sub(_Ordering().of_computation, module)
 
 
 class _Ordering:
@@ -53,7 +46,7 @@ class _Ordering:
         lines = {found[1]: [found.string] for found in parsed}
 
         def value(name: str) -> _Value:
-            return _Value(name, hlo.Shape(shapes[name]))
+            return _Value(name, Shape(shapes[name]))
 
         self._kernels = []
         for earlier, later in itertools.pairwise(collectives):
@@ -85,7 +78,7 @@ class _Ordering:
                 f"%set{n} = pred[] convert(%first{n})",
                 f"%any{n + 1} = pred[] or(%any{n}, %set{n})",
             ]
-        return self._kernel(lines, arrays, hlo.Shape("pred[]"), body)
+        return self._kernel(lines, arrays, Shape("pred[]"), body)
 
     def _held_back(self, lines: list[str], value: _Value, flag: _Value) -> _Value:
         """An equal value, of which one part waits for the flag: a loop's counter, as a rule."""
@@ -111,7 +104,7 @@ class _Ordering:
         ]
 
     def _kernel(
-        self, lines: list[str], operands: Sequence[_Value], shape: hlo.Shape, body: list[str]
+        self, lines: list[str], operands: Sequence[_Value], shape: Shape, body: list[str]
     ) -> _Value:
         """A fusion, which no later pass looks into. The body's last line is its result."""
         name, listed = next(self._names), ", ".join(operand.name for operand in operands)
@@ -119,6 +112,6 @@ class _Ordering:
         self._kernels.append("\n".join([f"{name} {{", *inputs, *body, "}\n"]))
         return self._add(lines, shape, f"fusion({listed}), kind=kLoop, calls={name}")
 
-    def _add(self, lines: list[str], shape: hlo.Shape, operation: str) -> _Value:
+    def _add(self, lines: list[str], shape: Shape, operation: str) -> _Value:
         lines.append(f"  {(name := next(self._names))} = {shape} {operation}")
         return _Value(name, shape)

@@ -57,13 +57,15 @@ def main() -> None:
                 timings[name].append(timing := timed(python, job, Path(cache)))
                 print(f"{name}: {timing.seconds:.1f} s, {timing.in_steps:.1f} in steps", flush=True)
 
-    medians = {name: statistics.median(t.seconds for t in own) for name, own in timings.items()}
+    # Ratios are taken within a turn, since a shared machine's speed drifts between turns.
     reference = next(iter(timings))
-    for name, median in medians.items():
-        same = all(timing.losses == timings[reference][0].losses for timing in timings[name])
+    for name, own in timings.items():
+        pairs = list(zip(timings[reference], own, strict=True))
+        ratio = statistics.median(theirs.seconds / mine.seconds for theirs, mine in pairs)
+        same = all(theirs.losses == mine.losses for theirs, mine in pairs)
         print(
-            f"{name}: median {median:.1f} s, {medians[reference] / median:.2f} times as fast as "
-            f"{reference}; training losses {'bit-identical' if same else 'DIFFER'}"
+            f"{name}: {ratio:.2f} times as fast as {reference}; "
+            f"training losses {'bit-identical' if same else 'DIFFER'}"
         )
     ours = timings["empty cache"] + timings["full cache"]
     if any((t.losses, t.eval_losses) != (ours[0].losses, ours[0].eval_losses) for t in ours):

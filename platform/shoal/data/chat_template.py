@@ -1,0 +1,105 @@
+"""Renders conversations with a tokenizer's Jinja chat template, as transformers does."""
+
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+from jinja2 import nodes
+
+from shoal.errors import JobError, first_line
+
+Message = Mapping[str, Any]
+DEFAULT, FOR_TOOLS = "default", "tool_use"
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+class ChatError(JobError):
+    """A conversation cannot be rendered or scored. The caller knows its file and line."""
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    sources: Mapping[str, str]  # by name; most tokenizers have only the default
+    special_tokens: Mapping[str, str]  # such as bos_token, which templates read as variables
+    now: datetime | None = None  # what `strftime_now` prints; the clock's time by default
+
+    def render(
+        self, messages: Sequence[Message], add_generation_prompt: bool = False, **variables: Any
+    ) -> str:
+        """Returns the conversation as text. Templates may read `tools` and other variables."""
+        variables = {"tools": None, "documents": None, **self.special_tokens, **variables}
+        source = self.source(has_tools=variables["tools"] is not None)
+        variables |= {
+            "messages": [_normalized(message) for message in messages],
+            "add_generation_prompt": add_generation_prompt,
+            "strftime_now": (self.now or datetime.now()).strftime,
+        }
+        try:
+            return _compiled(source).render(variables)
+        except jinja2.TemplateSyntaxError as error:
+            raise ChatError(
+                f"line {error.lineno} of the chat template is not valid Jinja ({error.message}); "
+                "set data.chat_template to a sound one"
+            ) from None
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ChatError(
+                f"the chat template refuses the conversation ({first_line(error)})"
+            ) from None
+
+    def source(self, has_tools: bool = False) -> str:
+        name = FOR_TOOLS if has_tools and FOR_TOOLS in self.sources else DEFAULT
+        if name not in self.sources:
+            named = f", only ones named {', '.join(self.sources)}" if self.sources else ""
+            raise ChatError(
+                f"the tokenizer has no chat template{named}; set data.chat_template to a .jinja "
+                "file, or to a model that has one"
+            )
+        return self.sources[name]
+
+
+def _normalized(message: Message) -> Message:
+    """Drops null fields, and gives the reasoning under each name that templates read."""
+    fields = {key: value for key, value in message.items() if value is not None}
+    for key in _REASONING_KEYS:
+        if key in fields:
+            return {"thinking": fields[key], **fields, "reasoning_content": fields[key]}
+    return fields
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """Accepts `{% generation %}` blocks, with which some templates mark the assistant's text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("_body"), [], [], body, lineno=line)
+
+    def _body(self, caller: Callable[[], str]) -> str:
+        return caller()
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    """Replaces Jinja's own filter, which sorts keys and escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+@functools.cache
+def _compiled(source: str) -> jinja2.Template:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    return environment.from_string(source)

@@ -1,0 +1,65 @@
+"""Reads the special tokens and chat templates that a tokenizer's folder declares."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from shoal.data.chat_template import DEFAULT
+from shoal.data.hub import read_json
+from shoal.storage.text_io import open_text
+
+CONFIG, TOKEN_MAP, TEMPLATE = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+
+
+@dataclass(frozen=True)
+class TokenizerConfig:
+    settings: dict[str, Any]  # all of tokenizer_config.json
+    special_tokens: dict[str, str]  # the text of each, by names such as eos_token
+    chat_templates: dict[str, str]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        settings, token_map = (
+            read_json(folder / name) if (folder / name).exists() else {}
+            for name in (CONFIG, TOKEN_MAP)
+        )
+        # transformers prefers the older file, unless the config is of the kind that replaced it.
+        sources = (token_map, settings)[:: 1 if "added_tokens_decoder" in settings else -1]
+        special_tokens = _special_tokens(sources[0]) | _special_tokens(sources[1])
+        return cls(settings, special_tokens, _template_files(folder) or _templates_in(settings))
+
+
+def token_text(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    named = {key: value for key, value in settings.items() if key.endswith("_token")}
+    if isinstance(extra := settings.get("extra_special_tokens"), dict):
+        named |= extra
+    texts = {key: token_text(value) for key, value in named.items()}
+    return {key: text for key, text in texts.items() if isinstance(text, str)}
+
+
+def _template_files(folder: Path) -> dict[str, str]:
+    files = {file.stem: file for file in sorted(folder.glob(NAMED_TEMPLATES))}
+    if (folder / TEMPLATE).exists():
+        files[DEFAULT] = folder / TEMPLATE
+    return {name: read_template(file) for name, file in files.items()}
+
+
+def _templates_in(settings: dict[str, Any]) -> dict[str, str]:
+    given = settings.get("chat_template") or {}
+    if isinstance(given, list):
+        return {each["name"]: each["template"] for each in given}
+    return {DEFAULT: given} if isinstance(given, str) else given
+
+
+def read_template(file: Path) -> str:
+    with open_text(file) as text:
+        return text.read()

@@ -38,7 +38,8 @@ Carry: TypeAlias = dict[str, Any]  # any tree of arrays
 Metrics: TypeAlias = dict[str, Any]  # scalars; a matrix is recorded at evaluations and saves
 
 BUILT_IN = {
-    "moe": "shoal_trainers.lm.trainer:MoeTrainer",
+    "lm": "shoal_trainers.lm.trainer:MoeTrainer",
+    "moe": "shoal_trainers.lm.trainer:MoeTrainer",  # the released name of lm
     "embedding": "shoal_trainers.embedding.trainer:EmbeddingTrainer",
 }
 

@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=shoal.schema.json
 # A small DeepSeek-V3.2 that trains on a laptop's CPU: `shoal run job.yaml`.
 # `shoal schema --markdown` lists every key.
-trainer: moe
+trainer: lm
 
 model:
   model_type: deepseek_v32 # or `pretrained: a-folder-or-hub-id`, in place of these sizes

@@ -16,6 +16,7 @@ from shoal.storage.paths import AnyPath
 from shoal.tracking.events import Launched
 from shoal.tracking.history import History
 from shoal.tracking.mlflow.uri import stored_job
+from shoal.trainer import BUILT_IN
 
 _DATA = ("seq_len", "batch_size", "shuffle", "limit")
 _FIXED_OPTIMIZER = ("name", "moment_dtype", "reset")
@@ -143,7 +144,10 @@ def _is_same_job(checked: CheckedJob, before: Launched) -> bool:
 
 def _job_differences(checked: CheckedJob, before: Launched) -> Iterator[Difference]:
     job = checked.job
-    yield from _differences(before.job, {"trainer": job.trainer, "seed": job.seed}, "")
+    was, now = before.job["trainer"], job.trainer
+    if BUILT_IN.get(was, was) != BUILT_IN.get(now, now):
+        yield "trainer", was, now
+    yield from _differences(before.job, {"seed": job.seed}, "")
     # A checkpoint that has moved is still the same one: under `ray job submit` paths vary.
     model = {key: value for key, value in checked.model.items() if key != "pretrained"}
     yield from _differences(before.model, model, "model.")

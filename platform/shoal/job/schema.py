@@ -117,9 +117,9 @@ class Job(Section):
     name: Name
     """The MLflow run and the default `run_dir` take this name. The default is the job file's
     name."""
-    trainer: str = "moe"
-    """The trainer is `moe` for language models, `embedding` for sparse embedding tables, or [your
-    own](own-model.md), written `my_package.module:MyTrainer`."""
+    trainer: str = "lm"
+    """The trainer is `lm` (or `moe`) for language models, `embedding` for sparse embedding tables,
+    or [your own](own-model.md), written `my_package.module:MyTrainer`."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """The seed determines the initial weights and the order of the data."""
     run_dir: str = ""

@@ -59,7 +59,7 @@ V5P = {"accelerator": "tpu", "type": "v5p"}
         ({"data": {"train": "sample:shakespeare"}}, "use sample:python-stdlib"),
         (
             {"trainer": "mo"},
-            "trainer = 'mo': should be moe, embedding or my_package.module:MyTrainer",
+            "trainer = 'mo': should be lm, moe, embedding or my_package.module:MyTrainer",
         ),
         ({"trainer": "absent_module:Trainer"}, "No module named 'absent_module'"),
         ({"trainer": "json:JSONDecoder"}, "could not be set up .* no attribute 'Config'"),

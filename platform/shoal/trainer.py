@@ -19,7 +19,7 @@ from shoal.errors import JobError, MissingInput, ShoalError
 from shoal.job.section import explained
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
+    from collections.abc import Collection, Iterable, Sequence
 
     import jax
     import numpy as np
@@ -90,6 +90,15 @@ class CountsFlops(Protocol):
     """Optional: a stage whose steps also report `flops_per_s` and `mfu`."""
 
     flops_per_step: float
+
+
+@runtime_checkable
+class FreezesArrays(Protocol):
+    """Optional: a stage that leaves some of the model alone, which is then saved only once."""
+
+    @property
+    def frozen_arrays(self) -> Collection[str]:
+        """The paths of the model's arrays that neither `step` nor `finish` ever changes."""
 
 
 class IdleSetting(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shoal.checkpoint import commits
+from shoal.checkpoint import commits, frozen
 from shoal.checkpoint.orbax_layout import open_arrays
 from shoal.errors import JobError, RunFailed
 from shoal.rundir import lease
@@ -80,7 +80,10 @@ class StoredModel:
 
     def arrays(self, part: Literal["model", "carry"] = "model") -> dict[str, StoredArray]:
         """Returns the arrays of one part of the state, by dotted path."""
-        return {path: StoredArray(store) for path, store in open_arrays(self.folder / part).items()}
+        stores = open_arrays(self.folder / part)
+        for shared in frozen.parts_of(self.folder) if part == "model" else []:
+            stores |= open_arrays(frozen.parts_folder(self.folder.parent) / shared.name / part)
+        return {path: StoredArray(stores[path]) for path in sorted(stores)}
 
     def verify(self, share: int, shares: int) -> None:
         if damage := commits.find_damage(self.folder, share, shares):

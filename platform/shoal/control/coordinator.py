@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from shoal.checkpoint import commits
+from shoal.checkpoint import commits, frozen
 from shoal.control.policy import messages
 from shoal.control.policy.state import State
 from shoal.control.policy.state_machine import decide
@@ -97,9 +97,13 @@ class Coordinator:
                 self._recorder.record(event)
 
     def _launch(self, launch: messages.Launch) -> None:
+        # Each first save that was cut short may have left a part. They are listed before the fence
+        # checks the lease, so that a coordinator that was paused lists none of its successor's.
+        orphans = [] if launch.restore_step else [*frozen.stored_parts(self._directory.checkpoints)]
         self._lease.fence(launch.generation)
         if launch.restore_step < self._pruning_below:  # steps being deleted will be saved again
             self._pruner.submit(lambda: None).result()
+        self._pruner.submit(commits.delete, orphans)
         assign = partial(
             self._assignment,
             generation=launch.generation,
@@ -114,11 +118,12 @@ class Coordinator:
         # Metrics first: the steps up to a committed checkpoint never run again.
         self._recorder.flush()
         self._lease.check()
-        commits.commit(self._directory.checkpoints, commit.step, commit.hosts)
+        checkpoints = self._directory.checkpoints
+        commits.commit(checkpoints, commit.step, commit.hosts)
         self._recorder.record(events.Committed(commit.step, list(commit.kept)))
         self._recorder.flush()
-        unwanted = commits.withdraw(self._directory.checkpoints, commit.kept)
-        self._pruner.submit(commits.delete, unwanted)
+        self._pruner.submit(commits.delete, commits.withdraw(checkpoints, commit.kept))
+        self._pruner.submit(lambda: commits.delete(commits.unused_parts(checkpoints, commit.kept)))
         self._pruning_below = commit.step
 
     def _sync_storage(self) -> list[dict[str, Any]]:

@@ -143,6 +143,7 @@ class Launch:
         from shoal.control.ray.pool import SlicePool
 
         job, directory = self._job, self._directory
+        directory.upgrade()
         checked.store_tokenizer_files()
         connection = self._connect(job) if self._connect else connected(job, self._address)
         with connection as variables:

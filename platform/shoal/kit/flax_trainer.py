@@ -113,6 +113,8 @@ class _FlaxStage(GradientStage):
         super().__init__(spec, layout, trained, {"mean": 1.0})
         self._trainer, (self._graph, self._state) = trainer, nnx.split(abstract)
         self._is_random = bool(by_path(nnx.state(abstract, nnx.RngState)))
+        variables = by_path(nnx.state(abstract, nnx.Not(nnx.RngState)))
+        self.frozen_arrays = variables.keys() - {part.path for part in trained}
         self.tokens_per_step = spec.data.batch_size * trainer.tokens_per_example(spec.data)
 
     def examples(self, split: Split, indices: np.ndarray) -> Batch:

@@ -10,8 +10,8 @@ from shoal.storage import json_files, paths
 from shoal.storage.bucket import BucketPath
 from shoal.storage.paths import AnyPath, AnyPathLike
 
-FORMAT = 1
-_FOLDERS = ("checkpoints", "journal", "lease", "requests", "companions", "cache", "logs")
+FORMAT = 2
+_FOLDERS = ("checkpoints", "journal", "lease", "requests", "companions", "frozen", "cache", "logs")
 _READY = "ready.json"
 
 
@@ -60,6 +60,11 @@ class RunDirectory:
 
     def create(self) -> None:
         if json_files.read(self._stamp) is None:
+            json_files.write(self._stamp, {"format": FORMAT})
+
+    def upgrade(self) -> None:
+        """Call before training an older run on, since an older Shoal would misread it after."""
+        if json_files.read(self._stamp) != {"format": FORMAT}:
             json_files.write(self._stamp, {"format": FORMAT})
 
     def move_aside(self) -> AnyPath:

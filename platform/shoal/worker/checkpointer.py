@@ -1,30 +1,38 @@
 """One rank's part in saving, verifying and restoring the run's checkpoints."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import jax
 
-from shoal.checkpoint import commits
+from shoal.checkpoint import commits, frozen
 from shoal.checkpoint.orbax_io import OrbaxIO
 from shoal.parallel.memory_spaces import shard_bytes
+from shoal.rundir.lease import Lease
 from shoal.storage.paths import AnyPath
+from shoal.tracking.events import Notice
 from shoal.trainer import Carry, Model
 from shoal.worker.channel import Channel
 from shoal.worker.peers import FOREVER_S, Peers
 from shoal.worker.protocol import Damaged, Saved
 
+_WORTH_SHARING = 0.1  # of the model's bytes
+
 
 class Checkpointer:
     def __init__(
-        self, folder: AnyPath, check_fence: Callable[[], None], channel: Channel, peers: Peers
+        self, folder: AnyPath, lease: Lease, generation: int, channel: Channel, peers: Peers
     ) -> None:
-        """`check_fence` raises if newer workers have taken the run over."""
-        self._folder, self._check_fence = folder, check_fence
+        self._folder, self._parts_folder = folder, frozen.parts_folder(folder)
+        self._check_fence = partial(lease.check_generation, generation)
+        self._part_name = partial(frozen.part_name, launch=lease.number, generation=generation)
         self._channel, self._peers = channel, peers
         self._orbax = OrbaxIO(folder, FOREVER_S)
         self._completion: threading.Thread | None = None
+        self._frozen: set[str] = set()  # the arrays that the current stage never changes
+        self._parts: list[frozen.FrozenPart] = []  # those whose arrays are still the model's
 
     def verify(self, step: int) -> bool:
         """Each rank checks a share of the files. If one finds damage, none restores."""
@@ -36,29 +44,43 @@ class Checkpointer:
 
     def restore(self, step: int, model: Model, carry: Carry) -> tuple[Model, Carry]:
         """Restores onto the shardings of the abstract `model` and `carry`."""
-        restored = self._orbax.restore(self._folder / str(step), _items(model, carry))
+        self._parts = frozen.parts_of(folder := self._folder / str(step))
+        restored = self._orbax.restore(folder, _items(self._unshared(model), carry))
+        arrays = dict(restored["model"])
+        for part in self._parts:
+            wanted = {"model": {path: model[path] for path in part.arrays}}
+            arrays |= self._orbax.restore(self._parts_folder / part.name, wanted)["model"]
         self._peers.all_gather("restored")
-        return restored["model"], restored.get("carry", carry)
+        return arrays, restored.get("carry", carry)
+
+    def freeze(self, arrays: Collection[str]) -> None:
+        """Call before a stage's first step, with the arrays that the stage never changes."""
+        self._frozen = set(arrays)
+        self._parts = [part for part in self._parts if self._frozen.issuperset(part.arrays)]
 
     def save(
         self, step: int, model: Model, carry: Carry, last: bool, once_copied: Callable[[], None]
     ) -> None:
         """Returns once the state is off the devices, and reports `Saved` when it is written."""
         self.wait()
-        self._check_fence()
         self._channel.mark()
-        folder = self._folder / str(step)
+        self._parts = [part for part in self._parts if self._is_intact(part)]
+        self._save_frozen_part(step, model)
+        self._check_fence()
+        parts, folder = self._parts, self._folder / str(step)
         # A folder that is already there is unfinished or damaged, or this step would not have run.
         # Orbax fails to clear it if the coordinator takes its marker away just then.
         if jax.process_index() == 0:
             commits.unmark(folder)
-        self._orbax.start_saving(folder, _items(model, carry))
+        self._orbax.start_saving(folder, _items(self._unshared(model), carry))
         once_copied()  # before `Saved`, after which this process may be ended
 
         def complete() -> None:
             with self._channel.reporting_errors(f" while saving step {step}"):
                 self._orbax.wait_until_saved()
                 self._check_fence()
+                if parts and jax.process_index() == 0:
+                    frozen.write_references(folder, parts)
                 commits.record_checksums(folder, jax.process_index())
                 self._channel.send(Saved(step, last))
 
@@ -71,6 +93,37 @@ class Checkpointer:
     def wait(self) -> None:
         if self._completion:
             self._completion.join()
+
+    def _save_frozen_part(self, step: int, model: Model) -> None:
+        """Writes the frozen arrays that are in no part yet, if that is worth it, and waits."""
+        unshared = self._unshared(model)
+        arrays = {path: array for path, array in unshared.items() if path in self._frozen}
+        # Orbax refuses an empty tree, so a checkpoint must keep some array of its own.
+        if _bytes(arrays) <= _WORTH_SHARING * _bytes(model) or len(arrays) == len(unshared):
+            return
+        self._check_fence()
+        folder = self._parts_folder / self._part_name(step)
+        self._orbax.start_saving(folder, {"model": arrays})
+        self._orbax.wait_until_saved()
+        manifests = self._peers.all_gather(commits.record_checksums(folder, jax.process_index()))
+        self._parts = [*self._parts, frozen.FrozenPart(folder.name, sorted(arrays), manifests)]
+
+    def _is_intact(self, part: frozen.FrozenPart) -> bool:
+        """Checks the sizes of a part's files, while the devices still hold what would be lost."""
+        share = jax.process_index(), jax.process_count()
+        found = commits.find_part_damage(self._folder, part, *share, limit=0)
+        damage = next(filter(None, self._peers.all_gather(found)), None)
+        if damage and jax.process_index() == 0:
+            self._channel.send(Notice(f"{damage}, so they are written again"))
+        return not damage
+
+    def _unshared(self, model: Model) -> Model:
+        shared = {path for part in self._parts for path in part.arrays}
+        return {path: array for path, array in model.items() if path not in shared}
+
+
+def _bytes(model: Model) -> int:
+    return sum(array.nbytes for array in model.values())
 
 
 def _items(model: Model, carry: Carry) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from shoal.job.spec import StageSpec
 from shoal.planning.mesh_summary import describe_mesh
 from shoal.rundir.directory import RunDirectory
 from shoal.tracking.events import StageStarted
-from shoal.trainer import Model, Refills, Trainer, build_trainer, count_parameters
+from shoal.trainer import FreezesArrays, Model, Refills, Trainer, build_trainer, count_parameters
 from shoal.worker import distributed
 from shoal.worker.channel import Channel, exhausted_memory
 from shoal.worker.checkpointer import Checkpointer
@@ -54,8 +54,9 @@ class _Generation:
         self._stages = Stages(assignment, trainer, shapes, peers)
         self._state = TrainState(assignment.restore_step)
         folder = RunDirectory(assignment.job.run_dir).checkpoints
-        check_fence = partial(assignment.lease.check_generation, assignment.generation)
-        self._checkpointer = Checkpointer(folder, check_fence, channel, peers)
+        self._checkpointer = Checkpointer(
+            folder, assignment.lease, assignment.generation, channel, peers
+        )
         timer = SaveTimer(assignment.job.checkpoint.every_seconds, peers.broadcast)
         self._services = Services(assignment, channel, self._checkpointer, timer)
 
@@ -80,6 +81,8 @@ class _Generation:
             phase = "restore" if self._is_in_checkpoint else "init"
             self._announce(stage)
             self._init_or_restore(planned)
+            frozen = stage.stage.frozen_arrays if isinstance(stage.stage, FreezesArrays) else ()
+            self._checkpointer.freeze(frozen)
             memory.note(phase, (state.model, state.carry))
             channel.enter("compile")
             stage.precompile([stage.programs.step()])

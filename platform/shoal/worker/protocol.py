@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from shoal.job.schema import Job
 from shoal.job.spec import StageSpec
 from shoal.rundir.lease import Lease
-from shoal.tracking.events import Measured, Profiled, StageStarted, Stepped, Tabulated
+from shoal.tracking.events import Measured, Notice, Profiled, StageStarted, Stepped, Tabulated
 
 Phase = Literal["start", "connect", "restore", "compile", "step", "evaluate", "save"]
 MemoryKind = Literal["device", "host"]
@@ -105,4 +105,5 @@ Report = (
     | Measured
     | Tabulated
     | Profiled
+    | Notice
 )

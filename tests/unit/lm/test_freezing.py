@@ -89,6 +89,8 @@ def test_a_mask_can_pick_single_layers_and_experts(tmp_path):
         "model.layers.2.mlp.experts.1.up_proj.weight",
         "model.layers.2.mlp.experts.6.up_proj.weight",
     }
+    same = {path for path in model if np.array_equal(model[path], trained[path])}
+    assert programs.stage.frozen_arrays == same
     size = 2 * 16 * 12 + 8 * 16 + 2 * 8 * 16
     assert programs.stage.trainable_parameters == size
     assert sum(moment.size for moment in carry["adam"]["mu"].values()) == size

@@ -59,6 +59,11 @@ class MoeStage(GradientStage):
         self.flops_per_step = per_token * spec.data.batch_size * seq_len
         self._examples: dict[Split, Callable[[np.ndarray], Batch]] = {}
 
+    @property
+    def frozen_arrays(self) -> set[str]:
+        changed = {part.path for part in self.trained} | self._moving_router_biases().keys()
+        return self._decoder.roles.keys() - changed
+
     def notices(self) -> Iterator[str]:
         trains_routers = any(self._decoder.roles[p.path] is Role.ROUTER for p in self.trained)
         yield from notices.idle_model_keys(self.config)
@@ -177,17 +182,25 @@ class MoeStage(GradientStage):
 
     def _updated_router_biases(self, model: Model, load: jax.Array) -> Model:
         """Moves each router's bias towards an even load, in the layers whose router trains."""
-        roles, rate, updated = self._decoder.roles, self._objective.router_bias_rate, {}
+        rate, updated = self._objective.router_bias_rate, {}
+        for path, (layers, moves) in self._moving_router_biases().items():
+            first = sum(self.config.routed_layers[: layers.start])
+            moved = update_bias(model[path], load[first : first + len(layers)], rate)
+            updated[path] = jnp.where(moves[:, None], moved, model[path])
+        return updated
+
+    def _moving_router_biases(self) -> dict[str, tuple[range, np.ndarray]]:
+        """Returns, for each array of biases that moves, its layers and a mask of those that do."""
+        roles = self._decoder.roles
         trained = {
             stack_of(p): m for p, m in self._trained_layers.items() if roles[p] is Role.ROUTER
         }
         biases = {stack_of(p): p for p, role in roles.items() if role is Role.ROUTER_BIAS}
-        for stack, (layers, _) in enumerate(self.config.stacks):
-            if rate and stack in biases and stack in trained:
-                path, first = biases[stack], sum(self.config.routed_layers[: layers.start])
-                moved = update_bias(model[path], load[first : first + len(layers)], rate)
-                updated[path] = jnp.where(trained[stack][:, None], moved, model[path])
-        return updated
+        return {
+            biases[stack]: (layers, trained[stack])
+            for stack, (layers, _) in enumerate(self.config.stacks)
+            if self._objective.router_bias_rate and stack in biases and stack in trained
+        }
 
     def _matmul_precision(self) -> AbstractContextManager[Any]:
         """Keeps float32 exact. By default accelerators round its operands to TF32 or bfloat16."""

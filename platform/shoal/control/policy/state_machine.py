@@ -161,7 +161,13 @@ class _Transition:
         match report:
             case protocol.Progress(phase) if rank == 0:
                 self._enter_phase(phase)
-            case events.StageStarted() | events.Measured() | events.Tabulated() | events.Profiled():
+            case (
+                events.StageStarted()
+                | events.Measured()
+                | events.Tabulated()
+                | events.Profiled()
+                | events.Notice()
+            ):
                 self.commands.append(report)
             case protocol.Attempting(stage, has_fallback):
                 fallback_stage = stage if has_fallback else None

@@ -1,0 +1,146 @@
+"""Saves of one host, with frozen parts. tests/end_to_end/test_frozen_parts.py has several."""
+
+import io
+import json
+import shutil
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+from shoal.checkpoint import commits, frozen
+from shoal.checkpoint.reader import StoredModel
+from shoal.errors import LeaseLost
+from shoal.rundir import lease
+from shoal.rundir.directory import RunDirectory
+from shoal.worker.channel import Channel
+from shoal.worker.checkpointer import Checkpointer
+from support.hub_folders import assert_bit_identical
+
+ALONE = SimpleNamespace(all_gather=lambda value: [value])
+SIZES = {"a": 1 << 14, "b": 1 << 14, "small": 8, "trained": 8}
+RANDOM = np.random.default_rng(0)
+MODEL = {name: RANDOM.normal(size=size).astype(np.float32) for name, size in SIZES.items()}
+
+
+class Run:
+    def __init__(self, directory, held):
+        self.directory, self.checkpoints, self.lease = directory, directory.checkpoints, held
+        self.reports, self.generations = io.StringIO(), 0
+
+    def worker(self, *frozen_arrays):
+        self.generations += 1
+        self.lease.fence(self.generations)
+        channel = Channel(self.reports)
+        worker = Checkpointer(self.checkpoints, self.lease, self.generations, channel, ALONE)
+        worker.freeze(frozen_arrays)
+        return worker
+
+    def save(self, worker, step, model=MODEL, commit=True):
+        worker.save(step, jax.device_put(model), {}, False, lambda: None)
+        worker.wait()
+        if commit:
+            commits.commit(self.checkpoints, step, 1)
+        return self.checkpoints / str(step)
+
+    def parts(self, kept=None):
+        if kept:
+            commits.delete(commits.unused_parts(self.checkpoints, kept))
+        return [part.name for part in frozen.stored_parts(self.checkpoints)]
+
+
+@pytest.fixture
+def run(tmp_path):
+    directory = RunDirectory(tmp_path / "run")
+    directory.create()
+    with lease.hold(directory.lease, 1) as held:
+        yield Run(directory, held)
+
+
+def stored(folder):
+    assert commits.find_damage(folder) is None
+    return {path: a.read() for path, a in StoredModel("", folder, 0, []).arrays().items()}
+
+
+def files_in(folder):
+    return [file for file in folder.rglob("*") if file.is_file()]
+
+
+def test_frozen_arrays_are_written_once_and_restore_on_another_mesh(run):
+    run.save(run.worker("a", "b"), 1)
+    sharding = jax.NamedSharding(jax.make_mesh((4,), ("x",)), jax.P("x"))
+    wanted = {
+        n: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for n, a in MODEL.items()
+    }
+    restarted = run.worker()
+    model, _ = restarted.restore(1, wanted, {})
+    assert {array.sharding for array in model.values()} == {sharding}
+
+    restarted.freeze(["a", "b"])
+    second = run.save(restarted, 2, model | {"trained": model["trained"] + 1})
+    assert run.parts() == ["1-1-1"]
+    assert sum(file.stat().st_size for file in files_in(second)) < MODEL["a"].nbytes / 8
+    assert_bit_identical(stored(second), MODEL | {"trained": MODEL["trained"] + 1})
+
+
+def test_a_part_lasts_while_its_arrays_are_frozen_and_a_kept_checkpoint_needs_it(run):
+    worker, changed = run.worker("a"), MODEL | {"a": MODEL["a"] + 1}
+    run.save(worker, 1)
+    worker.freeze(["a", "b"])
+    run.save(worker, 2)
+    worker.freeze(["b"])
+    run.save(worker, 3, changed)
+    worker.freeze(["a", "b"])
+    run.save(worker, 4, changed, commit=False)
+    assert run.parts(kept=[2, 3]) == ["1-1-1", "2-1-1", "4-1-1"]
+    assert_bit_identical(stored(run.checkpoints / "2"), MODEL)
+    assert run.parts(kept=[3]) == ["2-1-1", "4-1-1"]
+    assert_bit_identical(stored(run.checkpoints / "3"), changed)
+
+    (run.checkpoints / "3/frozen.json").write_text("[]")  # nothing is deleted on its word
+    assert run.parts(kept=[3]) == ["2-1-1", "4-1-1"]
+
+
+@pytest.mark.parametrize("frozen_arrays", [["small"], SIZES])
+def test_a_checkpoint_is_whole_if_little_or_everything_is_frozen(run, frozen_arrays):
+    folder = run.save(run.worker(*frozen_arrays), 1)
+    assert json.loads((folder / "shoal-commit.json").read_text())["format"] == 1
+    assert run.parts() == []
+    assert_bit_identical(stored(folder), MODEL)
+
+
+def test_damage_to_any_file_is_found_and_a_part_that_is_lost_is_written_again(run):
+    worker = run.worker("a", "b")
+    folder, part = run.save(worker, 1), run.directory.root / "frozen/1-1-1"
+    for file in [*files_in(part), *files_in(folder)]:
+        intact = file.read_bytes()
+        file.write_bytes(intact[:-1] + b"\1")
+        damage = "".join(commits.find_damage(folder, share, 2) or "" for share in range(2))
+        assert damage, file
+        assert ("the frozen weights" in damage) == file.is_relative_to(part), file
+        file.unlink()
+        assert commits.find_damage(folder)
+        file.write_bytes(intact)
+
+    shutil.rmtree(part / "model")
+    assert_bit_identical(stored(run.save(worker, 2)), MODEL)
+    assert "is missing, so they are written again" in run.reports.getvalue()
+
+
+def test_a_stale_generation_leaves_the_committed_part_alone(run):
+    stale = run.worker("a", "b")
+    run.save(stale, 1, MODEL | {"a": MODEL["a"] + 1}, commit=False)
+    folder = run.save(run.worker("a", "b"), 1)
+    with pytest.raises(LeaseLost):
+        run.save(stale, 1)
+    assert run.parts(kept=[1]) == ["1-1-2"]
+    assert_bit_identical(stored(folder), MODEL)
+
+
+def test_parts_go_with_a_checkpoint_that_is_adopted_or_moved_aside(run, tmp_path):
+    commits.adopt(run.save(run.worker("a", "b"), 1), tmp_path / "other/checkpoints")
+    aside = run.directory.move_aside()
+    assert_bit_identical(stored(aside / "checkpoints/1"), MODEL)
+    shutil.rmtree(aside)
+    assert_bit_identical(stored(tmp_path / "other/checkpoints/1"), MODEL)

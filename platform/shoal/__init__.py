@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from shoal.job.loading import load_job
     from shoal.job.schema import Job
     from shoal.sdk.check import check_trainer
+    from shoal.sdk.evaluate import evaluate
     from shoal.sdk.plan import plan
     from shoal.sdk.ray_jobs import submit
     from shoal.sdk.runs import Run, run
@@ -20,6 +21,7 @@ __all__ = [
     "RunFailed",
     "ShoalError",
     "check_trainer",
+    "evaluate",
     "load_job",
     "plan",
     "run",
@@ -29,6 +31,7 @@ __all__ = [
 # Loaded on first use, so that each kind of process imports only what it needs.
 _MODULES = {
     "check_trainer": "sdk.check",
+    "evaluate": "sdk.evaluate",
     "Job": "job.schema",
     "load_job": "job.loading",
     "plan": "sdk.plan",

@@ -10,6 +10,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -35,6 +36,9 @@ Overrides = Annotated[
     ),
 ]
 RunDir = Annotated[str, typer.Argument(help="The job's run_dir.")]
+SavedModel = Annotated[
+    str, typer.Argument(help="A run, one of its checkpoints, a Hugging Face folder or a hub id.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Fresh = Annotated[
     bool, typer.Option("--fresh", help="Move the old run aside and start from step 0.")
@@ -163,8 +167,7 @@ def status(run_dir: RunDir, as_json: AsJson = False) -> None:
 def metrics(run_dir: RunDir) -> None:
     """Print a run's metrics as JSON Lines, one line for each step."""
     for row in shoal.Run(run_dir).metrics():
-        not_finite = [k for k, v in row.items() if isinstance(v, float) and not math.isfinite(v)]
-        print(json.dumps(row | dict.fromkeys(not_finite)))  # JSON has no NaN
+        print(json.dumps(_finite(row)))
 
 
 @app.command()
@@ -207,6 +210,38 @@ def export(
     print(f"Exported step {export(as_path(run_dir), out, dtype).step} to {out}")
 
 
+@app.command("eval")
+def evaluate(
+    model: SavedModel,
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="DATA... [KEY=VALUE]...",
+            help="Data sets, as PATH or NAME=PATH, and overrides, such as data.seq_len=1024.",
+        ),
+    ],
+    address: Annotated[
+        str | None,
+        typer.Option(help="Run on this Ray cluster: its head's host:port, or its dashboard's URL."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compute a model's loss over all of each data set."""
+    from shoal.cli.inference import sets_and_overrides, table
+
+    with redirect_stdout(sys.stderr):  # progress
+        sets = shoal.evaluate(model, *sets_and_overrides(arguments), address=address)["sets"]
+    print(json.dumps({"sets": [*map(_finite, sets)]}) if as_json else table(sets))
+
+
+@app.command(hidden=True)
+def eval_submitted() -> None:
+    """Run the evaluation that `shoal eval --address` sent. This is the Ray job's entry point."""
+    from shoal.sdk.remote_evaluation import answer_submitted
+
+    answer_submitted()
+
+
 @app.command()
 def ui(
     path: Annotated[
@@ -218,6 +253,11 @@ def ui(
     from shoal.tracking.mlflow.ui import serve
 
     serve(path, port)
+
+
+def _finite(row: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, so they become null."""
+    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
 
 
 def _run(

@@ -1,33 +1,26 @@
 """Runs a job on a cluster through the Ray Jobs API."""
 
-import base64
-import logging
 import os
-import shlex
 import shutil
 import sys
 import tempfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from shoal.control.ray import patching
 from shoal.driver.preflight import check_job
-from shoal.errors import EXIT_STOPPED, JobError, MissingInput, RunFailed, ShoalError, first_line
+from shoal.errors import EXIT_STOPPED, JobError, MissingInput, RunFailed
 from shoal.job.loading import JobOrPath, as_job
 from shoal.job.schema import Job
+from shoal.sdk.jobs_api import entrypoint, packed, request, submitting, unpacked
 from shoal.sdk.runs import Run
 from shoal.storage import json_files, paths
 from shoal.storage.redaction import without_credentials
-from shoal.storage.retries import with_retries
 from shoal.tracking.history import History
 from shoal.trainer import BUILT_IN
 
 JOB_VARIABLE = "SHOAL_SUBMITTED_JOB"
-_OUTAGE_S = 60
-_API_ERRORS = (OSError, RuntimeError)  # no connection, or an HTTP error
 _SAVE_S = 600  # Ray's own allowance between SIGTERM and SIGKILL is 3 s
 
 
@@ -52,7 +45,7 @@ def submit(
 
 def submitted_job() -> Job:
     """Returns the job that `submit` sent. It is called on the cluster."""
-    return Job.model_validate_json(zlib.decompress(base64.b64decode(os.environ[JOB_VARIABLE])))
+    return Job.model_validate(unpacked(os.environ[JOB_VARIABLE]))
 
 
 class SubmittedRun(Run):
@@ -63,8 +56,8 @@ class SubmittedRun(Run):
     ) -> None:
         super().__init__(job.run_dir)
         self._leases_before = self._leases()
-        packed = base64.b64encode(zlib.compress(job.model_dump_json().encode())).decode()
-        variables = {JOB_VARIABLE: packed, "RAY_JOB_STOP_WAIT_TIME_S": str(_SAVE_S)}
+        sent = packed(job.model_dump(mode="json"))
+        variables = {JOB_VARIABLE: sent, "RAY_JOB_STOP_WAIT_TIME_S": str(_SAVE_S)}
         if uri := job.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI"):
             if (shown := without_credentials(uri)) != uri:
                 raise JobError(
@@ -73,20 +66,12 @@ class SubmittedRun(Run):
                 )
             variables["MLFLOW_TRACKING_URI"] = uri
         shipped = {"working_dir": os.fspath(working_dir)} if working_dir else {}
-        logging.getLogger("ray.dashboard").setLevel(logging.WARNING)
-        try:
-            self._client = _connect(address)
+        with submitting(address) as self._client:
             self.job_id = self._client.submit_job(
-                entrypoint=_entrypoint(fresh),
+                entrypoint=entrypoint("run-submitted --fresh" if fresh else "run-submitted"),
                 runtime_env={"env_vars": variables} | shipped,
                 metadata={"shoal.name": job.name, "shoal.run_dir": job.run_dir},
             )
-        except Exception as error:  # Ray's client raises many kinds, some of them bare
-            reason = without_credentials(f"address = {address!r}: {first_line(error)}")
-            raise JobError(
-                f"{reason}\nGive the address of Ray's dashboard, such as http://head:8265, "
-                "and its token in RAY_AUTH_TOKEN"
-            ) from None
 
     def logs(self) -> str:
         """Returns the coordinator's console output so far."""
@@ -143,16 +128,7 @@ class SubmittedRun(Run):
         return {(name, h["pid"], h["born"]) for name, h in holders.items() if isinstance(h, dict)}
 
     def _request(self, call: Callable[[str], Any]) -> Any:
-        """Calls Ray's Jobs API about this job, retrying through a short loss of the connection."""
-        try:
-            return with_retries(
-                lambda: call(self.job_id), lambda error: isinstance(error, _API_ERRORS), _OUTAGE_S
-            )
-        except _API_ERRORS as error:
-            raise ShoalError(
-                f"Ray does not answer about job {self.job_id}, which may still be running: "
-                + without_credentials(first_line(error))
-            ) from None
+        return request(call, self.job_id)
 
 
 @contextmanager
@@ -173,21 +149,3 @@ def _path_of(module: object) -> Path | None:
     spec = getattr(module, "__spec__", None)
     found = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
     return Path(found) if found and Path(found).is_absolute() else None
-
-
-def _connect(address: str | None) -> Any:
-    from ray.job_submission import JobSubmissionClient
-
-    # Ray would let these win over an address that was given.
-    unset = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS") if address else ()
-    with patching.environment(dict.fromkeys(unset)):
-        return JobSubmissionClient(address)
-
-
-def _entrypoint(fresh: bool) -> str:
-    """Returns a command that runs the cluster's `shoal`, or else this Python's."""
-    arguments = "run-submitted --fresh" if fresh else "run-submitted"
-    return (
-        f"if command -v shoal >/dev/null; then exec shoal {arguments}; "
-        f"else exec {shlex.quote(sys.executable)} -m shoal {arguments}; fi"
-    )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal.errors import JobError, RunFailed
-from shoal.job.loading import JobOrPath, as_job
+from shoal.job.loading import JobOrPath, Overrides, as_job
 from shoal.rundir import lease, requests
 from shoal.rundir.directory import RunDirectory
 from shoal.storage.paths import AnyPathLike
@@ -17,6 +17,7 @@ from shoal.tracking.journal import read_journal
 
 if TYPE_CHECKING:
     from shoal.driver.launch import Launch
+    from shoal.sdk.evaluate import DataSets
 
 _POLL_S = 0.2
 
@@ -99,6 +100,15 @@ class Run:
         if status["state"] == "failed":
             raise self._failure(status["detail"])
         return status
+
+    def evaluate(
+        self, data: "DataSets", overrides: Overrides | None = None, *, address: str | None = None
+    ) -> dict[str, Any]:
+        """Returns the newest weights' loss over all of each data set, as `shoal.evaluate` does."""
+        from shoal.sdk.evaluate import evaluate
+
+        self._check_exists()
+        return evaluate(self.run_dir, data, overrides, address=address)
 
     def export(self, out: str | os.PathLike[str], dtype: str | None = None) -> Path:
         """Writes the newest weights to a new folder, by default in their stored dtype."""

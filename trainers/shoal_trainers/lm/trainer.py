@@ -24,6 +24,7 @@ from shoal_trainers.lm.architecture import ModelConfig
 from shoal_trainers.lm.config import MoeConfig
 from shoal_trainers.lm.hf.export import export
 from shoal_trainers.lm.hf.pretrained import Pretrained
+from shoal_trainers.lm.inference.scorer import LossScorer
 from shoal_trainers.lm.model.abstract import AbstractDecoder
 from shoal_trainers.lm.model.decoder import Decoder
 from shoal_trainers.lm.parallel import sharding
@@ -85,6 +86,13 @@ class MoeTrainer:
 
     def load(self, abstract: Model) -> Model:
         return self._pretrained.load(abstract) if self._pretrained else {}
+
+    @property
+    def context_length(self) -> int:
+        return self.config.max_position_embeddings
+
+    def scorer(self, spec: StageSpec, layout: Layout) -> LossScorer:
+        return LossScorer(self.stage, spec, layout)
 
     def companions(self, data: Data) -> dict[str, bytes]:
         name = data.tokenizer or self._tokenizer or ("bytes" if text_files(data, "train") else None)

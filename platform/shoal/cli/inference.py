@@ -1,0 +1,42 @@
+"""What `shoal eval` and `shoal generate` read from their arguments, and what they print."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from shoal.errors import JobError
+from shoal.job.schema import Job
+from shoal.job.yaml_loader import parse_value
+
+
+def sets_and_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """Tells `PATH` and `NAME=PATH` from an override, whose key is dotted or a job's own."""
+    sets, overrides = {}, []
+    for argument in arguments:
+        pair = None if _exists(argument) else re.fullmatch(r"([\w.-]+)=(.*)", argument, re.DOTALL)
+        name, text = pair.groups() if pair else (argument, argument)
+        if pair and ("." in name or (name in Job.model_fields and not _exists(text))):
+            overrides.append(argument)
+        elif name in sets:
+            raise JobError(f"DATA has {name!r} twice; give each set once, under its own name")
+        else:
+            sets[name] = parse_value(text) if re.fullmatch(r"\[.*\]", text) else text
+    return sets, overrides
+
+
+def table(sets: list[dict[str, Any]]) -> str:
+    def cell(value: Any) -> str:
+        return (
+            value if isinstance(value, str) else format(value, "," if type(value) is int else ".4f")
+        )
+
+    rows = [[*sets[0]], *([*map(cell, each.values())] for each in sets)]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        "  ".join([name.ljust(first), *map(str.rjust, figures, widths)]) for name, *figures in rows
+    )
+
+
+def _exists(path: str) -> bool:
+    return bool(path) and os.path.exists(path)  # noqa: PTH110 (never raises)

@@ -1,0 +1,1 @@
+"""Evaluation and generation with a saved model, in one process and without Ray."""

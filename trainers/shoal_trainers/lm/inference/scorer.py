@@ -1,0 +1,38 @@
+"""The language-model loss for `shoal eval`, from the forward pass that training uses."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from shoal.errors import JobError
+from shoal.job.spec import StageSpec
+from shoal.parallel.layout import Layout
+from shoal.trainer import Batch, Model
+from shoal_trainers.lm import notices
+from shoal_trainers.lm.stage import MoeStage
+
+_LENGTH_STEP = 64  # trimmed lengths are multiples of this, so that similar files share a program
+
+
+class LossScorer:
+    def __init__(
+        self, stage: Callable[[StageSpec, Layout], MoeStage], spec: StageSpec, layout: Layout
+    ) -> None:
+        self._stages = {"loss/lm": stage(spec, layout)}  # sparse, for a model with an indexer
+        config = self._stages["loss/lm"].config
+        if idle := [*notices.idle_model_keys(config)]:
+            raise JobError("\n".join(idle))
+        if config.indexer:
+            dense = spec.model_copy(update={"objective": {"indexer_sparse_training": False}})
+            self._stages["loss/lm_dense"] = stage(dense, layout)
+
+    def sums(self, model: Model, batch: Batch) -> dict[str, jax.Array]:
+        return {"tokens": batch["loss_mask"].sum()} | {
+            name: stage.forward(model, batch, {"lm"})["lm"].sum()
+            for name, stage in self._stages.items()
+        }
+
+    def trimmed(self, batch: Batch) -> Batch:
+        used = np.flatnonzero(batch["segment_ids"].any(0)).max(initial=0) + 1
+        return {name: array[:, : used + -used % _LENGTH_STEP] for name, array in batch.items()}

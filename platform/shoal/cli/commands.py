@@ -202,12 +202,15 @@ def export(
     dtype: Annotated[
         str | None, typer.Option(help="float32, bfloat16 or float16. Default: as stored.")
     ] = None,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write only a LoRA run's adapters, for PEFT.")
+    ] = False,
 ) -> None:
     """Write the newest weights as a Hugging Face folder."""
     from shoal.sdk.export import export
     from shoal.storage.paths import as_path
 
-    print(f"Exported step {export(as_path(run_dir), out, dtype).step} to {out}")
+    print(f"Exported step {export(as_path(run_dir), out, dtype, adapter).step} to {out}")
 
 
 @app.command("eval")

@@ -1,6 +1,6 @@
-"""The optional parts of a trainer that `shoal eval` and `shoal generate` use.
+"""The optional parts of a trainer that serve a saved model: eval, generate and adapter export.
 
-Both commands give the trainer the saved model as `model.pretrained`, and call its `load`.
+`shoal eval` and `shoal generate` give the trainer the saved model as `model.pretrained`, and call its `load`.
 """
 
 from __future__ import annotations
@@ -8,8 +8,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     import jax
 
+    from shoal.checkpoint.reader import StoredModel
     from shoal.job.spec import StageSpec
     from shoal.parallel.layout import Layout
     from shoal.trainer import Batch, Model
@@ -32,3 +35,13 @@ class Scores(Protocol):
         """The most tokens that the model was made to see at once."""
 
     def scorer(self, spec: StageSpec, layout: Layout) -> Scorer: ...
+
+
+@runtime_checkable
+class ExportsAdapter(Protocol):
+    """Optional: for `shoal export --adapter`."""
+
+    def export_adapter(
+        self, stored: StoredModel, folder: Path, dtype: str | None, base: str | None
+    ) -> None:
+        """Writes the adapters alone, or raises `JobError`. `base` is `model.pretrained`."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from shoal.checkpoint import commits
 from shoal.checkpoint.reader import StoredModel, StoredRun
 from shoal.errors import JobError, RunFailed
+from shoal.inference.protocol import ExportsAdapter
 from shoal.job.data import Data
 from shoal.job.section import explained
 from shoal.storage import paths
@@ -16,7 +17,7 @@ from shoal.trainer import Exports, find_trainer
 DTYPES = ("float32", "bfloat16", "float16")
 
 
-def export(run_dir: AnyPath, out: Path, dtype: str | None) -> StoredModel:
+def export(run_dir: AnyPath, out: Path, dtype: str | None, adapter: bool = False) -> StoredModel:
     """Exports the newest intact checkpoint. If that fails, `out` is left as it was."""
     if dtype not in (None, *DTYPES):
         raise JobError(f"dtype = {dtype!r}: should be one of {', '.join(DTYPES)}")
@@ -24,7 +25,13 @@ def export(run_dir: AnyPath, out: Path, dtype: str | None) -> StoredModel:
         raise JobError(f"{out} is already there, and is no empty folder; choose a new one")
     if not (run := StoredRun.at("run_dir", run_dir)):
         raise JobError(f"{run_dir} holds no Shoal run; give the job's run_dir")
-    trainer, stored, existed = _trainer(run), run.model(commits.find_damage), out.exists()
+    trainer = _trainer(run)
+    if adapter and not isinstance(trainer, ExportsAdapter):
+        raise JobError(
+            f"trainer = {run.launch.job['trainer']!r} has no export_adapter method; "
+            "leave out --adapter to export the whole model"
+        )
+    stored, existed = run.model(commits.find_damage), out.exists()
     for notice in stored.skipped:
         warnings.warn(notice, stacklevel=3)
     try:
@@ -36,7 +43,10 @@ def export(run_dir: AnyPath, out: Path, dtype: str | None) -> StoredModel:
     try:
         for file in paths.entries(run.directory.companions):
             paths.copy_file(file, out / file.name)
-        trainer.export(stored, Data(**run.launch.stages[-1]["data"]), out, dtype)
+        if adapter and isinstance(trainer, ExportsAdapter):
+            trainer.export_adapter(stored, out, dtype, run.launch.model.get("pretrained"))
+        else:
+            trainer.export(stored, Data(**run.launch.stages[-1]["data"]), out, dtype)
     except BaseException as error:
         shutil.rmtree(out.resolve(), ignore_errors=True)
         if existed:

@@ -110,11 +110,16 @@ class Run:
         self._check_exists()
         return evaluate(self.run_dir, data, overrides, address=address)
 
-    def export(self, out: str | os.PathLike[str], dtype: str | None = None) -> Path:
-        """Writes the newest weights to a new folder, by default in their stored dtype."""
+    def export(
+        self, out: str | os.PathLike[str], dtype: str | None = None, *, adapter: bool = False
+    ) -> Path:
+        """Writes the newest weights to a new folder, by default in their stored dtype.
+
+        LoRA's adapters are merged into them, or with `adapter` written alone, in PEFT's format.
+        """
         from shoal.sdk.export import export
 
-        export(self.run_dir, folder := Path(out).expanduser(), dtype)
+        export(self.run_dir, folder := Path(out).expanduser(), dtype, adapter)
         return folder
 
     def report(self, out: str | os.PathLike[str] | None = None) -> Path:

@@ -1,6 +1,6 @@
 """The optional parts of a trainer that serve a saved model: eval, generate and adapter export.
 
-`shoal eval` and `shoal generate` give the trainer the saved model as `model.pretrained`, and call its `load`.
+`shoal eval` and `shoal generate` give the trainer the saved model as `model.pretrained`.
 """
 
 from __future__ import annotations

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from shoal.job.overrides import merged
 from shoal_trainers.lm.config import MoeConfig
 from shoal_trainers.lm.families import FAMILIES
 
@@ -18,13 +19,16 @@ RELEASED |= {
 @pytest.mark.parametrize("model_type", RELEASED)
 def test_model_keys_and_their_defaults_are_the_released_ones(model_type):
     config = MoeConfig(model={"model_type": model_type}, objective={})
-    assert config.model_dump(mode="json")["model"] == RELEASED[model_type]
+    dumped = config.model_dump(mode="json")["model"]
+    assert merged(dumped, RELEASED[model_type]) == dumped
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_a_record_names_only_keys_that_its_config_has(model_type):
     family = FAMILIES[model_type]
-    named = {*family.aliases.values(), *family.hf_spellings.values(), family.config.experts_key}
+    named = {*family.aliases.values()}
+    if any(family.config().routed_layers):
+        named |= {family.config.experts_key, family.config.expert_size_key}
     named |= {*family.supersedes, *family.supersedes.values()}
     assert named | family.model_types[model_type].keys() <= family.config.model_fields.keys()
     assert not family.fixed_keys({}).keys() & family.config.model_fields.keys()

@@ -223,7 +223,7 @@ def test_the_job_overrides_a_checkpoints_setting_in_any_spelling(tmp_path, off):
             "model.rope_interleave = False: needs model.use_indexer: false",
         ),
         ({"n_shared_experts": 0}, "no place for the tensor model.layers.1.mlp.shared_experts"),
-        ({"model_type": "llama"}, "model.model_type = 'llama': should be one of deepseek_v32"),
+        ({"model_type": "gemma"}, "model.model_type = 'gemma': should be one of deepseek_v32"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type = 'longrope'"),
         ({"kv_lora_rank": 8}, r"has shape \[\d+.*\], but the model needs"),
         ({"attention_bias": True}, r"the tensor model.layers.0.self_attn.\w+.bias is missing"),

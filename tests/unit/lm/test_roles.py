@@ -50,7 +50,7 @@ def test_each_parameter_has_its_role_and_the_released_sharding_and_precision(nam
     decoder, found = AbstractDecoder(config), {}
     for path, role in decoder.roles.items():
         within_layer = re.sub(r"^stacks\.\d+\.", "", path)
-        assert [r for r in Role if re.fullmatch(PATHS[r], within_layer)] == [role], path
+        assert [r for r in PATHS if re.fullmatch(PATHS[r], within_layer)] == [role], path
         spec = partition(path, role, decoder.shapes[path].ndim, config)
         found[path] = f"{'stored' if role.keeps_param_dtype else 'cast'}: {described(spec)}"
     assert found == RELEASED[name]

@@ -10,10 +10,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from shoal.job.optimizer import FloatType
 from shoal.job.section import Section, problem
+from shoal_trainers.lm.model_blocks import IdleKeys, Lora, Rope
+
+# A `config.json` spells the indexer's keys as on the left, and a job as on the right.
+INDEXER_SPELLINGS = {
+    "index_n_heads": "indexer_n_heads",
+    "index_head_dim": "indexer_head_dim",
+    "index_topk": "indexer_topk",
+}
 
 
 @dataclass(frozen=True)
@@ -26,8 +34,7 @@ class MlaSpec:
     qk_rope_head_dim: int
     v_head_dim: int
     rope_interleave: bool
-
-    sliding_window: ClassVar[None] = None
+    bias: bool  # on the two down-projections and the output
 
     @property
     def qk_head_dim(self) -> int:
@@ -49,11 +56,12 @@ class GqaSpec:
 
     num_kv_heads: int
     head_dim: int
-    sliding_window: int | None  # the most keys that a query attends to
-
-    @property
-    def rotary_dim(self) -> int:
-        return self.head_dim
+    rotary_dim: int  # RoPE turns this many of a head's features
+    softmax_scale: float
+    qkv_bias: bool
+    output_bias: bool
+    qk_norm: Literal["head", "projection"] | None = None  # what one RMSNorm of q or k spans
+    clip_qkv: float | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,8 @@ class IndexerSpec:
     num_heads: int
     head_dim: int
     topk: int
+    rotary_dim: int
+    rope_interleave: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,64 +91,50 @@ class MoeSpec:
     shared_intermediate_size: int = 0  # of all shared experts together
 
 
+NO_EXPERTS = MoeSpec(0, 0, 0, "softmax", normalize_gates=False)
+
+
+class Multipliers(NamedTuple):
+    """Constant factors, as in maximal update parametrization (muP)."""
+
+    embedding: float = 1.0
+    residual: float = 1.0  # on each attention and feed-forward output
+    logits: float = 1.0
+
+
+# A `source` layer passes its indexer's top-k keys on to the `shared` layers after it.
+IndexerUse = Literal["own", "source", "shared"]
+
+
 class Stack(NamedTuple):
     """Consecutive layers of one kind, whose weights are stored stacked as `stacks.N.*`."""
 
     layers: range
     routed: bool
-
-
-class IdleKeys(NamedTuple):
-    """Keys of the `model` block that the other settings leave without effect."""
-
-    keys: Sequence[str]
-    reason: str
-
-
-class Rope(Section):
-    rope_type: Literal["default", "yarn"] = "default"
-    rope_theta: PositiveFloat = 10_000.0
-    factor: PositiveFloat | None = None
-    original_max_position_embeddings: PositiveInt | None = None
-    attention_factor: PositiveFloat | None = None
-    beta_fast: PositiveFloat = 32.0
-    beta_slow: PositiveFloat = 1.0
-    mscale: NonNegativeFloat | None = None
-    mscale_all_dim: NonNegativeFloat | None = None
-    truncate: bool = True
-
-    @model_validator(mode="after")
-    def _check_type(self) -> Self:
-        if self.rope_type == "default" and self.factor not in (None, 1):
-            raise problem("factor", self.factor, "has no effect without rope_type: yarn")
-        return self
-
-    def idle_keys(self) -> Iterator[IdleKeys]:
-        if self.rope_type == "default":
-            plain = ("rope_type", "rope_theta", "factor")
-            yield IdleKeys(
-                [k for k in Rope.model_fields if k not in plain], "rope_type is not yarn"
-            )
-        elif self.attention_factor:
-            yield IdleKeys(["mscale"], "attention_factor takes its place")
-        elif not self.mscale_all_dim:
-            yield IdleKeys(["mscale"], "it applies only together with mscale_all_dim")
+    sliding_window: int | None  # the most keys that a query attends to
+    indexer: IndexerUse | None
+    pipelined: bool  # `mesh.pipeline` spreads its layers
 
 
 class ModelConfig(Section):
     """The keys of the `model` block that all families have, under transformers' names."""
 
-    experts_key: ClassVar[str]  # the family's key for the number of routed experts
+    renamed = INDEXER_SPELLINGS | {"use_sparse_indexer": "use_indexer"}
+    # These are the family's keys for the number of routed experts, and for the width of each.
+    experts_key: ClassVar[str]
+    expert_size_key: ClassVar[str] = "moe_intermediate_size"
     _inherited_keys: frozenset[str] = frozenset()
 
     pretrained: str | None = None
     model_type: str
     dtype: FloatType = "float32"
     param_dtype: FloatType = "float32"
+    lora: Lora | None = None
 
     vocab_size: PositiveInt
     bos_token_id: NonNegativeInt | None = None
     eos_token_id: NonNegativeInt | None = None
+    other_eos_token_ids: tuple[NonNegativeInt, ...] = ()  # the rest, if `eos_token_id` is a list
     pad_token_id: int | None = None
     hidden_size: PositiveInt
     num_hidden_layers: PositiveInt
@@ -147,7 +143,6 @@ class ModelConfig(Section):
     tie_word_embeddings: bool = False
 
     num_attention_heads: PositiveInt
-    attention_bias: bool = False
     max_position_embeddings: PositiveInt
     rope_parameters: Rope = Rope()
 
@@ -162,23 +157,56 @@ class ModelConfig(Section):
         return None
 
     @property
-    @abstractmethod
-    def moe(self) -> MoeSpec: ...
+    def moe(self) -> MoeSpec:
+        return NO_EXPERTS
 
     @property
-    @abstractmethod
+    def feed_forward_bias(self) -> bool:
+        return False
+
+    @property
+    def multipliers(self) -> Multipliers:
+        return Multipliers()
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        return () if self.eos_token_id is None else (self.eos_token_id, *self.other_eos_token_ids)
+
+    @property
     def routed_layers(self) -> list[bool]:
         """Tells, for each layer, whether its feed-forward part is a mixture of experts."""
+        return [self.moe.num_experts > 0] * self.num_hidden_layers
+
+    @property
+    def sliding_windows(self) -> list[int | None]:
+        """Gives each layer's window, or None for one that attends to its whole document."""
+        return [None] * self.num_hidden_layers
+
+    @property
+    def shared_indexer_layers(self) -> list[bool]:
+        """Tells, for each layer, whether it reuses the top-k keys of the layer before it."""
+        return [False] * self.num_hidden_layers
 
     @property
     def stacks(self) -> list[Stack]:
-        routed = self.routed_layers
-        return [Stack(layers, routed[layers.start]) for layers in equal_runs(routed)]
+        uses: list[IndexerUse | None] = [
+            None if not self.indexer else "shared" if shared else "source" if serves else "own"
+            for shared, serves in itertools.pairwise([*self.shared_indexer_layers, False])
+        ]
+        kinds = list(zip(self.routed_layers, self.sliding_windows, uses, strict=True))
+        # The few dense layers before a model's experts would leave most of a pipeline idle.
+        is_dense = not any(self.routed_layers)
+        return [
+            Stack(layers, *kinds[layers.start], pipelined=kinds[layers.start][0] or is_dense)
+            for layers in equal_runs(kinds)
+        ]
 
     def idle_keys(self) -> Iterator[IdleKeys]:
         """Yields the keys that have no effect on this model, whether or not they are set."""
-        if all(self.routed_layers):
+        if all(self.routed_layers) and self.expert_size_key != "intermediate_size":
             yield IdleKeys(["intermediate_size"], "every layer has experts")
+        if not self.indexer:
+            yield IdleKeys([*INDEXER_SPELLINGS.values()], "model.use_indexer is false")
         for keys, reason in self.rope_parameters.idle_keys():
             yield IdleKeys([f"rope_parameters.{key}" for key in keys], reason)
 
@@ -200,6 +228,11 @@ class ModelConfig(Section):
             "pad_token_id", known, f"should be below model.vocab_size = {self.vocab_size}"
         )
         return self
+
+    def _require_one_for_each_layer(self, key: str) -> None:
+        values, layers = getattr(self, key), self.num_hidden_layers
+        remedy = f"should have model.num_hidden_layers = {layers} entries"
+        self._require(key, not values or len(values) == layers, remedy)
 
     def _require(self, key: str, holds: bool, remedy: str) -> None:
         if not holds:

@@ -28,6 +28,10 @@ class MoeConfig(BaseModel):
                 if value := getattr(objective, key):
                     raise problem(f"objective.{key}", value, "needs model.use_indexer: true")
             self.objective = objective.model_copy(update=off)
+        elif self.model.lora and objective.lm_loss_weight:
+            # Only the adapters train, unless the job asks for the indexer's loss too.
+            given = objective.model_dump(exclude_unset=True)
+            self.objective = Objective(**{"indexer_loss_weight": 0.0} | given)
         if objective.balance_loss_weight and not any(self.model.routed_layers):
             raise problem(
                 "objective.balance_loss_weight",

@@ -17,7 +17,7 @@ from shoal.kit.optim.protocol import Arrays
 from shoal.parallel.layout import Layout
 from shoal.trainer import Batch, Metrics, Model, StepBytes
 from shoal_trainers.lm import notices
-from shoal_trainers.lm.architecture import stack_of
+from shoal_trainers.lm.architecture import ModelConfig, stack_of
 from shoal_trainers.lm.config import MoeConfig
 from shoal_trainers.lm.cost.flops import flops_per_token
 from shoal_trainers.lm.cost.memory import ActivationMemory
@@ -41,6 +41,7 @@ class MoeStage(GradientStage):
     def __init__(
         self, spec: StageSpec, layout: Layout, config: MoeConfig, decoder: AbstractDecoder
     ) -> None:
+        _check_length(spec, config.model)
         trained = trainable_parameters(spec, config, decoder)
         super().__init__(spec, layout, trained, config.objective.loss_weights)
         self.config, self._objective, self._decoder = config.model, config.objective, decoder
@@ -52,7 +53,7 @@ class MoeStage(GradientStage):
             for part in trained
             if part.chosen.ndim
         }
-        windowed = self.config.attention.sliding_window is not None
+        windowed = any(self.config.sliding_windows)
         self.kernels = Kernels(layout.accelerator, spec.mesh.use_ring_of_experts, windowed)
         seq_len = spec.data.seq_len
         per_token = flops_per_token(self.config, self._objective, decoder.shapes, trained, seq_len)
@@ -156,10 +157,12 @@ class MoeStage(GradientStage):
 
     def _local_forward(self, model: Model, batch: Batch, outputs: frozenset[str]) -> Aux:
         """Runs on one device, which has shards of the weights and its sequences at full length."""
+        positions = batch["positions"]
         context = Context(
             token_mask=batch["segment_ids"] > 0,
-            key_range=KeyRange.causal(batch["positions"], self.config.attention.sliding_window),
-            rotary=Rotary.at(batch["positions"], self.config),
+            key_range=KeyRange.causal(positions),
+            rotary=Rotary.at(positions, self.config),
+            indexer_rotary=Rotary.of_indexer(positions, self.config),
             groups=self._groups,
             kernels=self.kernels,
             sparse=self._objective.indexer_sparse_training,
@@ -171,7 +174,7 @@ class MoeStage(GradientStage):
         for name in sorted(aux.keys() & {"recall", "balance"}):
             aux[name] = jnp.where(local["segment_ids"] > 0, aux[name], 0)
         if outputs & {"lm", "logits"}:
-            x, head = decoder.norm(hidden), decoder.head(runner)
+            x, head = decoder.head_inputs(hidden), decoder.head(runner)
         if "lm" in outputs:
             chunk_size = self.kernels.loss_chunk_size
             loss = cross_entropy(x, head, local["targets"], local["loss_mask"], chunk_size)
@@ -198,7 +201,7 @@ class MoeStage(GradientStage):
         biases = {stack_of(p): p for p, role in roles.items() if role is Role.ROUTER_BIAS}
         return {
             biases[stack]: (layers, trained[stack])
-            for stack, (layers, _) in enumerate(self.config.stacks)
+            for stack, (layers, *_) in enumerate(self.config.stacks)
             if self._objective.router_bias_rate and stack in biases and stack in trained
         }
 
@@ -206,6 +209,16 @@ class MoeStage(GradientStage):
         """Keeps float32 exact. By default accelerators round its operands to TF32 or bfloat16."""
         rounds = self.layout.accelerator != "cpu" and self.config.dtype == "float32"
         return jax.default_matmul_precision("highest") if rounds else nullcontext()
+
+
+def _check_length(spec: StageSpec, model: ModelConfig) -> None:
+    longest = model.max_position_embeddings
+    if model.rope_parameters.rope_type == "dynamic" and spec.data.seq_len > longest:
+        raise JobError(
+            f"data.seq_len = {spec.data.seq_len}: model.rope_parameters.rope_type dynamic is "
+            f"implemented up to model.max_position_embeddings = {longest}; shorten the sequences, "
+            "or choose yarn"
+        )
 
 
 def _reshard_after_forward(spec: StageSpec, layout: Layout) -> bool | int:

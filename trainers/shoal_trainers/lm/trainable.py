@@ -10,13 +10,16 @@ from shoal.kit.parameters import Trained, match_mask
 from shoal_trainers.lm.config import MoeConfig
 from shoal_trainers.lm.hf.names import layer_of, tensor_names
 from shoal_trainers.lm.model.abstract import AbstractDecoder
-from shoal_trainers.lm.roles import FEED_FORWARD_ROLES, INDEXER_ROLES, Role
+from shoal_trainers.lm.roles import FEED_FORWARD_ROLES, INDEXER_ROLES, Role, adapted_weight
 
 
 def trainable_parameters(
     spec: StageSpec, config: MoeConfig, decoder: AbstractDecoder
 ) -> list[Trained]:
-    """Returns the arrays that train, each with a mask over its layers and experts."""
+    """Returns the arrays that train, each with a mask over its layers and experts.
+
+    With LoRA, the adapters train in the place of the main model.
+    """
     losses = config.objective.loss_weights
     last_routed = int(max(np.flatnonzero(config.model.routed_layers), default=-1))
 
@@ -34,6 +37,7 @@ def trainable_parameters(
         path: tensor_names(path, role, config.model)
         for path, role in decoder.roles.items()
         if role is not Role.ROUTER_BIAS
+        and (not config.model.lora or adapted_weight(path) or role in INDEXER_ROLES)
     }
     trained = []
     for path, allowed in match_mask(spec, names).items():

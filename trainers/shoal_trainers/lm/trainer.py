@@ -48,11 +48,6 @@ class MoeTrainer:
         return list(sharding.divisions(self.config, data))
 
     def stage(self, spec: StageSpec, layout: Layout) -> MoeStage:
-        if (stages := layout.size("pipeline")) > 1 and not any(self.config.routed_layers):
-            raise JobError(
-                f"mesh.pipeline = {stages} spreads the layers that have experts, and the model "
-                "has none; set it to 1"
-            )
         config = MoeConfig.model_validate({"model": self.config, "objective": spec.objective})
         return MoeStage(spec, layout, config, self._decoder)
 

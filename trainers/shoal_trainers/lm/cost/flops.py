@@ -11,7 +11,7 @@ import numpy as np
 
 from shoal.kit.parameters import Trained
 from shoal.trainer import Model
-from shoal_trainers.lm.architecture import GqaSpec, IndexerSpec, MlaSpec, ModelConfig
+from shoal_trainers.lm.architecture import GqaSpec, IndexerSpec, MlaSpec, ModelConfig, Stack
 from shoal_trainers.lm.objective import Objective
 
 
@@ -25,16 +25,18 @@ def flops_per_token(
     count = _Counter(model, objective, shapes, {p.path: p.chosen for p in trained}, seq_len)
     with_head = "lm" in objective.loss_weights
     needs_grad = count.trains("embed_tokens")
-    for number, (layers, routed) in enumerate(model.stacks):
-        for layer in layers:
-            count.prefix, count.layer = f"stacks.{number}.", layer - layers.start
+    for number, stack in enumerate(model.stacks):
+        for layer in stack.layers:
+            count.prefix, count.layer = f"stacks.{number}.", layer - stack.layers.start
             output_used = with_head or layer + 1 < model.num_hidden_layers
             needs_grad |= count.attention(
-                needs_grad or count.trains("input_layernorm"), output_used
+                stack, needs_grad or count.trains("input_layernorm"), output_used
             )
             if output_used:
                 normed = needs_grad or count.trains("post_attention_layernorm")
-                needs_grad |= count.moe(normed) if routed else count.feed_forward("mlp", normed)
+                needs_grad |= (
+                    count.moe(normed) if stack.routed else count.feed_forward("mlp", normed)
+                )
     count.prefix, count.layer = "", ...
     if with_head:
         head = "embed_tokens" if model.tie_word_embeddings else "lm_head"
@@ -67,7 +69,11 @@ class _Counter:
     def linear(self, name: str, needs_grad: bool, times: int = 1) -> bool:
         outputs, inputs = self._shapes[f"{self.prefix}{name}.weight"].shape[-2:]
         self.flops += 2 * times * outputs * inputs * (1 + needs_grad + self._trained_fraction(name))
-        return needs_grad or self.trains(name)
+        output = needs_grad or self.trains(name)
+        if f"{self.prefix}{name}.lora_A.weight" in self._shapes:
+            low_rank = self.linear(f"{name}.lora_A", needs_grad, times)
+            output |= self.linear(f"{name}.lora_B", low_rank, times)
+        return output
 
     def feed_forward(self, name: str, needs_grad: bool, times: int = 1) -> bool:
         gate, up = (self.linear(f"{name}.{m}_proj", needs_grad, times) for m in ("gate", "up"))
@@ -81,7 +87,7 @@ class _Counter:
             output |= self.feed_forward("mlp.shared_experts", needs_grad)
         return output
 
-    def attention(self, needs_grad: bool, output_used: bool) -> bool:
+    def attention(self, stack: Stack, needs_grad: bool, output_used: bool) -> bool:
         def project(*linears: str, norm: str | None = None) -> bool:
             """Counts a projection, then any norm, then any further projection."""
             first, *rest = (f"self_attn.{name}" for name in linears)
@@ -102,22 +108,27 @@ class _Counter:
                 q, k = project("q_proj", norm="q_norm"), project("k_proj", norm="k_norm")
                 v, qk_dim, v_dim = project("v_proj"), spec.head_dim, spec.head_dim
         heads, indexer = self._model.num_attention_heads, self._model.indexer
-        keys = self._indexer(indexer) if indexer else self._mean_keys(spec.sliding_window)
+        keys = self._indexer(indexer, stack) if indexer else self._mean_keys(stack.sliding_window)
         self.flops += 2 * heads * keys * qk_dim * (1 + q + k)
         if not output_used:
             return False
         self.flops += 2 * heads * keys * v_dim * (1 + (q or k) + v)
         return self.linear("self_attn.o_proj", q or k or v)
 
-    def _indexer(self, spec: IndexerSpec) -> float:
+    def _indexer(self, spec: IndexerSpec, stack: Stack) -> float:
         """Counts the indexer, and returns the mean number of keys that a query attends to."""
-        sparse = self._objective.indexer_sparse_training
-        attended = self._mean_keys(spec.topk if sparse else None)
-        if sparse or self._objective.indexer_loss_weight:
+        sparse, in_range = self._objective.indexer_sparse_training, stack.sliding_window
+        attended = self._mean_keys(min(spec.topk, in_range or spec.topk) if sparse else in_range)
+        trains = bool(self._objective.indexer_loss_weight)
+        if stack.indexer == "shared":  # it selects nothing, but has a loss of its own
+            scores = 3 * attended * trains
+        elif sparse or trains:
             names = ("wq_b", "wk", "weights_proj")
             q, k, _ = (self.linear(f"self_attn.indexer.{name}", False) for name in names)
-            scores = self._mean_keys(None) + attended * (q + k)
-            self.flops += 2 * spec.num_heads * spec.head_dim * scores
+            scores = self._mean_keys(in_range) + attended * (q + k)
+        else:
+            scores = 0
+        self.flops += 2 * spec.num_heads * spec.head_dim * scores
         return attended
 
     def _trained_fraction(self, name: str) -> float:

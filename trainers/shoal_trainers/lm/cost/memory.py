@@ -46,7 +46,8 @@ class ActivationMemory:
         )
         # This is the number of keys that sparse attention gathers for a query, or 0 if it masks.
         topk = model.indexer.topk if model.indexer and objective.indexer_sparse_training else 0
-        self._gathered_keys = topk if kernels.gathers_keys(self._seq_len, topk) else 0
+        gathers = isinstance(model.attention, MlaSpec) and kernels.gathers_keys(self._seq_len, topk)
+        self._gathered_keys = topk if gathers else 0
 
     def total(self) -> tuple[int, int]:
         """Returns the bytes on the device, and those offloaded to the host."""
@@ -56,8 +57,8 @@ class ActivationMemory:
         names = [
             n for n in SAVED_ACTIVATIONS[self._policy.remat] if self._trains_main or n != "matmul"
         ]
-        for stack, (layers, routed) in enumerate(self._model.stacks):
-            saved, calls = self._saved_by_layer(routed), self._layer_calls(len(layers), routed)
+        for stack, (layers, routed, *_, pipelined) in enumerate(self._model.stacks):
+            saved, calls = self._saved_by_layer(routed), self._layer_calls(len(layers), pipelined)
             activations = calls * sum(saved[name] for name in names)
             on_host += activations * offloads
             on_device += activations * (not offloads) + calls * saved["small"]
@@ -67,9 +68,9 @@ class ActivationMemory:
             working_sets.append(self._copies * layer + kernel)
         return int(on_device + resident + max(working_sets)), int(on_host)
 
-    def _layer_calls(self, layers: int, routed: bool) -> float:
+    def _layer_calls(self, layers: int, pipelined: bool) -> float:
         """Counts how often a device runs a layer of a stack, in units of its whole micro-batch."""
-        stages = self._layout.size("pipeline") if routed else 1
+        stages = self._layout.size("pipeline") if pipelined else 1
         ticks = self._batch * stages + stages - 1
         return math.ceil(layers / stages) * ticks / self._batch
 
@@ -93,17 +94,17 @@ class ActivationMemory:
     def _saved_by_attention(self) -> tuple[int, float]:
         """Returns, for one token, the elements of the QKV projections and the kernel's bytes."""
         heads, itemsize = self._model.num_attention_heads, self._itemsize
+        bitmask = self._seq_len / 8 * self._objective.indexer_sparse_training
         match spec := self._model.attention:
             case GqaSpec():
                 projections = (heads + 2 * spec.num_kv_heads) * spec.head_dim
-                return projections, heads * spec.head_dim * itemsize
+                return projections, heads * spec.head_dim * itemsize + bitmask
             case MlaSpec():
                 projections = (spec.q_lora_rank or 0) + heads * spec.qk_head_dim + spec.latent_dim
                 if self._gathered_keys:
                     indices = self._gathered_keys * FLOAT32 * self._tensor
                     return projections, heads * spec.latent_dim * itemsize + indices
                 expanded = heads * (spec.qk_nope_head_dim + spec.v_head_dim) * self._keys_per_query
-                bitmask = self._seq_len / 8 * self._objective.indexer_sparse_training
                 return projections + expanded, heads * spec.v_head_dim * itemsize + bitmask
 
     def _saved_by_indexer(self) -> float:

@@ -1,11 +1,20 @@
-"""The model families. To add one, write a module with a `Family` record and list it here."""
+"""The model families. To add one, write a `Family` record and list it here."""
 
-from shoal_trainers.lm.families import deepseek, qwen3_moe
+from shoal_trainers.lm.families import deepseek, glm, granite, llama, mistral, olmoe, qwen
 from shoal_trainers.lm.families.base import Family
 
-FAMILIES: dict[str, Family] = {
-    model_type: family
-    for family in (deepseek.FAMILY, qwen3_moe.FAMILY)
-    for model_type in family.model_types
-}
+_RECORDS: tuple[Family, ...] = (
+    deepseek.DEEPSEEK,
+    glm.GLM4_MOE,
+    glm.GLM_MOE_DSA,
+    granite.GRANITE_MOE,
+    llama.LLAMA,
+    mistral.MISTRAL,
+    mistral.MIXTRAL,
+    olmoe.OLMOE,
+    qwen.QWEN2,
+    qwen.QWEN3,
+    qwen.QWEN3_MOE,
+)
+FAMILIES = {model_type: family for family in _RECORDS for model_type in family.model_types}
 DEFAULT_MODEL_TYPE = deepseek.WITH_INDEXER

@@ -19,20 +19,24 @@ class Family(Generic[_Config]):
     model_types: Mapping[str, Settings]
     """Maps each `model_type` to those of its defaults that differ from the config class's."""
 
-    fixed_keys: Callable[[Settings], Settings]
-    """Returns keys that would change the mathematics, each with the one value implemented."""
-
     export_settings: Callable[[_Config, Settings], Settings]
     """Turns the dumped config into the family's `config.json`, with its `architectures`."""
+
+    fixed_keys: Callable[[Settings], Settings] = field(default=lambda _: {})
+    """Returns keys that would change the mathematics, each with the one value implemented."""
 
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Maps other names that both a job and a `config.json` may use to the config class's keys."""
 
-    hf_spellings: Mapping[str, str] = field(default_factory=dict)
-    """Maps the keys that only a `config.json` spells differently to the config class's keys."""
-
     supersedes: Mapping[str, str] = field(default_factory=dict)
     """Maps a job's key to the checkpoint's key that is dropped, since it would override it."""
+
+    stored_modules: Mapping[str, str] = field(default_factory=dict)
+    """Maps a layer's modules to their names in a checkpoint, where those differ.
+
+    `{}` stands for an expert's number. A name without it holds all the experts, and modules with
+    the same name are stacked by row, in this order.
+    """
 
     empty_tensors: Callable[[_Config], Shapes] = field(default=lambda _: {})
     """Returns tensors of size zero that transformers expects in an export."""

@@ -1,33 +1,31 @@
-"""DeepSeek-V3, V3.2 and Kimi K2: latent attention, a sigmoid router with a bias, shared experts."""
+"""DeepSeek-V3, V3.2 and Kimi K2: latent attention, and DeepSeekMoE after a few dense layers."""
 
 from collections.abc import Iterator
 from typing import Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveInt, model_validator
 
 from shoal.errors import JobError
-from shoal_trainers.lm.architecture import IdleKeys, IndexerSpec, MlaSpec, ModelConfig, MoeSpec
-from shoal_trainers.lm.families.base import Family, Settings, Shapes
+from shoal_trainers.lm.architecture import IndexerSpec, MlaSpec
+from shoal_trainers.lm.families.base import Family, Settings
+from shoal_trainers.lm.families.deepseek_moe import (
+    ALIASES,
+    ROUTING,
+    DeepseekMoeConfig,
+    empty_shared_experts,
+)
+from shoal_trainers.lm.model_blocks import IdleKeys
 
-WITH_INDEXER = "deepseek_v32"
-_INDEXER_SPELLINGS = {
-    "index_n_heads": "indexer_n_heads",
-    "index_head_dim": "indexer_head_dim",
-    "index_topk": "indexer_topk",
-}
-_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+WITH_INDEXER, WITHOUT_INDEXER = "deepseek_v32", ("deepseek_v3", "kimi_k2")
 
 
-class DeepseekConfig(ModelConfig):
-    renamed = _INDEXER_SPELLINGS | {"use_sparse_indexer": "use_indexer"}
-    experts_key = "n_routed_experts"
-
-    model_type: Literal["deepseek_v32", "deepseek_v3", "kimi_k2"] = "deepseek_v32"
+class MlaConfig(DeepseekMoeConfig):
     vocab_size: PositiveInt = 129_280
     hidden_size: PositiveInt = 7168
     num_hidden_layers: PositiveInt = 61
 
     num_attention_heads: PositiveInt = 128
+    attention_bias: bool = False
     q_lora_rank: PositiveInt | None = 1536
     kv_lora_rank: PositiveInt = 512
     qk_nope_head_dim: PositiveInt = 128
@@ -42,16 +40,7 @@ class DeepseekConfig(ModelConfig):
     indexer_topk: PositiveInt = 2048
 
     intermediate_size: PositiveInt = 18_432
-    first_k_dense_replace: NonNegativeInt = 3
     mlp_layer_types: tuple[Literal["dense", "sparse"], ...] | None = None
-    moe_intermediate_size: PositiveInt = 2048
-    n_routed_experts: PositiveInt = 256
-    num_experts_per_tok: PositiveInt = 8
-    n_shared_experts: NonNegativeInt = 1
-    n_group: PositiveInt = 8
-    topk_group: PositiveInt = 4
-    norm_topk_prob: bool = True
-    routed_scaling_factor: PositiveFloat = 2.5
 
     @property
     def attention(self) -> MlaSpec:
@@ -62,110 +51,64 @@ class DeepseekConfig(ModelConfig):
             qk_rope_head_dim=self.qk_rope_head_dim,
             v_head_dim=self.v_head_dim,
             rope_interleave=self.rope_interleave,
+            bias=self.attention_bias,
         )
 
     @property
     def indexer(self) -> IndexerSpec | None:
-        spec = IndexerSpec(self.indexer_n_heads, self.indexer_head_dim, self.indexer_topk)
-        return spec if self.use_indexer else None
-
-    @property
-    def moe(self) -> MoeSpec:
-        return MoeSpec(
-            num_experts=self.n_routed_experts,
-            top_k=self.num_experts_per_tok,
-            intermediate_size=self.moe_intermediate_size,
-            scoring="sigmoid",
-            normalize_gates=self.norm_topk_prob,
-            gate_scale=self.routed_scaling_factor,
-            router_bias=True,
-            num_groups=self.n_group,
-            topk_groups=self.topk_group,
-            shared_intermediate_size=self.n_shared_experts * self.moe_intermediate_size,
-        )
+        sizes = self.indexer_n_heads, self.indexer_head_dim, self.indexer_topk
+        return IndexerSpec(*sizes, self.qk_rope_head_dim) if self.use_indexer else None
 
     @property
     def routed_layers(self) -> list[bool]:
-        if self.mlp_layer_types:
-            return [kind == "sparse" for kind in self.mlp_layer_types]
-        return self._after_first_k
-
-    @property
-    def _after_first_k(self) -> list[bool]:
-        return [layer >= self.first_k_dense_replace for layer in range(self.num_hidden_layers)]
+        return [kind == "sparse" for kind in self.mlp_layer_types or ()] or super().routed_layers
 
     def idle_keys(self) -> Iterator[IdleKeys]:
         yield from super().idle_keys()
-        if not self.use_indexer:
-            yield IdleKeys([*_INDEXER_SPELLINGS.values()], "model.use_indexer is false")
-        if self.routed_layers != self._after_first_k:
+        if self.routed_layers != super().routed_layers:
             yield IdleKeys(["first_k_dense_replace"], "model.mlp_layer_types takes its place")
-        if not any(self.routed_layers):
-            keys = ["n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"]
-            keys += ["n_shared_experts", "n_group", "topk_group"]
-            keys += ["norm_topk_prob", "routed_scaling_factor"]
-            yield IdleKeys(keys, "no layer has experts")
 
     @model_validator(mode="after")
     def _check_shapes(self) -> Self:
-        layers, rope_dim = self.num_hidden_layers, self.qk_rope_head_dim
+        rope_dim = self.qk_rope_head_dim
         self._require("qk_rope_head_dim", rope_dim % 2 == 0, "should be even")
+        self._require_one_for_each_layer("mlp_layer_types")
         if self.use_indexer:
             for key in ("q_lora_rank", "rope_interleave"):
-                self._require(key, bool(getattr(self, key)), "needs model.use_indexer: false")
+                self._require(
+                    key,
+                    bool(getattr(self, key)) or self.model_type in WITHOUT_INDEXER,
+                    "needs model.use_indexer: false, or model.model_type: deepseek_v3",
+                )
             self._require(
                 "indexer_head_dim",
                 self.indexer_head_dim >= rope_dim,
                 f"should be at least model.qk_rope_head_dim = {rope_dim}",
             )
-        self._require(
-            "mlp_layer_types",
-            len(self.routed_layers) == layers,
-            f"should have model.num_hidden_layers = {layers} entries",
-        )
-        if any(self.routed_layers):
-            experts, groups = self.n_routed_experts, self.n_group
-            eligible = experts // groups * self.topk_group
-            self._require(
-                "n_group",
-                experts % groups == 0,
-                f"should divide model.n_routed_experts = {experts}; 1 means no groups",
-            )
-            self._require(
-                "topk_group",
-                self.topk_group <= groups,
-                f"should be at most model.n_group = {groups}",
-            )
-            self._require(
-                "num_experts_per_tok",
-                self.num_experts_per_tok <= eligible,
-                f"should be at most {eligible}, the experts in model.topk_group = "
-                f"{self.topk_group} of model.n_group = {groups} groups",
-            )
         return self
 
-
-def _fixed_keys(settings: Settings) -> Settings:
-    default_heads = DeepseekConfig.model_fields["num_attention_heads"].default
-    return _ROUTING | {
-        "use_sliding_window": False,
-        "sliding_window": None,
-        "num_key_value_heads": settings.get("num_attention_heads", default_heads),
-    }
+    @classmethod
+    def fixed_keys(cls, settings: Settings) -> Settings:
+        default_heads = cls.model_fields["num_attention_heads"].default
+        return ROUTING | {"num_key_value_heads": settings.get("num_attention_heads", default_heads)}
 
 
-def _export_settings(config: DeepseekConfig, settings: Settings) -> Settings:
-    """Exports as `deepseek_v32` with an indexer, and else as `deepseek_v3`, Kimi K2 included."""
-    indexer = {theirs: settings.pop(ours) for theirs, ours in _INDEXER_SPELLINGS.items()}
+class DeepseekConfig(MlaConfig):
+    model_type: Literal["deepseek_v32", "deepseek_v3", "kimi_k2"] = "deepseek_v32"
+
+
+def export_settings(config: MlaConfig, settings: Settings) -> Settings:
+    """Exports as `deepseek_v32` if that can hold the model, else as `deepseek_v3`, as Kimi K2."""
     routed = config.routed_layers
-    del settings["use_indexer"], settings["mlp_layer_types"]
-    settings |= _ROUTING | {
+    del settings["mlp_layer_types"]
+    settings |= ROUTING | {
         "first_k_dense_replace": [*routed, True].index(True),
         "num_key_value_heads": config.num_attention_heads,
         "num_nextn_predict_layers": 0,
     }
-    if config.use_indexer:
-        settings |= indexer | {"mlp_layer_types": ["sparse" if r else "dense" for r in routed]}
+    if config.use_indexer and config.q_lora_rank and config.rope_interleave:
+        del settings["use_indexer"]
+        settings |= {"mlp_layer_types": ["sparse" if r else "dense" for r in routed]}
         return settings | {"model_type": WITH_INDEXER, "architectures": ["DeepseekV32ForCausalLM"]}
     if routed != sorted(routed):
         raise JobError(
@@ -175,30 +118,12 @@ def _export_settings(config: DeepseekConfig, settings: Settings) -> Settings:
     return settings | {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
 
 
-def _empty_tensors(config: DeepseekConfig) -> Shapes:
-    """Returns shared experts of width zero if there are none, since transformers expects them."""
-    if config.n_shared_experts:
-        return {}
-    hidden = config.hidden_size
-    return {
-        f"model.layers.{layer}.mlp.shared_experts.{matrix}_proj.weight": shape
-        for layer, routed in enumerate(config.routed_layers)
-        if routed
-        for matrix, shape in {"gate": (0, hidden), "up": (0, hidden), "down": (hidden, 0)}.items()
-    }
-
-
-FAMILY = Family(
+DEEPSEEK = Family(
     config=DeepseekConfig,
-    model_types={
-        WITH_INDEXER: {},
-        "deepseek_v3": {"use_indexer": False},
-        "kimi_k2": {"use_indexer": False},
-    },
-    fixed_keys=_fixed_keys,
-    export_settings=_export_settings,
-    aliases={"num_experts": "n_routed_experts", "num_local_experts": "n_routed_experts"},
-    hf_spellings=_INDEXER_SPELLINGS,
+    model_types={WITH_INDEXER: {}} | {name: {"use_indexer": False} for name in WITHOUT_INDEXER},
+    export_settings=export_settings,
+    fixed_keys=DeepseekConfig.fixed_keys,
+    aliases=ALIASES,
     supersedes={"first_k_dense_replace": "mlp_layer_types"},
-    empty_tensors=_empty_tensors,
+    empty_tensors=empty_shared_experts,
 )

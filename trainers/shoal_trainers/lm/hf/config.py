@@ -1,5 +1,6 @@
 """Reads a model's settings from the job and from its pretrained checkpoint's `config.json`."""
 
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,21 @@ from shoal.job.overrides import merged
 from shoal.job.section import problem
 from shoal.storage.bucket import SCHEMES
 from shoal.storage.paths import as_path
-from shoal_trainers.lm.architecture import ModelConfig
+from shoal_trainers.lm.architecture import INDEXER_SPELLINGS, ModelConfig
 from shoal_trainers.lm.families import DEFAULT_MODEL_TYPE, FAMILIES
 from shoal_trainers.lm.families.base import Family, Settings
 
 KEY = "model.pretrained"
 
-# These change the mathematics, and only the value here is implemented. Each family adds its own.
+# These change the mathematics. Unless a family has the key, only the value here is implemented.
 _FIXED = {
     "hidden_act": "silu",
     "attention_dropout": 0,
     "mlp_bias": False,
+    "use_sliding_window": False,
+    "sliding_window": None,
+    "clip_qkv": None,
+    "rope_interleaved": False,
     "moe_layer_freq": 1,
     "partial_rotary_factor": 1,
     "attn_logit_softcapping": None,
@@ -32,9 +37,10 @@ _ATTENTION_KINDS = {"full_attention", "indexed_attention", "deepseek_sparse_atte
 _IGNORED = {
     *("architectures", "auto_map", "torch_dtype", "transformers_version", "quantization_config"),
     *("use_cache", "ep_size", "pretraining_tp", "num_nextn_predict_layers", "num_mtp_layers"),
-    *("head_dim", "qk_head_dim", "max_window_layers"),
+    *("head_dim", "qk_head_dim", "max_window_layers", "is_llama_config", "transformers.js_config"),
     *("aux_loss_alpha", "seq_aux", "router_aux_loss_coef", "output_router_logits"),
 }
+_PER_LAYER = ("layer_types", "mlp_layer_types", "indexer_types", "index_topk_pattern")
 _OLD_ROPE = ("rope_scaling", "rope_theta", "original_max_position_embeddings")
 
 
@@ -49,15 +55,20 @@ def parse_model(given: Settings) -> ModelConfig:
     published, given = _from_hf(published, family), _normalized(given, family)
     for key in family.supersedes.keys() & given.keys():
         published.pop(family.supersedes[key], None)
+    if type(depth := given.get("num_hidden_layers")) is int:  # a job may keep the first layers
+        lists = (key for key in _PER_LAYER if isinstance(published.get(key), list | str))
+        published |= {key: published[key][:depth] for key in lists}
     fixed = _check_fixed(published | given, family)
     inherited = {
         key: value for key, value in published.items() if key in family.config.model_fields
     }
     settings = merged(inherited, {key: value for key, value in given.items() if key not in fixed})
-    return family.config.model_validate(
-        family.model_types[model_type] | settings,
+    config: ModelConfig = family.config.model_validate(
+        merged(family.model_types[model_type], settings),
         context=_dotted_keys(inherited) - _dotted_keys(given),
     )
+    _check_layer_types((published | given).get("layer_types"), config)
+    return config
 
 
 def stored_run(pretrained: str) -> StoredRun | None:
@@ -69,8 +80,7 @@ def unknown_keys(pretrained: str, model_type: str) -> list[str]:
     """Returns the keys of a checkpoint's config that Shoal does not know."""
     family = FAMILIES[model_type]
     published = _from_hf(_published(pretrained), family)
-    fixed = _FIXED | family.fixed_keys(published)
-    known = {*family.config.model_fields, *_IGNORED, *fixed, "layer_types"}
+    known = {*family.config.model_fields, *_IGNORED, *_check_fixed({}, family)}
     return [
         k for k, value in published.items() if not (value is None or k in known or k[:1] == "_")
     ]
@@ -104,23 +114,28 @@ def _published(pretrained: str) -> Settings:
             "name a folder in Hugging Face format, or a Shoal run"
         )
     fp8_block_size(config)  # refuses other quantisations
-    if isinstance(ends := config.get("eos_token_id"), list):
-        config["eos_token_id"] = next(iter(ends), None)
     # Precision is each job's own choice.
     return {key: value for key, value in config.items() if key not in ("dtype", "param_dtype")}
 
 
 def _from_hf(config: Settings, family: Family) -> Settings:
-    return _normalized({family.hf_spellings.get(k, k): v for k, v in config.items()}, family)
+    return _normalized({INDEXER_SPELLINGS.get(k, k): v for k, v in config.items()}, family)
 
 
 def _normalized(config: Settings, family: Family) -> Settings:
-    """Resolves the family's aliases, and collects RoPE's settings in `rope_parameters`."""
+    """Gives each setting one place, where transformers allows it several."""
     normalized = {key: value for key, value in config.items() if key not in _OLD_ROPE}
     for alias, key in family.aliases.items():
         if alias in config and normalized.setdefault(key, value := normalized.pop(alias)) != value:
             raise problem(alias, value, f"{key} is also given as {normalized[key]}; keep one")
-    return normalized | {"rope_parameters": _rope(config)}
+    if "eos_token_id" in config:
+        ends = config["eos_token_id"]
+        first, *others = (ends or [None]) if isinstance(ends, list | tuple) else [ends]
+        normalized = {"other_eos_token_ids": others} | normalized | {"eos_token_id": first}
+    rope = _rope(config)
+    if "partial_rotary_factor" in rope:  # it wins in transformers too
+        normalized["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+    return normalized | {"rope_parameters": rope}
 
 
 def _dotted_keys(settings: Settings) -> set[str]:
@@ -128,19 +143,26 @@ def _dotted_keys(settings: Settings) -> set[str]:
 
 
 def _check_fixed(config: Settings, family: Family) -> set[str]:
-    """Refuses values that are not implemented, and returns the keys that it has checked."""
-    fixed = _FIXED | family.fixed_keys(config)
+    """Refuses values that are not implemented. Returns the known keys that the family lacks."""
+    own, fixed = family.config.model_fields, _FIXED | family.fixed_keys(config)
     for key, only in fixed.items():
-        if config.get(key) not in (None, only):
+        if key not in own and config.get(key) not in (None, only):
             remedy = f"only {only} is implemented" if only else "this is not implemented"
+            if having := [name for name, f in FAMILIES.items() if key in f.config.model_fields]:
+                remedy += f" in this family; the key belongs to {', '.join(having)}"
             raise problem(key, config[key], remedy)
-    kinds = config.get("layer_types") or []
-    distinct = set(map(str, kinds)) if isinstance(kinds, list) else {str(kinds)}
-    allowed = {"sliding_attention"} if config.get("use_sliding_window") else _ATTENTION_KINDS
-    if len(distinct) > 1 or distinct - allowed:
+    return {*fixed, "layer_types"} - own.keys()
+
+
+def _check_layer_types(kinds: Any, config: ModelConfig) -> None:
+    """Any `config.json` may list its layers' kinds, which must be those that the model has."""
+    if not kinds:
+        return
+    allowed = [{"sliding_attention"} if w else _ATTENTION_KINDS for w in config.sliding_windows]
+    listed = kinds if isinstance(kinds, list | tuple) else [kinds]
+    if any(str(kind) not in names for kind, names in zip(listed, itertools.cycle(allowed))):
         remedy = "only the family's own attention, in every layer, is implemented"
         raise problem("layer_types", kinds, remedy)
-    return {*fixed, "layer_types"}
 
 
 def _rope(config: Settings) -> Settings:
@@ -158,8 +180,6 @@ def _rope(config: Settings) -> Settings:
                 raise problem(
                     source, config[source], f"{key} is also given as {rope[key]}; keep one"
                 )
-    if (fraction := rope.pop("partial_rotary_factor", 1)) != 1:
-        raise problem("rope_parameters.partial_rotary_factor", fraction, "only 1 is implemented")
     if rope.get("rope_type") == "default":
         rope.setdefault("factor", None)  # so that a job can switch a checkpoint's YaRN off
     if length := config.get("original_max_position_embeddings"):  # it wins in transformers too

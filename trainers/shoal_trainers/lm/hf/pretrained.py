@@ -16,7 +16,7 @@ from shoal_trainers.lm.architecture import ModelConfig
 from shoal_trainers.lm.hf.config import KEY, stored_run, unknown_keys
 from shoal_trainers.lm.hf.names import is_stored_indexer
 from shoal_trainers.lm.hf.weights import HubWeights
-from shoal_trainers.lm.roles import INDEXER_ROLES, Roles
+from shoal_trainers.lm.roles import INDEXER_ROLES, Roles, adapted_weight
 
 
 class Pretrained:
@@ -43,7 +43,7 @@ class Pretrained:
             self._run.check_is_settled()
         config, needed = self._config, self._loaded_part(abstract)
         notices = list(self._weights.check(needed))
-        if len(needed) < len(abstract):
+        if config.indexer and not self._weights.has_indexer:
             notices.append(f"{KEY} = {self._name!r} has no indexer, so a fresh one is added")
         elif config.is_set_by_job("initializer_range"):
             notices.append(f"model.initializer_range has no effect: {KEY} has every weight")
@@ -74,14 +74,19 @@ class Pretrained:
             replicas.setdefault(bounds, []).append(device)
         shards: list[jax.Array] = []
         for bounds, devices in replicas.items():
-            values = self._weights.read(path, tuple(slice(*b) for b in bounds), array.dtype)
+            values = self._weights.read(path, array, tuple(slice(*b) for b in bounds))
             shards += map(partial(jax.device_put, values), devices)
         return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
     def _loaded_part(self, abstract: Model) -> Model:
-        """Returns the arrays to load: all but an indexer that the checkpoint lacks."""
+        """Returns the arrays to load: all but an indexer or adapters that the checkpoint lacks."""
         fresh = frozenset() if self._weights.has_indexer else INDEXER_ROLES
-        return {path: array for path, array in abstract.items() if self._roles[path] not in fresh}
+        has_adapters = isinstance(self._weights, _RunWeights) and self._weights.has_adapters
+        return {
+            path: array
+            for path, array in abstract.items()
+            if self._roles[path] not in fresh and (has_adapters or not adapted_weight(path))
+        }
 
 
 class _RunWeights:
@@ -90,6 +95,7 @@ class _RunWeights:
     def __init__(self, stored: StoredModel, config: ModelConfig) -> None:
         self.stored, self._config, self._arrays = stored, config, stored.arrays()
         self.has_indexer = any(map(is_stored_indexer, self._arrays))
+        self.has_adapters = any(map(adapted_weight, self._arrays))
 
     def check(self, needed: Model) -> Iterator[str]:
         def shape(model: Model, path: str) -> str:
@@ -104,5 +110,5 @@ class _RunWeights:
                     "remove the job's model keys that change shapes"
                 )
 
-    def read(self, path: str, index: tuple[slice, ...], dtype: np.dtype) -> np.ndarray:
-        return self._arrays[path].read(index).astype(dtype, copy=False)
+    def read(self, path: str, array: jax.ShapeDtypeStruct, index: tuple[slice, ...]) -> np.ndarray:
+        return self._arrays[path].read(index).astype(array.dtype, copy=False)

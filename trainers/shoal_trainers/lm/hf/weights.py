@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from safetensors import SafetensorError
 
@@ -16,7 +17,7 @@ from shoal.errors import JobError
 from shoal.trainer import Model
 from shoal_trainers.lm.architecture import ModelConfig
 from shoal_trainers.lm.hf.config import KEY, fp8_block_size
-from shoal_trainers.lm.hf.names import is_stored_indexer, layer_of, tensor_names
+from shoal_trainers.lm.hf.names import is_stored_indexer, layer_of, slots
 from shoal_trainers.lm.roles import Roles
 
 _SCALE = "_scale_inv"  # the suffix of an FP8 weight's scales, which multiply it
@@ -52,18 +53,17 @@ class HubWeights:
         """Raises unless every tensor is either needed or known to be unused. Yields notices."""
         unused = {name for name, tensor in self._tensors.items() if math.prod(tensor.shape)}
         for path, array in needed.items():
-            names = tensor_names(path, self._roles[path], self._config)
-            for name in names.flat:
-                unused -= self._check_tensor(name, array.shape[names.ndim :])
+            for slot in slots(path, self._roles[path], array.shape, self._config).flat:
+                unused -= self._check_tensor(slot.tensor, slot.shape)
         for why, count in Counter(map(self._why_unused, sorted(unused))).items():
             yield f"{self._about}: skipping {why} ({count} tensor{'s' * (count > 1)})"
 
-    def read(self, path: str, index: tuple[slice, ...], dtype: np.dtype) -> np.ndarray:
-        names = tensor_names(path, self._roles[path], self._config)
-        stacked: Any = (*index[: names.ndim], ...)
-        result = np.empty([part.stop - part.start for part in index], dtype)
-        for position, name in np.ndenumerate(names[stacked]):
-            result[position] = self._read_tensor(name, index[names.ndim :])
+    def read(self, path: str, array: jax.ShapeDtypeStruct, index: tuple[slice, ...]) -> np.ndarray:
+        places = slots(path, self._roles[path], array.shape, self._config)
+        stacked: Any = (*index[: places.ndim], ...)
+        result = np.empty([part.stop - part.start for part in index], array.dtype)
+        for position, slot in np.ndenumerate(places[stacked]):
+            result[position] = self._read_tensor(slot.tensor, slot.in_tensor(index[places.ndim :]))
         return result
 
     def _read_tensor(self, name: str, within: tuple[slice, ...]) -> np.ndarray:

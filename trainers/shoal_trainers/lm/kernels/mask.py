@@ -21,7 +21,13 @@ class KeyRange(NamedTuple):
     def causal(cls, positions: jax.Array, window: int | None = None) -> "KeyRange":
         """Lets each token attend to its own document up to itself, within any sliding window."""
         index = jnp.broadcast_to(jnp.arange(positions.shape[1]), positions.shape)
-        return cls(index - (jnp.minimum(positions, window - 1) if window else positions), index)
+        return cls(index - positions, index).within(window)
+
+    def within(self, window: int | None) -> "KeyRange":
+        """Keeps each query's last `window` keys."""
+        if window is None:
+            return self
+        return KeyRange(jnp.maximum(self.first, self.last - (window - 1)), self.last)
 
 
 class AttentionMask(NamedTuple):

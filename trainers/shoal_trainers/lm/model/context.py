@@ -1,16 +1,18 @@
 """The inputs that all layers of a forward pass share, and the auxiliary outputs they return."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 
 from shoal_trainers.lm.kernels.mask import KeyRange
 from shoal_trainers.lm.kernels.select import Kernels
+from shoal_trainers.lm.kernels.sparse.topk import TopK
 from shoal_trainers.lm.model.rope import Rotary
 from shoal_trainers.lm.parallel.collectives import Group
 from shoal_trainers.lm.parallel.groups import MeshGroups
 
-Aux = dict[str, jax.Array]  # aux outputs (losses and statistics) by name, with the batch axis first
+Aux = dict[str, Any]  # aux outputs (losses and statistics) by name, with the batch axis first
 _STATIC = {"static": True}
 
 
@@ -22,11 +24,13 @@ class Context:
     token_mask: jax.Array  # false for padding
     key_range: KeyRange
     rotary: Rotary
+    indexer_rotary: Rotary | None
     groups: MeshGroups = field(metadata=_STATIC)
     kernels: Kernels = field(metadata=_STATIC)
     sparse: bool = field(metadata=_STATIC)  # attend to the indexer's top-k keys only
     outputs: frozenset[str] = field(metadata=_STATIC)  # the names of the outputs to compute
+    shared_topk: TopK | None = None  # for layers without an indexer; its queries are sharded
 
     def local_shard(self, group: Group) -> "Context":
         """Returns the context of this device's tokens, where `group` shards the sequences."""
-        return group.local_shard(self, 1)
+        return group.local_shard(replace(self, shared_topk=None), 1)

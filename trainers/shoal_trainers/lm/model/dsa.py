@@ -12,15 +12,8 @@ import jax.numpy as jnp
 from shoal_trainers.lm.kernels.mask import AttentionMask
 from shoal_trainers.lm.kernels.sparse.kl_loss import masked_kl_loss
 from shoal_trainers.lm.kernels.sparse.scores import IndexerProjections
-from shoal_trainers.lm.kernels.sparse.topk import topk_bitmask
+from shoal_trainers.lm.kernels.sparse.topk import TopK, topk_bitmask, topk_indices
 from shoal_trainers.lm.model.context import Aux, Context
-
-
-class TopK(NamedTuple):
-    """Limits each query to the `k` keys that the indexer scores highest."""
-
-    indexer: IndexerProjections
-    k: int
 
 
 class AttentionOutput(NamedTuple):
@@ -29,11 +22,24 @@ class AttentionOutput(NamedTuple):
     kl_loss: Callable[[IndexerProjections], jax.Array]  # of a student, with this as the teacher
 
 
+def select_topk(indexer: IndexerProjections, k: int, context: Context, can_gather: bool) -> TopK:
+    """Selects the keys for this device's queries, unless nothing will use them."""
+    length, kernels = context.token_mask.shape[1], context.kernels
+    if k >= length or not (context.sparse or "recall" in context.outputs):
+        return TopK(indexer)
+    key_range = context.local_shard(context.groups.sequence).key_range
+    if can_gather and kernels.gathers_keys(length, k):
+        return TopK(indexer, indices=topk_indices(indexer, key_range, k, kernels.tile_size(length)))
+    return TopK(indexer, bitmask=topk_bitmask(indexer, key_range, k, kernels.tile_size(length)))
+
+
 def attend_with_indexer(
     attend: Callable[[TopK | None], AttentionOutput], topk: TopK | None, context: Context
 ) -> tuple[jax.Array, Aux]:
     """Attends sparsely or densely, as the stage says, and adds the indexer's loss and recall."""
-    result, aux = attend(topk if context.sparse else None), {}
+    result, aux = attend(topk if context.sparse else None), Aux()
+    if topk and "topk" in context.outputs:
+        aux["topk"] = topk
     if topk and "indexer" in context.outputs:
         aux["indexer"] = result.kl_loss(topk.indexer)[:, None]
     if topk and "recall" in context.outputs:
@@ -51,10 +57,8 @@ def masked_attention(
     groups, tensor, length = context.groups, context.groups.tensor, k.shape[1]
     query_shard, tile_size = context.local_shard(groups.query), context.kernels.tile_size(length)
     mask = AttentionMask(query_shard.key_range)
-    if topk and topk.k < length:
-        local = context.local_shard(groups.sequence)
-        bitmask = topk_bitmask(topk.indexer, local.key_range, topk.k, tile_size)
-        mask = mask._replace(bitmask=tensor.all_gather(bitmask, 1))
+    if topk and topk.bitmask is not None:
+        mask = mask._replace(bitmask=tensor.all_gather(topk.bitmask, 1))
     out, lse = context.kernels.attention(q, k, v, mask)
 
     def kl_loss(student: IndexerProjections) -> jax.Array:

@@ -10,7 +10,7 @@ from shoal_trainers.lm.architecture import IndexerSpec, ModelConfig
 from shoal_trainers.lm.kernels.sparse.scores import IndexerProjections
 from shoal_trainers.lm.model.context import Context
 from shoal_trainers.lm.model.layers import LayerNorm, Linear
-from shoal_trainers.lm.model.rope import apply_rotary
+from shoal_trainers.lm.model.rope import apply_rotary, apply_rotary_interleaved
 from shoal_trainers.lm.roles import Role
 
 
@@ -33,6 +33,8 @@ class Indexer(nnx.Module):
         q = self.wq_b(q_latent).reshape(*x.shape[:2], heads, head_dim)
         with jax.default_matmul_precision("highest"):
             weights = self.weights_proj(x.astype(jnp.float32))
-        q, weights = apply_rotary(q, local.rotary), weights * (heads * head_dim) ** -0.5
-        k = apply_rotary(self.k_norm(self.wk(x)), local.rotary)
+        rotate = apply_rotary_interleaved if self.spec.rope_interleave else apply_rotary
+        assert local.indexer_rotary
+        q, weights = rotate(q, local.indexer_rotary), weights * (heads * head_dim) ** -0.5
+        k = rotate(self.k_norm(self.wk(x)), local.indexer_rotary)
         return IndexerProjections(q, weights, local.groups.sequence.all_gather(k, 1))

@@ -9,14 +9,19 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from shoal_trainers.lm.architecture import MlaSpec, ModelConfig
+from shoal_trainers.lm.architecture import IndexerSpec, MlaSpec, ModelConfig
 from shoal_trainers.lm.kernels.sparse.attention import gathered_attention
 from shoal_trainers.lm.kernels.sparse.kl_loss import gathered_kl_loss
 from shoal_trainers.lm.kernels.sparse.scores import IndexerProjections
-from shoal_trainers.lm.kernels.sparse.topk import topk_indices
+from shoal_trainers.lm.kernels.sparse.topk import TopK
 from shoal_trainers.lm.model import rope
 from shoal_trainers.lm.model.context import Aux, Context
-from shoal_trainers.lm.model.dsa import AttentionOutput, TopK, attend_with_indexer, masked_attention
+from shoal_trainers.lm.model.dsa import (
+    AttentionOutput,
+    attend_with_indexer,
+    masked_attention,
+    select_topk,
+)
 from shoal_trainers.lm.model.indexer import Indexer
 from shoal_trainers.lm.model.layers import Linear, RMSNorm
 from shoal_trainers.lm.roles import Role
@@ -25,9 +30,11 @@ Parts = tuple[jax.Array, jax.Array]  # the features without RoPE ("nope"), and t
 
 
 class LatentAttention(nnx.Module):
-    def __init__(self, spec: MlaSpec, config: ModelConfig, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, spec: MlaSpec, indexer: IndexerSpec | None, config: ModelConfig, rngs: nnx.Rngs
+    ) -> None:
         self.spec, self.softmax_scale = spec, spec.qk_head_dim**-0.5 * rope.softmax_mscale(config)
-        hidden, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
+        hidden, heads, bias = config.hidden_size, config.num_attention_heads, spec.bias
         shared = partial(Linear, role=Role.ATTENTION_SHARED, config=config, rngs=rngs, bias=bias)
         per_head = partial(Linear, role=Role.ATTENTION_HEADS, config=config, rngs=rngs)
         q_latent_size = spec.q_lora_rank or hidden
@@ -44,9 +51,7 @@ class LatentAttention(nnx.Module):
         self.o_proj = Linear(
             heads * spec.v_head_dim, hidden, Role.ATTENTION_OUT, config, rngs, bias
         )
-        self.indexer = (
-            Indexer(config.indexer, q_latent_size, config, rngs) if config.indexer else None
-        )
+        self.indexer = Indexer(indexer, q_latent_size, config, rngs) if indexer else None
 
     def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Aux]:
         groups = context.groups
@@ -54,12 +59,14 @@ class LatentAttention(nnx.Module):
         q_latent = self.q_a_layernorm(self.q_a_proj(x)) if self.spec.q_lora_rank else x
         q = self._queries(groups.tensor.all_gather(q_latent, 1), query_shard.rotary)
         kv = groups.sequence.all_gather(self._compress_kv(x, local.rotary), 1)
-        indexer = self.indexer
-        topk = TopK(indexer(x, q_latent, local), indexer.spec.topk) if indexer else None
+        topk = context.shared_topk
+        if indexer := self.indexer:
+            projections = indexer(x, q_latent, local)
+            topk = select_topk(projections, indexer.spec.topk, context, can_gather=True)
 
         def attend(topk: TopK | None) -> AttentionOutput:
-            if topk and context.kernels.gathers_keys(kv[0].shape[1], topk.k):
-                return self._absorbed_attention(q, kv, topk, context)
+            if topk and topk.indices is not None:
+                return self._absorbed_attention(q, kv, topk.indices, context)
             return masked_attention(*self._expand(q, kv), topk, context)
 
         out, aux = attend_with_indexer(attend, topk, context)
@@ -87,15 +94,14 @@ class LatentAttention(nnx.Module):
         return _concat(*q), _concat(k_nope, jnp.repeat(k_rope[:, :, None], heads, 2)), v
 
     def _absorbed_attention(
-        self, q: Parts, kv: Parts, topk: TopK, context: Context
+        self, q: Parts, kv: Parts, indices: jax.Array, context: Context
     ) -> AttentionOutput:
         """Attends in the latent space, MLA's MQA form, so one gather of keys serves all heads."""
         (q_nope, q_rope), kv_rank, kernels = q, self.spec.kv_lora_rank, context.kernels
         tensor, local = context.groups.tensor, context.local_shard(context.groups.sequence)
-        tile_size, chunk_size = kernels.tile_size(kv[0].shape[1]), kernels.gather_chunk_size
-        indices = topk_indices(topk.indexer, local.key_range, topk.k, tile_size)
+        chunk_size = kernels.gather_chunk_size
 
-        w_kv = self.kv_b_proj.weight[...].reshape(q_nope.shape[2], -1, kv_rank)
+        w_kv = self.kv_b_proj.merged_weight().reshape(q_nope.shape[2], -1, kv_rank)
         w_uk, w_uv = jnp.split(w_kv, [self.spec.qk_nope_head_dim], 1)
         q_absorbed = _concat(jnp.einsum("bthd,hdc->bthc", q_nope, w_uk), q_rope)
         latents, all_indices = _concat(*kv), tensor.all_gather(indices, 1)

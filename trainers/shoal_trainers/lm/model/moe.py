@@ -1,6 +1,6 @@
 """The mixture-of-experts (MoE) layer: routed experts, and any shared experts."""
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from flax import nnx
 from shoal_trainers.lm.architecture import ModelConfig, MoeSpec
 from shoal_trainers.lm.kernels.gmm.permute import Matmul
 from shoal_trainers.lm.model.context import Aux, Context
-from shoal_trainers.lm.model.layers import FeedForward, Matrix, swiglu
+from shoal_trainers.lm.model.layers import FeedForward, Projection, swiglu
 from shoal_trainers.lm.model.router import Router
 from shoal_trainers.lm.parallel.expert.dispatch import dispatch_and_combine
 from shoal_trainers.lm.parallel.expert.rounds import ShardedExperts
@@ -36,9 +36,9 @@ class MixtureOfExperts(nnx.Module):
 class RoutedExperts(nnx.Module):
     def __init__(self, spec: MoeSpec, config: ModelConfig, rngs: nnx.Rngs) -> None:
         experts, hidden, intermediate = spec.num_experts, config.hidden_size, spec.intermediate_size
-        self.gate_proj = Matrix((experts, intermediate, hidden), Role.EXPERT_IN, config, rngs)
-        self.up_proj = Matrix((experts, intermediate, hidden), Role.EXPERT_IN, config, rngs)
-        self.down_proj = Matrix((experts, hidden, intermediate), Role.EXPERT_OUT, config, rngs)
+        self.gate_proj = Projection((experts, intermediate, hidden), Role.EXPERT_IN, config, rngs)
+        self.up_proj = Projection((experts, intermediate, hidden), Role.EXPERT_IN, config, rngs)
+        self.down_proj = Projection((experts, hidden, intermediate), Role.EXPERT_OUT, config, rngs)
 
     def __call__(
         self, x: jax.Array, expert_ids: jax.Array, gates: jax.Array, context: Context
@@ -48,14 +48,20 @@ class RoutedExperts(nnx.Module):
         tp = TensorParallel(groups.tensor.without(ep), groups.tensor_transpose.without(ep))
 
         def expert(matmul: Matmul, weights: Any, rows: jax.Array, gates: jax.Array) -> jax.Array:
-            w_gate_up, w_down = weights
-            gate, up = jnp.split(matmul(rows, w_gate_up), 2, 1)
-            # Gating before the down projection spares the backward pass the experts' outputs.
-            scale = gates[:, None]
-            return matmul(swiglu(*tp.reduce_intermediate(gate, up), scale), w_down)
+            w_gate_up, w_down, (gate_lora, up_lora, down_lora) = weights
 
-        gate, up, down = (m.weight[...] for m in (self.gate_proj, self.up_proj, self.down_proj))
-        weights = jnp.concatenate([gate, up], 1), down
+            def adapted(y: jax.Array, x: jax.Array, adapter: Any) -> jax.Array:
+                return y + reduce(matmul, adapter, x) if adapter else y
+
+            gate, up = jnp.split(matmul(rows, w_gate_up), 2, 1)
+            gate, up = adapted(gate, rows, gate_lora), adapted(up, rows, up_lora)
+            # Gating before the down projection spares the backward pass the experts' outputs.
+            hidden = swiglu(*tp.reduce_intermediate(gate, up), gates[:, None])
+            return adapted(matmul(hidden, w_down), hidden, down_lora)
+
+        projections = self.gate_proj, self.up_proj, self.down_proj
+        gate, up, down = (p.weight[...] for p in projections)
+        weights = jnp.concatenate([gate, up], 1), down, [p.adapter() for p in projections]
         compute = partial(context.kernels.experts, expert)
         experts = ShardedExperts(compute, num_local=len(down), group=ep, lockstep=groups.slice)
         x = tp.gather_inputs(x)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE), with YaRN's context extension (Peng et al., 2023)."""
+"""Rotary position embeddings (RoPE), with linear, Llama 3 or YaRN (Peng et al., 2023) scaling."""
 
 import math
 from typing import NamedTuple
@@ -15,10 +15,16 @@ class Rotary(NamedTuple):
     sin: jax.Array
 
     @classmethod
-    def at(cls, positions: jax.Array, config: ModelConfig) -> "Rotary":
-        angles = positions[..., None] * _inv_freq(config).astype(np.float32)
+    def at(cls, positions: jax.Array, config: ModelConfig, dim: int | None = None) -> "Rotary":
+        """`dim` is the number of features to turn, by default the attention's."""
+        inv_freq = _inv_freq(config, dim or config.attention.rotary_dim)
+        angles = positions[..., None] * inv_freq.astype(np.float32)
         factor = _attention_factor(config)
         return cls(factor * jnp.cos(angles), factor * jnp.sin(angles))
+
+    @classmethod
+    def of_indexer(cls, positions: jax.Array, config: ModelConfig) -> "Rotary | None":
+        return cls.at(positions, config, config.indexer.rotary_dim) if config.indexer else None
 
 
 def apply_rotary(x: jax.Array, rotary: Rotary) -> jax.Array:
@@ -29,8 +35,9 @@ def apply_rotary(x: jax.Array, rotary: Rotary) -> jax.Array:
 
 def apply_rotary_interleaved(x: jax.Array, rotary: Rotary) -> jax.Array:
     """Rotates the pairs (0, 1), (2, 3), ... This reorders the features, alike for q and k."""
-    pairs = x.reshape(*x.shape[:-1], -1, 2)
-    return _rotate(pairs[..., 0], pairs[..., 1], rotary)
+    n = rotary.cos.shape[-1]
+    pairs = x[..., : 2 * n].reshape(*x.shape[:-1], n, 2)
+    return jnp.concatenate([_rotate(pairs[..., 0], pairs[..., 1], rotary), x[..., 2 * n :]], -1)
 
 
 def softmax_mscale(config: ModelConfig) -> float:
@@ -43,12 +50,31 @@ def _rotate(a: jax.Array, b: jax.Array, rotary: Rotary) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(a.dtype)
 
 
-def _inv_freq(config: ModelConfig) -> np.ndarray:
-    rope, dim = config.rope_parameters, config.attention.rotary_dim
-    pairs = np.arange(dim // 2)
-    inv_freq = rope.rope_theta ** (-2 * pairs / dim)
-    if rope.rope_type == "default":
-        return inv_freq
+def _inv_freq(config: ModelConfig, dim: int) -> np.ndarray:
+    """Scaling slows each pair's rotation by the factor, wholly or in part."""
+    rope = config.rope_parameters
+    inv_freq = rope.rope_theta ** (-2 * np.arange(dim // 2) / dim)
+    match rope.rope_type:
+        case "default" | "dynamic":
+            return inv_freq
+        case "linear":
+            ramp = np.ones_like(inv_freq)
+        case "llama3":
+            ramp = _llama3_ramp(config, inv_freq)
+        case "yarn":
+            ramp = _yarn_ramp(config, dim)
+    return inv_freq * (1 - ramp + ramp / _scaling_factor(config))
+
+
+def _llama3_ramp(config: ModelConfig, inv_freq: np.ndarray) -> np.ndarray:
+    """Falls from 1 to 0 with the rotations that a pair makes within the original length."""
+    rope, rotations = config.rope_parameters, _original_length(config) * inv_freq / math.tau
+    ends = np.array([rope.low_freq_factor, rope.high_freq_factor])
+    return np.interp(rotations, ends, [1, 0])
+
+
+def _yarn_ramp(config: ModelConfig, dim: int) -> np.ndarray:
+    rope = config.rope_parameters
 
     def correction_dim(rotations: float) -> float:
         wavelength = _original_length(config) / rotations
@@ -59,13 +85,14 @@ def _inv_freq(config: ModelConfig) -> np.ndarray:
     if rope.truncate:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, dim - 1)
-    ramp = np.clip((pairs - low) / (high - low or 1e-3), 0, 1)
-    return inv_freq * (1 - ramp + ramp / _scaling_factor(config))
+    return np.clip((np.arange(dim // 2) - low) / (high - low or 1e-3), 0, 1)
 
 
 def _attention_factor(config: ModelConfig) -> float:
     rope = config.rope_parameters
-    if rope.rope_type == "yarn" and rope.attention_factor:
+    if rope.rope_type != "yarn":
+        return 1
+    if rope.attention_factor:
         return rope.attention_factor
     if rope.mscale and rope.mscale_all_dim:
         return _yarn_mscale(config, rope.mscale) / _yarn_mscale(config, rope.mscale_all_dim)

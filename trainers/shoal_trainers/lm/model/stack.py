@@ -47,7 +47,7 @@ class Runner:
             return remat(gather_and_run, self.memory)(x, block, context)
 
         pipeline = context.groups.pipeline
-        if stack.routed and pipeline.size > 1:
+        if stack.pipelined and pipeline.size > 1:
             local = _map_weights(
                 partial(self.sharding.local_layers, pipeline=pipeline), name, blocks
             )

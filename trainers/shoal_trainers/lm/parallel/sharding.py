@@ -14,12 +14,12 @@ from shoal.trainer import Model
 from shoal_trainers.lm.architecture import ModelConfig, stack_of
 from shoal_trainers.lm.parallel.collectives import Group
 from shoal_trainers.lm.remat import checkpoint_name
-from shoal_trainers.lm.roles import Role, Roles
+from shoal_trainers.lm.roles import Role, Roles, adapted_weight, adapter_paths
 
 _WHOLE, _EXPERTS, _TENSOR, _TRANSPOSE = (), ("experts",), ("tensor",), ("tensor_transpose",)
 
 # The axes that shard a weight's last dimensions while it is in use. Matrices are [out, in].
-# In addition, `pipeline` shards the layers of a stack that has experts.
+# In addition, `pipeline` shards the layers of a pipelined stack.
 _IN_USE: dict[Role, tuple[Axes, ...]] = {
     Role.EMBEDDING: (_WHOLE, _WHOLE),
     Role.LM_HEAD: (_WHOLE, _WHOLE),
@@ -28,8 +28,10 @@ _IN_USE: dict[Role, tuple[Axes, ...]] = {
     Role.ATTENTION_SHARED: (_WHOLE, _WHOLE),
     Role.ATTENTION_HEADS: (_TENSOR, _WHOLE),
     Role.ATTENTION_HEADS_BIAS: (_TENSOR,),
+    Role.ATTENTION_HEADS_NORM: (_TENSOR,),
     Role.ATTENTION_OUT: (_WHOLE, _TENSOR),
     Role.FFN_IN: (_TENSOR, _TRANSPOSE),
+    Role.FFN_IN_BIAS: (_TENSOR,),
     Role.FFN_OUT: (_TRANSPOSE, _TENSOR),
     Role.EXPERT_IN: (_EXPERTS, _TENSOR, _TRANSPOSE),
     Role.EXPERT_OUT: (_EXPERTS, _TRANSPOSE, _TENSOR),
@@ -46,7 +48,7 @@ _FSDP = ("fsdp", "expert", "context", "tensor_transpose", "tensor", "pipeline")
 
 def partition(path: str, role: Role, ndim: int, config: ModelConfig) -> jax.sharding.PartitionSpec:
     """Returns the job's axes that shard a weight at rest."""
-    axes, rule = _axes_in_use(path, role, ndim, config), _IN_USE[role]
+    axes, rule = _axes_in_use(path, role, ndim, config), _rule(path, role)
     if len(rule) > 1:
         free = tuple(axis for axis in _FSDP if (axis,) not in rule)
         axes[-len(rule) :] = [used + free for used in rule]
@@ -65,7 +67,7 @@ def divisions(config: ModelConfig, data: Data) -> Iterator[Division]:
     if not all(config.routed_layers):
         yield of_model("tensor", "intermediate_size")
     if any(config.routed_layers):
-        yield of_model("tensor", "moe_intermediate_size")
+        yield of_model("tensor", config.expert_size_key)
         yield of_model("experts", config.experts_key)
 
 
@@ -171,8 +173,18 @@ class WeightSharding:
         return groups
 
 
+def _rule(path: str, role: Role) -> tuple[Axes, ...]:
+    """LoRA's A is sharded like its weight's inputs, and B like the outputs. The rank is whole."""
+    if not (weight := adapted_weight(path)):
+        return _IN_USE[role]
+    *experts, outputs, inputs = _IN_USE[role]
+    is_a = path == adapter_paths(weight)[0]
+    return (*experts, _WHOLE, inputs) if is_a else (*experts, outputs, _WHOLE)
+
+
 def _axes_in_use(path: str, role: Role, ndim: int, config: ModelConfig) -> list[Axes]:
-    axes: list[Axes] = [*[_WHOLE] * (ndim - len(_IN_USE[role])), *_IN_USE[role]]
-    if (stack := stack_of(path)) is not None and config.stacks[stack].routed:
+    rule = _rule(path, role)
+    axes: list[Axes] = [*[_WHOLE] * (ndim - len(rule)), *rule]
+    if (stack := stack_of(path)) is not None and config.stacks[stack].pipelined:
         axes[0] = ("pipeline",)
     return axes

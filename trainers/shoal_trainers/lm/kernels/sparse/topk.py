@@ -6,7 +6,7 @@ Dimensions: b batch, t query, s key.
 import math
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,17 @@ from shoal_trainers.lm.kernels.sparse.scores import IndexerProjections
 from shoal_trainers.lm.kernels.tiles import scan_queries, to_blocks
 from shoal_trainers.lm.kernels.trace_cache import cached_trace
 from shoal_trainers.lm.remat import checkpoint_name
+
+
+class TopK(NamedTuple):
+    """An indexer's outputs, and the keys that they select, in the form that attention will use.
+
+    With neither form, every key is selected.
+    """
+
+    indexer: IndexerProjections
+    indices: jax.Array | None = None
+    bitmask: jax.Array | None = None
 
 
 @cached_trace("topk", "tile_size")

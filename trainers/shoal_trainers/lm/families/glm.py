@@ -57,9 +57,7 @@ class Glm4MoeConfig(GqaConfig, DeepseekMoeConfig):
 
     @model_validator(mode="after")
     def _check_rotary_dim(self) -> Self:
-        turned = self.attention.rotary_dim
-        remedy = f"should leave RoPE an even number of a head's features, not {turned}"
-        self._require("partial_rotary_factor", turned > 0 and turned % 2 == 0, remedy)
+        self._require("partial_rotary_factor", self.attention.rotary_dim > 0, "leaves RoPE nothing")
         return self
 
 

@@ -53,7 +53,7 @@ def _rotate(a: jax.Array, b: jax.Array, rotary: Rotary) -> jax.Array:
 def _inv_freq(config: ModelConfig, dim: int) -> np.ndarray:
     """Scaling slows each pair's rotation by the factor, wholly or in part."""
     rope = config.rope_parameters
-    inv_freq = rope.rope_theta ** (-2 * np.arange(dim // 2) / dim)
+    inv_freq = rope.rope_theta ** (-np.arange(0, dim, 2) / dim)
     match rope.rope_type:
         case "default" | "dynamic":
             return inv_freq
@@ -85,7 +85,7 @@ def _yarn_ramp(config: ModelConfig, dim: int) -> np.ndarray:
     if rope.truncate:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, dim - 1)
-    return np.clip((np.arange(dim // 2) - low) / (high - low or 1e-3), 0, 1)
+    return np.clip((np.arange(dim / 2) - low) / (high - low or 1e-3), 0, 1)
 
 
 def _attention_factor(config: ModelConfig) -> float:

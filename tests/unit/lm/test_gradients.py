@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from shoal_trainers.lm.model import dsa, mla
+from shoal_trainers.lm.model import dsa
 from support import dense_reference
 from support.batches import packed
 from support.gradients import BATCH, assert_equals_reference, programs_for, reference
@@ -76,7 +76,7 @@ def selections(monkeypatch):
 
         return select_and_record
 
-    monkeypatch.setattr(mla, "topk_indices", recording(mla.topk_indices))
+    monkeypatch.setattr(dsa, "topk_indices", recording(dsa.topk_indices))
     monkeypatch.setattr(dsa, "topk_bitmask", recording(dsa.topk_bitmask))
     return seen
 

@@ -1,6 +1,7 @@
 """Fills the report's template."""
 
 import itertools
+import re
 from datetime import UTC, datetime, timedelta
 from operator import itemgetter
 from typing import Any
@@ -68,22 +69,31 @@ def _curves(report: ReportData) -> list[Chart]:
     ]
     stages = [list(own) for _, own in itertools.groupby(rows, lambda row: row["stage"])]
 
-    def series(name: str, key: str) -> Series:
+    keys = {key for row in rows for key in row}
+
+    def series(name: str, key: str, across_stages: bool = False) -> Series:
         """Breaks the line between stages, since a loss may mean something else in the next."""
         runs = [[(row["step"], row[key]) for row in own if key in row] for own in stages]
         is_sampled = key.startswith(("eval/", "indexer/"))
-        return Series(
-            name, [[*itertools.chain(*runs)]] if key in _CURVES and is_sampled else runs, is_sampled
-        )
+        joined = across_stages and is_sampled
+        return Series(name, [[*itertools.chain(*runs)]] if joined else runs, is_sampled)
 
-    terms = sorted({key for row in rows for key in row if key.startswith("loss/")})[::-1]
+    def of_named_sets(key: str, across_stages: bool = False) -> list[Series]:
+        pattern = f"eval/([^/]+)/{re.escape(key.removeprefix('eval/'))}"
+        found = filter(None, (re.fullmatch(pattern, each) for each in sorted(keys)))
+        return [series(match[1], match[0], across_stages) for match in found]
+
+    terms = sorted((key for key in keys if key.startswith("loss/")), reverse=True)
     lines = {
         f"Loss: {key[5:]}" if terms else "Loss": [
             series("training", key),
             series("held out", f"eval/{key}"),
+            *of_named_sets(key),
         ]
         for key in terms or ["loss"]
-    } | {title: [series("", key)] for key, title in _CURVES.items()}
+    } | {
+        title: [series("", key, True), *of_named_sets(key, True)] for key, title in _CURVES.items()
+    }
     return [Chart(title, "step", extent, own, bands, marks) for title, own in lines.items()]
 
 

@@ -1,6 +1,7 @@
 """Renders conversations with a tokenizer's Jinja chat template, as transformers does."""
 
 import functools
+import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,6 @@ from shoal.errors import JobError, first_line
 
 Message = Mapping[str, Any]
 DEFAULT, FOR_TOOLS = "default", "tool_use"
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class ChatError(JobError):
@@ -36,7 +36,7 @@ class ChatTemplate:
         variables = {"tools": None, "documents": None, **self.special_tokens, **variables}
         source = self.source(has_tools=variables["tools"] is not None)
         variables |= {
-            "messages": [_normalized(message) for message in messages],
+            "messages": [_without_nulls(message) for message in messages],
             "add_generation_prompt": add_generation_prompt,
             "strftime_now": (self.now or datetime.now()).strftime,
         }
@@ -52,6 +52,13 @@ class ChatTemplate:
                 f"the chat template refuses the conversation ({first_line(error)})"
             ) from None
 
+    @property
+    def fingerprint(self) -> str:
+        """Covers the date only if a template prints it."""
+        is_dated = any("strftime_now" in source for source in self.sources.values())
+        recipe = sorted(self.sources.items()), sorted(self.special_tokens.items())
+        return hashlib.sha256(repr((recipe, is_dated and self.now)).encode()).hexdigest()
+
     def source(self, has_tools: bool = False) -> str:
         name = FOR_TOOLS if has_tools and FOR_TOOLS in self.sources else DEFAULT
         if name not in self.sources:
@@ -63,13 +70,9 @@ class ChatTemplate:
         return self.sources[name]
 
 
-def _normalized(message: Message) -> Message:
-    """Drops null fields, and gives the reasoning under each name that templates read."""
-    fields = {key: value for key, value in message.items() if value is not None}
-    for key in _REASONING_KEYS:
-        if key in fields:
-            return {"thinking": fields[key], **fields, "reasoning_content": fields[key]}
-    return fields
+def _without_nulls(message: Message) -> Message:
+    """Parquet gives each message every field, and templates test `"tool_calls" in message`."""
+    return {key: value for key, value in message.items() if value is not None or key == "content"}
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -4,6 +4,7 @@ import array
 import json
 import math
 import os
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-FORMAT = 1  # part of every file source's fingerprint
+FORMAT = 2  # in format 1, a window that lies wholly in a prompt is an example too
 _MANIFEST, _TOKENS, _ENDS = "corpus.json", "tokens.bin", "document-ends.npy"
 _PROMPTS = "is-prompt.bin"
 
@@ -59,8 +60,11 @@ class Documents:
         return Window(self.tokens[start:stop], documents, is_prompt)
 
 
+@dataclass(frozen=True)
 class WholeDocuments(Documents):
     """Packs whole documents, so that completions see their prompts. Only longer ones are cut."""
+
+    skips_unscored: bool = True
 
     def __len__(self) -> int:
         return len(self._bounds)
@@ -75,13 +79,17 @@ class WholeDocuments(Documents):
 
     @cached_property
     def _bounds(self) -> np.ndarray:
+        assert self.is_prompt is not None
         bounds, start = array.array("q"), self.span.start
-        while not bounds or start < self.span.stop - 1:
+        while start < self.span.stop - 1:
             limit = min(start + self.seq_len + 1, self.span.stop)
             end = self._last_end(limit)
-            bounds.extend((start, end if end > start else limit))
+            stop = end if end > start else limit
+            if not (self.skips_unscored and self.is_prompt[start + 1 : stop].all()):
+                bounds.extend((start, stop))
             start = end if end > start else limit - 1
-        return np.reshape(bounds, (-1, 2))
+        first = self.span[: self.seq_len + 1]
+        return np.reshape(bounds or (first.start, first.stop), (-1, 2))
 
     def _last_end(self, limit: int) -> int:
         count = self.ends.searchsorted(limit, "right")
@@ -137,8 +145,19 @@ def open_tokens(folder: Path, seq_len: int, stride: int) -> Corpus:
         return Rows(tokens.reshape(-1, manifest["row_length"]))
     ends = np.load(folder / _ENDS, mmap_mode="r")
     is_prompt = np.memmap(folder / _PROMPTS, bool, mode="r") if manifest.get("prompts") else None
-    kind = WholeDocuments if is_prompt is not None and stride == seq_len else Documents
-    return kind(tokens, ends, range(len(tokens)), seq_len, stride, is_prompt)
+    fields = tokens, ends, range(len(tokens)), seq_len, stride, is_prompt
+    if is_prompt is not None and stride == seq_len:
+        return WholeDocuments(*fields, skips_unscored=manifest["format"] > 1)
+    return Documents(*fields)
+
+
+def document_lengths(folder: Path) -> np.ndarray:
+    return np.diff(np.load(folder / _ENDS), prepend=0)
+
+
+def remarks(folder: Path) -> dict[str, int]:
+    """Returns what was noticed during tokenization, and how often."""
+    return dict(json.loads((folder / _MANIFEST).read_text()).get("remarks", {}))
 
 
 def write_random(folder: Path, vocab_size: int) -> None:
@@ -149,10 +168,17 @@ class Writer:
     """Writes a token cache in constant memory."""
 
     def __init__(
-        self, folder: Path, vocab_size: int, row_length: int | None, has_prompts: bool
+        self, folder: Path, vocab_size: int, row_length: int | None, has_prompts: bool, format: int
     ) -> None:
         self._folder, self._dtype = folder, "<u2" if vocab_size <= 1 << 16 else "<u4"
-        self._manifest = {"dtype": self._dtype, "row_length": row_length, "prompts": has_prompts}
+        self.remarks = Counter[str]()
+        self._manifest = {
+            "format": format,
+            "dtype": self._dtype,
+            "row_length": row_length,
+            "prompts": has_prompts,
+            "remarks": self.remarks,
+        }
         self._names = [_TOKENS, _ENDS, *[_PROMPTS] * has_prompts]
         self._tokens = self._documents = self._last_end = 0
 
@@ -180,7 +206,7 @@ class Writer:
             with file:
                 file.flush()
                 os.fsync(file.fileno())
-        (self._folder / _MANIFEST).write_text(json.dumps({"format": FORMAT} | self._manifest))
+        (self._folder / _MANIFEST).write_text(json.dumps(self._manifest))
 
     def _write_header(self) -> None:
         """Writes the `.npy` header, which NumPy pads so that it can be rewritten in place."""

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from shoal.data.chat_template import DEFAULT
-from shoal.data.hub import read_json
+from shoal.data.hub import local_path, read_json
+from shoal.errors import JobError
 from shoal.storage.text_io import open_text
 
 CONFIG, TOKEN_MAP, TEMPLATE = (
@@ -58,6 +59,20 @@ def _templates_in(settings: dict[str, Any]) -> dict[str, str]:
     if isinstance(given, list):
         return {each["name"]: each["template"] for each in given}
     return {DEFAULT: given} if isinstance(given, str) else given
+
+
+def load_chat_templates(name: str) -> dict[str, str]:
+    """Returns the templates of `data.chat_template`: a file, or a tokenizer's folder or hub id."""
+    path = local_path("data.chat_template", name, (CONFIG, TEMPLATE, NAMED_TEMPLATES))
+    if path.is_dir():
+        found = TokenizerConfig.read(path).chat_templates
+    elif path.suffix.lower() == ".json":
+        found = _templates_in(read_json(path))
+    else:
+        found = {DEFAULT: read_template(path)}
+    if not found.get(DEFAULT):
+        raise JobError(f"data.chat_template = {name!r} holds no chat template; name a .jinja file")
+    return found
 
 
 def read_template(file: Path) -> str:

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
+
+if TYPE_CHECKING:
+    from shoal.data.token_cache import Corpus
 
 # Arrays by name, with examples along the first axis. An example that is all zeros is padding.
 Batch: TypeAlias = dict[str, Any]
@@ -17,3 +20,11 @@ class Source(Protocol):
 
     def prepare(self, folder: Path, parallel_map: ParallelMap, /) -> None:
         """Writes the prepared data. `parallel_map` suits calls that each take a second or so."""
+
+
+@runtime_checkable
+class HasCorpus(Source, Protocol):
+    """Optional: a source whose examples can be counted, so that a stage may give `epochs`."""
+
+    def corpus(self, folder: Path, /) -> "Corpus":
+        """Opens the data that `prepare` wrote."""

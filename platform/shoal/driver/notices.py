@@ -9,7 +9,7 @@ from shoal.data.mixture import Mixture, parts_of
 from shoal.job.memory import Memory, MemoryPolicy
 from shoal.job.optimizer import Optimizer
 from shoal.job.schema import Job, StageConfig
-from shoal.job.spec import Split, StageSpec
+from shoal.job.spec import StageSpec
 from shoal.parallel.layout import Layout
 from shoal.trainer import ChecksSettings, CountsFlops, IdleSetting, Source, Stage
 
@@ -24,7 +24,7 @@ class BuiltStage(NamedTuple):
     config: StageConfig
     layout: Layout
     stage: Stage
-    sources: Mapping[Split, Source | Mixture]
+    sources: Mapping[str, Source | Mixture]
 
 
 def setting_notices(job: Job, stages: Sequence[BuiltStage]) -> list[str]:
@@ -132,7 +132,8 @@ def _idle_data_settings(built: BuiltStage) -> Iterator[IdleSetting]:
     if data.eval is None and "eval" not in data.model_fields_set:
         yield IdleSetting("data.eval_every_steps", "without data.eval")
         yield IdleSetting("data.eval_batches", "without data.eval")
-    for split, sources in (("train", data.train), ("eval", data.eval)):
+    sets = {name.replace("/", "."): own.eval for name, own in data.eval_sets.items()}
+    for split, sources in ({"train": data.train} | sets).items():
         if isinstance(sources, tuple) and len(sources) == 1:
             yield IdleSetting(f"data.{split}.0.weight", "in a mixture of one source")
     parts = [part for source in built.sources.values() for part in parts_of(source)]
@@ -142,6 +143,8 @@ def _idle_data_settings(built: BuiltStage) -> Iterator[IdleSetting]:
         kinds = set(map(kind_of, files))
         if kinds.isdisjoint(("json", "parquet")):
             yield IdleSetting("data.column", "without JSON Lines or Parquet files")
+        if not any(isinstance(part, FileSource) and part.has_chats for part in parts):
+            yield IdleSetting("data.chat_date", "without chats")
         if "bin" not in kinds:
             yield IdleSetting("data.token_dtype", "without .bin files")
 

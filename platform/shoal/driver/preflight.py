@@ -1,18 +1,23 @@
-"""Checks all of a job that can be checked before a machine is reserved. Writes nothing."""
+"""Checks all of a job that can be checked before a machine is reserved. Changes no run."""
 
 import itertools
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from shoal.data.ingest.file_source import FileSource
 from shoal.data.mixture import Mixture, continue_from, cursors_of, parts_of
+from shoal.data.staging import Staging
 from shoal.driver.notices import BuiltStage, setting_notices
-from shoal.errors import JobError, ShoalError
+from shoal.driver.stage_length import steps_for_epochs, steps_for_tokens
+from shoal.driver.tokenization import continued_launch, pinned_data
+from shoal.errors import JobError, MissingInput, ShoalError
 from shoal.job.data import Data
-from shoal.job.schema import Job, StageConfig
+from shoal.job.schema import LENGTH_KEYS, Job, StageConfig
 from shoal.job.spec import Split, StageSpec
 from shoal.parallel.layout import Layout
 from shoal.parallel.validate import check_mesh
@@ -34,7 +39,7 @@ from shoal.trainer import (
 
 @dataclass(frozen=True)
 class CheckedJob:
-    job: Job
+    job: Job  # with each stage's length in steps
     model: dict[str, Any]  # with every default filled in
     weights: str | None
     specs: list[StageSpec]
@@ -42,6 +47,7 @@ class CheckedJob:
     import_root: str  # the entry of `sys.path` that has the trainer
     notices: list[str]
     companions: dict[str, bytes]
+    staging: Staging
 
     def store_tokenizer_files(self) -> None:
         folder = RunDirectory(self.job.run_dir).companions
@@ -58,7 +64,8 @@ class CheckedJob:
         for fingerprint, source in self.sources.items():
             if not directory.has_data(fingerprint):
                 (folder := directory.data / fingerprint).mkdir(parents=True, exist_ok=True)
-                source.prepare(folder, parallel_map)
+                if not self.staging.hand_over(source, folder):
+                    source.prepare(folder, parallel_map)
                 directory.commit_data(fingerprint)
 
 
@@ -73,29 +80,49 @@ def check_job(
         from shoal.control.ray.placement import check_topology  # imports Ray
 
         check_topology(job.cluster)
+    pinned = pinned_data(job, continued_launch(job, anew))
     with blamed_on_trainer(job):
         kind = find_trainer(job.trainer)
         configs = [parse_config(kind, job, index) for index in range(len(job.stages))]
         trainer = kind(configs[0].model)
         layouts = [_layout(job, index, trainer) for index in range(len(job.stages))]
-        sources = _Sources(trainer)
+        sources = _Sources(trainer, Staging(None if anew else RunDirectory(job.run_dir)), with_data)
         specs: list[StageSpec] = []
         built: list[BuiltStage] = []
-        for stage, config, layout in zip(job.stages, configs, layouts, strict=True):
-            resolved = stage.model_copy(update={"objective": _dumped(config)["objective"]})
-            own = sources.of(stage.data) if with_data else {}
-            specs.append(_spec(job, resolved, own, specs))
+        for stage, data, config, layout in zip(job.stages, pinned, configs, layouts, strict=True):
+            objective = _dumped(config)["objective"]
+            resolved = stage.model_copy(update={"objective": objective, "data": data})
+            own = sources.of(data)
+            spec_of = partial(_spec, job, resolved, own, specs)
+            if stage.tokens:
+                steps = steps_for_tokens(len(specs), stage, trainer.stage(spec_of(1), layout))
+            else:
+                steps = stage.steps or sources.steps_for_epochs(len(specs), resolved)
+            specs.append(spec_of(steps))
             built.append(BuiltStage(stage, layout, trainer.stage(specs[-1], layout), own))
-        idle = setting_notices(job, built)
+        idle = [*sources.notices(), *setting_notices(job, built)]
         _check_skips(specs)
         weights, notices, companions = None, [], {}
         if with_weights:  # last: it may be a long download
             weights = trainer.weights_fingerprint() if isinstance(trainer, LoadsWeights) else None
-            notices = trainer.check_weights() if anew and isinstance(trainer, ChecksWeights) else []
+            if anew and not job.start_from and isinstance(trainer, ChecksWeights):
+                notices = trainer.check_weights()
             companions = trainer.companions(specs[-1].data) if isinstance(trainer, Exports) else {}
     model, notices = _dumped(configs[0])["model"], [*notices, *idle]
-    found = sources.by_fingerprint()
-    return CheckedJob(job, model, weights, specs, found, _import_root(job), notices, companions)
+    job, found = _in_steps(job, specs) if with_data else job, sources.by_fingerprint()
+    return CheckedJob(
+        job, model, weights, specs, found, _import_root(job), notices, companions, sources.staging
+    )
+
+
+def _in_steps(job: Job, specs: list[StageSpec]) -> Job:
+    if all(stage.steps for stage in job.stages):
+        return job
+    stages = [
+        stage.model_copy(update=dict.fromkeys(LENGTH_KEYS) | {"steps": spec.steps})
+        for stage, spec in zip(job.stages, specs, strict=True)
+    ]
+    return Job(**dict(job) | {"stages": stages})
 
 
 def _layout(job: Job, index: int, trainer: Trainer) -> Layout:
@@ -109,32 +136,59 @@ def _layout(job: Job, index: int, trainer: Trainer) -> Layout:
 class _Sources:
     """Asks the trainer about each source once, however many stages share it."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self._known: dict[tuple[Split, Data], Source | Mixture] = {}
+    def __init__(self, trainer: Trainer, staging: Staging, with_data: bool) -> None:
+        self._trainer, self.staging, self._with_data = trainer, staging, with_data
+        self._known: dict[tuple[Split, str], Source | Mixture] = {}
+        self._uncounted: list[str] = []
 
-    def of(self, data: Data) -> dict[Split, Source | Mixture]:
-        if not isinstance(self._trainer, ReadsData):
+    def of(self, data: Data) -> dict[str, Source | Mixture]:
+        """Returns the sources by split, or by `eval/<name>` for a named set."""
+        if not (self._with_data and isinstance(self._trainer, ReadsData)):
             return {}
-        splits: list[Split] = ["train", "eval"] if isinstance(data.eval, str | tuple) else ["train"]
-        for split in splits:
-            if (split, data) not in self._known:
-                self._known[split, data] = self._trainer.source(data, split)
-        return {split: self._known[split, data] for split in splits}
+        sets = {} if isinstance(data.eval, float) else data.eval_sets
+        wanted: dict[str, tuple[Data, Split]] = {"train": (data, "train")}
+        wanted |= {name: (own, "eval") for name, own in sets.items()}
+        for own, split in wanted.values():
+            if (key := (split, repr(own))) not in self._known:
+                self._known[key] = self._trainer.source(own, split)
+        return {name: self._known[split, repr(own)] for name, (own, split) in wanted.items()}
+
+    def steps_for_epochs(self, index: int, stage: StageConfig) -> int:
+        """A plan needs no data, but it counts any that is here."""
+        source = self.of(stage.data).get("train")
+        if not self._with_data and isinstance(self._trainer, ReadsData):
+            try:
+                source = self._trainer.source(stage.data, "train")
+            except MissingInput as error:
+                self._uncounted.append(f"stage {stage.name} is planned as one step: {error}")
+                return 1
+        return steps_for_epochs(index, stage, source, self.staging)
+
+    def notices(self) -> list[str]:
+        files = [part for part in self._parts() if isinstance(part, FileSource)]
+        found = (notice for source in files for notice in source.notices(self.staging.prepared))
+        return [*self._uncounted, *dict.fromkeys(found)]
 
     def by_fingerprint(self) -> dict[str, Source]:
-        return {p.fingerprint: p for source in self._known.values() for p in parts_of(source)}
+        return {part.fingerprint: part for part in self._parts()}
+
+    def _parts(self) -> list[Source]:
+        return [part for source in self._known.values() for part in parts_of(source)]
 
 
 def _spec(
-    job: Job, stage: StageConfig, sources: dict[Split, Source | Mixture], earlier: list[StageSpec]
+    job: Job,
+    stage: StageConfig,
+    sources: dict[str, Source | Mixture],
+    earlier: list[StageSpec],
+    steps: int,
 ) -> StageSpec:
     first_step = earlier[-1].last_step + 1 if earlier else 1
     optimizer = stage.optimizer.model_copy(
-        update={"decay_steps": stage.optimizer.decay_steps or stage.steps}
+        update={"decay_steps": stage.optimizer.decay_steps or steps}
     )
     spec = StageSpec(
-        **dict(stage) | {"optimizer": optimizer},
+        **dict(stage) | dict.fromkeys(LENGTH_KEYS) | {"steps": steps, "optimizer": optimizer},
         index=len(earlier),
         seed=job.seed,
         first_step=first_step,
@@ -142,7 +196,7 @@ def _spec(
         fingerprints={split: source.fingerprint for split, source in sources.items()},
         draws={split: cursors_of(source) for split, source in sources.items()},
         data_root=RunDirectory(job.run_dir).data,
-        skip_batches=tuple(s for s in job.skip_batches if 0 <= s[0] - first_step < stage.steps),
+        skip_batches=tuple(s for s in job.skip_batches if 0 <= s[0] - first_step < steps),
     )
     return continue_from(spec, earlier[-1]) if earlier else spec
 

@@ -1,7 +1,9 @@
 """The `data` block of a job."""
 
+import re
 from collections.abc import Mapping
-from typing import Any, Literal
+from datetime import date
+from typing import Any, Final, Literal, Self
 
 import pydantic
 from pydantic import (
@@ -11,8 +13,9 @@ from pydantic import (
     field_validator,
 )
 
-from shoal.job.section import Section
+from shoal.job.section import Section, problem
 
+TOKENIZATION_VERSION: Final = 2
 Paths = str | tuple[str, ...]
 Columns = str | tuple[str, str]
 
@@ -44,34 +47,68 @@ def _checked_paths(given: Any) -> Any:
 _MIXTURE = pydantic.TypeAdapter(tuple[MixtureComponent, ...])
 
 
+def _checked_sources(given: Any) -> Any:
+    if isinstance(given, list | tuple) and any(isinstance(each, Mapping) for each in given):
+        return _MIXTURE.validate_python(given)
+    return None if given is None else _checked_paths(given)
+
+
+def _checked_sets(given: Mapping[Any, Any]) -> dict[str, Any]:
+    if not given:
+        raise ValueError("name at least one set, as in {code: a.jsonl}, or give null")
+    sets = {}
+    for name, sources in given.items():
+        if not re.fullmatch(r"\w[\w-]{0,99}", str(name)):  # it becomes part of a metric's name
+            raise problem(name, sources, "a set's name takes letters, digits, _ and -; rename it")
+        try:
+            sets[str(name)] = _checked_sources(sources)
+        except pydantic.ValidationError:
+            raise
+        except ValueError as error:
+            raise problem(name, sources, f"a named set {error}") from None
+    return sets
+
+
 class Data(Section):
     train: Sources | None = None
     """The training data is a file, a folder, a glob, `sample:python-stdlib`,
     `sample:random-tokens`, a list of paths, or a mixture of `{path, weight}` blocks; see
     [Data](data.md)."""
-    eval: float | Sources | None = None
-    """The evaluation data takes the same forms as `data.train`, or is a fraction such as `0.02`,
-    which is held out from the end of the training data. By default nothing is evaluated."""
+    eval: float | Sources | dict[str, Sources | None] | None = None
+    """The evaluation data takes the same forms as `data.train`. It may also be named sets, as in
+    `{code: a.jsonl, prose: b/}`, or a fraction such as `0.02`, which is held out from the end of
+    the training data. By default nothing is evaluated."""
     eval_every_steps: PositiveInt = 100
     """Evaluation runs after every this many steps, and at the end of each stage."""
     eval_batches: PositiveInt = 8
-    """Each evaluation reads at most this many batches. It reads the same examples every time, and
-    none of them twice."""
+    """Each evaluation reads at most this many batches of each set. It reads the same examples
+    every time, and none of them twice."""
     limit: PositiveInt | None = None
     """Training uses only this many examples from the start of each source. By default it uses
     all."""
     column: Columns | None = None
-    """JSON Lines and Parquet records have their text in this column, or a prompt and its completion
-    in a list of two columns. The default is `text`, or `[prompt, completion]` if records have
-    those."""
+    """JSON Lines and Parquet records have their text or chat in this column, or a prompt and its
+    completion in a list of two columns. The default is whichever of `text`, `messages` and
+    `[prompt, completion]` a record has."""
     token_dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
     """The token ids in `.bin` files are `uint16`, `uint32`, `int32` or `int64`. The default is the
     widest type under which most ids are in the vocabulary."""
     tokenizer: str | None = None
-    """The tokenizer is `bytes`, a `tokenizer.json`, a folder that holds one, or a Hugging Face hub
-    id. The default is the pretrained model's tokenizer, or else `bytes`."""
+    """The tokenizer is `bytes`, a `tokenizer.json`, a folder on a disk or in a bucket that holds
+    one, or a Hugging Face hub id, as `owner/name` or `owner/name@revision`. The default is the
+    pretrained model's tokenizer, or else `bytes`."""
     end_token: NonNegativeInt | None = None
-    """This token id ends each document (EOS). The default is the tokenizer's."""
+    """This token id ends each document (EOS). The default is the tokenizer's, or else the model's;
+    see [Special tokens](data.md#special-tokens)."""
+    chat_template: str | None = None
+    """[Chats](data.md#chats) are rendered by the template in this `.jinja` file, or by that of the
+    tokenizer in this folder or hub id. The default is the template of `data.tokenizer`."""
+    chat_date: date | None = None
+    """A chat template that prints the date prints this one, written as `2025-01-31`. The default is
+    the day on which the run began."""
+    tokenization_version: Literal[1, 2] | None = None
+    """Text becomes tokens by version `1` or `2` of [the rules](data.md#runs-of-shoal-01). The
+    default is the version with which the run began, and `2` for a new run."""
     seq_len: PositiveInt = 512
     """Each training sequence has this many tokens."""
     batch_size: PositiveInt = 16
@@ -83,6 +120,17 @@ class Data(Section):
     """With `true`, each epoch has a new random order. With `false`, examples come in the order of
     the files."""
 
+    @property
+    def eval_sets(self) -> dict[str, Self]:
+        """Returns each set as the only one of a `Data`, by its metrics' prefix: `eval/<name>`."""
+        if not isinstance(self.eval, dict):
+            return {} if self.eval is None else {"eval": self}
+        return {
+            f"eval/{name}": self.model_copy(update={"eval": sources})
+            for name, sources in self.eval.items()
+            if sources is not None  # a stage drops a set that it inherits with null
+        }
+
     @field_validator("column", mode="before")
     @classmethod
     def _check_column(cls, given: Any) -> Any:
@@ -91,6 +139,14 @@ class Data(Section):
             raise ValueError("should be a column's name, or two, as in [prompt, completion]")
         return given
 
+    @field_validator("chat_date", mode="before")
+    @classmethod
+    def _check_date(cls, given: Any) -> Any:
+        try:
+            return None if given is None else date.fromisoformat(str(given))
+        except ValueError:
+            raise ValueError("should be a year, a month and a day, as in 2025-01-31") from None
+
     @field_validator("train", "eval", mode="before")
     @classmethod
     def _check_source(cls, source: Any, info: pydantic.ValidationInfo) -> Any:
@@ -98,6 +154,6 @@ class Data(Section):
             if not 0 < source < 1:
                 raise ValueError("a held-out fraction lies between 0 and 1, such as 0.02")
             return source
-        if isinstance(source, list | tuple) and any(isinstance(s, Mapping) for s in source):
-            return _MIXTURE.validate_python(source)
-        return None if source is None else _checked_paths(source)
+        if info.field_name == "eval" and isinstance(source, Mapping):
+            return _checked_sets(source)
+        return _checked_sources(source)

@@ -10,7 +10,7 @@ from typing import Any
 from shoal.errors import JobError
 from shoal.job.overrides import merged, with_value
 from shoal.job.path_keys import anchored, holds_path
-from shoal.job.schema import Job
+from shoal.job.schema import LENGTH_KEYS, Job
 from shoal.job.yaml_loader import parse_value, read_mapping
 
 Overrides = Mapping[str, Any] | Iterable[str]
@@ -33,6 +33,8 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides | None = None) -
     keys = []
     for key, value in pairs:
         tree = with_value(tree, key, anchored(value, Path.cwd(), key))
+        for other in _other_lengths(key) if value is not None else ():
+            tree = with_value(tree, other, None)
         keys.append(key)
     job = Job(**tree)
     _add_trainer_to_path(Path(path).absolute().parent, job.trainer)
@@ -49,6 +51,14 @@ def _add_trainer_to_path(folder: Path, trainer: str) -> None:
     is_there = top.isidentifier() and any((folder / n).exists() for n in (top, f"{top}.py"))
     if ":" in trainer and is_there and str(folder) not in sys.path:
         sys.path.append(str(folder))
+
+
+def _other_lengths(dotted_key: str) -> list[str]:
+    """An override of a stage's `steps` replaces its `epochs` or `tokens`, and so on."""
+    match dotted_key.split("."):
+        case ["stages", stage, key] if key in LENGTH_KEYS:
+            return [f"stages.{stage}.{other}" for other in LENGTH_KEYS if other != key]
+    return []
 
 
 def _sets(tree: Any, dotted_key: str) -> bool:

@@ -22,11 +22,13 @@ from shoal.job.mesh import Mesh
 from shoal.job.optimizer import Optimizer, OptimizerDefaults
 from shoal.job.overrides import diff, merged
 from shoal.job.path_keys import anchored, is_url
-from shoal.job.section import Section, explained, problem
+from shoal.job.section import Section, explained, missing, problem
 from shoal.storage.bucket import SCHEMES
 from shoal.storage.paths import as_path
 
-Steps = Annotated[int, Field(gt=0, lt=2**31)]
+MAX_STEPS = 2**31 - 1
+Steps = Annotated[int, Field(gt=0, le=MAX_STEPS)]
+LENGTH_KEYS = ("steps", "epochs", "tokens")
 
 
 def _printable(name: str) -> str:
@@ -100,8 +102,15 @@ class StageConfig(Section):
 
     name: Name
     """The stage's name must be unique in the job."""
-    steps: Steps
-    """The stage trains for this many optimizer steps."""
+    steps: Steps | None = None
+    """The stage trains for this many optimizer steps. It gives one of `steps`, `epochs` and
+    `tokens`."""
+    epochs: PositiveFloat | None = None
+    """The stage passes this many times over its training data, rounded up to whole steps; see
+    [Stages](job-file.md#stages)."""
+    tokens: PositiveInt | None = None
+    """The stage trains on this many tokens, such as `2e9`, rounded up to whole steps. Padding and
+    prompts count too."""
     trainable_parameters_mask: Mask | None = None
     optimizer: Optimizer
     objective: dict[str, Any] = Field(default_factory=dict)
@@ -109,6 +118,15 @@ class StageConfig(Section):
     mesh: Mesh = Mesh()
     memory: Memory = Memory()
     cluster: StageCluster = StageCluster()
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        match [key for key in LENGTH_KEYS if getattr(self, key) is not None]:
+            case []:
+                raise missing("steps", "add it to the job, or epochs or tokens instead")
+            case [first, second, *_]:
+                raise problem(second, getattr(self, second), f"{first} is given too; keep one")
+        return self
 
 
 class Job(Section):
@@ -184,7 +202,9 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _check_ranges(self) -> Self:
-        total, traced = sum(stage.steps for stage in self.stages), self.tracking.trace_steps
+        # With epochs or tokens, this is checked again once they have been converted to steps.
+        total = sum(stage.steps or MAX_STEPS for stage in self.stages)
+        traced = self.tracking.trace_steps
         ranges = [("skip_batches", steps) for steps in self.skip_batches]
         for key, (first, last) in ranges + ([("tracking.trace_steps", traced)] if traced else []):
             if first > min(last, total):
@@ -206,7 +226,8 @@ class Job(Section):
         """Omits inherited values, so that overriding a dumped job still reaches its stages."""
         job = dump(self)
         if "stages" in job:
-            job["stages"] = [diff(_stage_defaults(job), stage) for stage in job["stages"]]
+            defaults = _stage_defaults(job) | dict.fromkeys(LENGTH_KEYS)
+            job["stages"] = [diff(defaults, stage) for stage in job["stages"]]
         return job
 
 

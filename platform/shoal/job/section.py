@@ -51,6 +51,11 @@ def problem(key: str, value: Any, remedy: str) -> PydanticCustomError:
     return PydanticCustomError("key", "{remedy}", {"key": key, "value": value, "remedy": remedy})
 
 
+def missing(key: str, remedy: str) -> PydanticCustomError:
+    """Returns the error that a section's validator raises about a key that it needs."""
+    return PydanticCustomError("absent", "{remedy}", {"key": key, "remedy": remedy})
+
+
 @contextmanager
 def explained(prefixes: Mapping[str, str] | None = None) -> Iterator[None]:
     """Turns pydantic's errors into one `JobError`. `prefixes` says where top-level keys live."""
@@ -73,6 +78,8 @@ def _describe(details: ErrorDetails) -> tuple[list[str], str]:
     match details["type"]:
         case "missing":
             return path, " is missing: add it to the job"
+        case "absent":
+            return [*path, details["ctx"]["key"]], f" is missing: {details['ctx']['remedy']}"
         case "key":
             path, value = [*path, *str(details["ctx"]["key"]).split(".")], details["ctx"]["value"]
             remedy = details["ctx"]["remedy"]

@@ -1,11 +1,12 @@
 """A stage as it runs: its settings, and its position in the job and in the data."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field
 
-from shoal.job.schema import StageConfig
+from shoal.job.data import Data
+from shoal.job.schema import StageConfig, Steps
 from shoal.job.section import Section
 
 Split = Literal["train", "eval"]
@@ -23,12 +24,14 @@ class SourceCursor(Section):
 class StageSpec(StageConfig):
     """What `Trainer.stage` receives. The journal stores it, so its field names are fixed."""
 
+    steps: Steps
     index: int
     seed: int
     first_step: int
     first_example: int
-    fingerprints: dict[Split, str]  # of the data sources
-    draws: dict[Split, tuple[SourceCursor, ...]] = Field(default_factory=dict)
+    # These two are by split, or by `eval/<name>` for a named set.
+    fingerprints: dict[str, str]
+    draws: dict[str, tuple[SourceCursor, ...]] = Field(default_factory=dict)
     data_root: Path
     skip_batches: tuple[tuple[int, int], ...] = ()  # the job's ranges that begin in this stage
 
@@ -47,6 +50,16 @@ class StageSpec(StageConfig):
         `draws`. A held-out fraction has none either, since it is part of `train`.
         """
         return self.data_root / self.fingerprints[split]
+
+    def eval_sets(self) -> dict[str, Self]:
+        """Returns, by metric prefix, this stage as if each evaluation set were its only one."""
+
+        def with_only(name: str, data: Data) -> Self:
+            by_split = {"fingerprints": self.fingerprints, "draws": self.draws}
+            own = {key: of | {"eval": of[name]} for key, of in by_split.items() if name in of}
+            return self.model_copy(update={"data": data, **own})
+
+        return {name: with_only(name, data) for name, data in self.data.eval_sets.items()}
 
     def example_indices(self, step: int) -> range:
         """Returns the indices of a step's global batch, which depend on the step alone."""

@@ -36,12 +36,22 @@ class CompiledStage:
 
     def loop_programs(self) -> list[Program]:
         """Returns the programs that the step loop runs."""
-        evaluation = [self.programs.evaluate()] if self.spec.data.eval is not None else []
+        evaluation = [self.programs.evaluate()] if self.spec.data.eval_sets else []
         return [self.programs.step(), *evaluation, self.programs.all_finite()]
 
     @cached_property
     def batches(self) -> Batches:
         return Batches(self.stage, self.spec, self.abstract.batch)
+
+    @cached_property
+    def eval_sets(self) -> dict[str, Batches]:
+        """By metric prefix. A trainer knows one `eval` split, so each named set gets a `Stage`."""
+        if not isinstance(self.spec.data.eval, dict):
+            return dict.fromkeys(self.spec.data.eval_sets, self.batches)
+        return {
+            name: Batches(self.abstract.trainer.stage(spec, self.layout), spec, self.abstract.batch)
+            for name, spec in self.spec.eval_sets().items()
+        }
 
     @cached_property
     def step(self) -> Compiled:

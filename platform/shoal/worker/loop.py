@@ -91,15 +91,17 @@ class StepLoop:
         return multihost_utils.reached_preemption_sync_point(steps_trained)
 
     def _evaluate(self) -> None:
-        self._channel.enter("compile")
-        stage, evaluate, parts = self._stage, self._stage.evaluate, []
-        for number in range(self._spec.data.eval_batches):
-            self._channel.enter("evaluate")
-            parts.append(jax.device_get(evaluate(self._state.model, stage.batches.eval(number))))
-        sums = jax.tree.map(lambda *arrays: np.sum(arrays, 0, dtype=np.float64), *parts)
-        if jax.process_index() == 0:
-            values = {name: float(value) for name, value in stage.stage.summarise(sums).items()}
-            self._channel.send(Measured(self._state.step, self._spec.name, values))
+        for prefix, batches in self._stage.eval_sets.items():
+            self._channel.enter("compile")
+            evaluate, parts = self._stage.evaluate, []
+            for number in range(self._spec.data.eval_batches):
+                self._channel.enter("evaluate")
+                parts.append(jax.device_get(evaluate(self._state.model, batches.eval(number))))
+            sums = jax.tree.map(lambda *arrays: np.sum(arrays, 0, dtype=np.float64), *parts)
+            if jax.process_index() == 0:
+                metrics = self._stage.stage.summarise(sums)
+                values = {_of_set(prefix, name): float(value) for name, value in metrics.items()}
+                self._channel.send(Measured(self._state.step, self._spec.name, values))
 
     def _save(self, last: bool) -> None:
         state = self._state
@@ -116,7 +118,7 @@ class StepLoop:
 
     def _evaluation_is_due(self) -> bool:
         data = self._spec.data
-        return data.eval is not None and self._is_due(data.eval_every_steps)
+        return bool(data.eval_sets) and self._is_due(data.eval_every_steps)
 
     def _save_is_due(self) -> bool:
         settings = self._job.checkpoint
@@ -126,3 +128,8 @@ class StepLoop:
     def _is_due(self, *periods: int | None) -> bool:
         step = self._state.step
         return step == self._spec.last_step or any(p and step % p == 0 for p in periods)
+
+
+def _of_set(prefix: str, metric: str) -> str:
+    """For the set `eval/code`, `eval/loss` becomes `eval/code/loss`."""
+    return metric if prefix == "eval" else f"{prefix}/{metric.removeprefix('eval/')}"

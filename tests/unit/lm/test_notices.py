@@ -97,13 +97,15 @@ def test_a_key_from_the_checkpoint_gets_a_notice_only_when_the_job_sets_it(tmp_p
     )
 
 
-def test_the_checkpoints_bos_token_gets_a_notice_for_text_only(tmp_path):
+def test_a_bos_token_that_the_tokenizer_does_not_add_gets_a_notice_if_the_job_sets_it(tmp_path):
     folder = shutil.copytree(CONFORMANCE / "deepseek-v32/model", tmp_path / "model")
     edit_config(folder, vocab_size=257)
     (tmp_path / "text.txt").write_text("some text " * 50)
     tokens = pretrained_job(tmp_path, model__pretrained=folder)
-    text = pretrained_job(tmp_path, model__pretrained=folder, data__train=tmp_path / "text.txt")
+    on_text = {"model__pretrained": folder, "data__train": tmp_path / "text.txt"}
     assert_notices(tokens, with_weights=False)
+    assert_notices(pretrained_job(tmp_path, **on_text), with_weights=False)
+    text = pretrained_job(tmp_path, **on_text, model__bos_token_id=0)
     assert_notices(text, "bos_token_id = 0 has no effect on training", with_weights=False)
     (tmp_path / "text.txt").unlink()
     assert_notices(text, with_weights=False, with_data=False)

@@ -55,13 +55,13 @@ def sequences(spec: StageSpec, model: ModelConfig) -> Iterator[str]:
             f"{model.max_position_embeddings}: training uses the longer positions, but an export "
             "will state the lower limit; raise it"
         )
-    if model.bos_token_id is not None and (model.is_set_by_job("bos_token_id") or _on_text(spec)):
+    if model.bos_token_id is not None and model.is_set_by_job("bos_token_id") and _on_ids(spec):
         yield (
-            f"model.bos_token_id = {model.bos_token_id} has no effect on training: no BOS token "
-            "is put before a document; if the model expects one, include it in the data"
+            f"model.bos_token_id = {model.bos_token_id} has no effect on training: no token is "
+            "added to data that is tokenized already"
         )
 
 
-def _on_text(spec: StageSpec) -> bool:
-    """Tells whether the stage trains on text. A job planned without data has no fingerprints."""
-    return "train" in spec.fingerprints and bool(text_files(spec.data, "train"))
+def _on_ids(spec: StageSpec) -> bool:
+    """Tells whether the stage trains on no text. A job planned without data has no fingerprints."""
+    return "train" in spec.fingerprints and not text_files(spec.data, "train")

@@ -10,7 +10,7 @@ from flax import nnx
 from shoal.checkpoint.reader import StoredModel
 from shoal.data import tokenizers
 from shoal.data.ingest.file_source import Vocabulary
-from shoal.data.ingest.sources import text_files, token_source
+from shoal.data.ingest.sources import end_token_of, text_files, token_source, tokenizer_files
 from shoal.data.mixture import Mixture
 from shoal.data.packing import pack
 from shoal.errors import JobError
@@ -64,14 +64,13 @@ class MoeTrainer:
         return pack(*np.zeros((2, 1, data.seq_len + 1), np.int32))
 
     def source(self, data: Data, split: Split) -> Source | Mixture:
-        vocabulary = Vocabulary(self.config.vocab_size, self._tokenizer, self.config.eos_token_id)
         other = self._pretrained_files.keys() & tokenizers.OTHER_KINDS
         if other and not (data.tokenizer or self._tokenizer) and text_files(data, split):
             raise JobError(
                 f"model.pretrained = {self.config.pretrained!r} has a tokenizer in {min(other)}, "
                 "and only tokenizer.json can be read; set data.tokenizer, or give .npy tokens"
             )
-        return token_source(data, split, vocabulary)
+        return token_source(data, split, self._vocabulary)
 
     def weights_fingerprint(self) -> str | None:
         return self._pretrained.fingerprint() if self._pretrained else None
@@ -91,10 +90,20 @@ class MoeTrainer:
 
     def companions(self, data: Data) -> dict[str, bytes]:
         name = data.tokenizer or self._tokenizer or ("bytes" if text_files(data, "train") else None)
-        return tokenizers.files_of(name) if name else self._pretrained_files
+        return tokenizer_files(name, data, self._vocabulary) if name else self._pretrained_files
 
     def export(self, stored: StoredModel, data: Data, folder: Path, dtype: str | None) -> None:
-        export(self.config, self._decoder.roles, stored.arrays(), data.end_token, folder, dtype)
+        end_token = data.end_token
+        if (folder / tokenizers.FILES[0]).exists():
+            end_token = end_token_of(str(folder.absolute()), data, self._vocabulary)
+        export(self.config, self._decoder.roles, stored.arrays(), end_token, folder, dtype)
+
+    @property
+    def _vocabulary(self) -> Vocabulary:
+        config = self.config
+        start_token = config.bos_token_id if config.is_set_by_job("bos_token_id") else None
+        end_tokens = () if config.eos_token_id is None else (config.eos_token_id,)
+        return Vocabulary(config.vocab_size, self._tokenizer, end_tokens, start_token)
 
     @cached_property
     def _pretrained(self) -> Pretrained | None:

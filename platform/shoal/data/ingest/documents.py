@@ -1,13 +1,17 @@
-"""Reads the documents in a file of text, JSON Lines or Parquet."""
+"""Reads the documents and chats in a file of text, JSON Lines or Parquet."""
 
 import difflib
 import json
 import re
 import reprlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
+from shoal.data.chat_template import ChatError
+from shoal.data.ingest import chats
+from shoal.data.ingest.chats import Chat
 from shoal.data.ingest.files import kind_of
 from shoal.errors import JobError, first_line
 from shoal.job.data import Columns
@@ -15,8 +19,9 @@ from shoal.storage.paths import AnyPath
 from shoal.storage.text_io import open_text
 
 BLOCK = 1 << 17  # characters
-_PAIR = ("prompt", "completion")
+_USUAL_COLUMNS = (("text",), ("prompt", "completion"), ("messages",))
 _BATCH_ROWS = 256
+_Chooser = Callable[[Collection[str]], tuple[str, ...]]  # picks the columns to read
 
 
 class Document(NamedTuple):
@@ -28,12 +33,18 @@ class _BadRecord(Exception):
     pass
 
 
-def read_documents(file: AnyPath, column: Columns | None) -> Iterator[Document]:
-    """Yields the file's documents, leaving out empty ones."""
-    return _READERS[kind_of(file)](file, column)
+def read_documents(
+    file: AnyPath, column: Columns | None, with_chats: bool
+) -> Iterator[Document | Chat]:
+    """Yields the file's records, leaving out empty documents.
+
+    Unless `with_chats` is set, a column of `messages` is read only if `column` names it.
+    """
+    usual = _USUAL_COLUMNS if with_chats else _USUAL_COLUMNS[:-1]
+    return _READERS[kind_of(file)](file, column, partial(_columns, column, usual))
 
 
-def _text(file: AnyPath, column: Columns | None) -> Iterator[Document]:
+def _text(file: AnyPath, column: Columns | None, choose: _Chooser) -> Iterator[Document]:
     def blocks() -> Iterator[str]:
         with open_text(file) as text:
             while block := text.read(BLOCK) + text.readline(BLOCK):
@@ -44,21 +55,22 @@ def _text(file: AnyPath, column: Columns | None) -> Iterator[Document]:
     with open_text(file) as text:
         start = text.readline(BLOCK)
     with suppress(_BadRecord):
-        _columns(_parsed(start), column)
+        choose(_parsed(start))
         raise JobError(f"{file}: it holds JSON records; end its name with .jsonl")
     if column and re.search(r"\.[ct]sv\b", file.name.lower()):
         raise JobError(f"{file}: data.column reads JSON Lines and Parquet; convert it to either")
     return iter([Document(blocks())] if start else [])
 
 
-def _json_lines(file: AnyPath, column: Columns | None) -> Iterator[Document]:
+def _json_lines(file: AnyPath, _: Columns | None, choose: _Chooser) -> Iterator[Document | Chat]:
     with open_text(file) as text:
         for number, line in enumerate(text, 1):
+            where = f"{file}, line {number}"
             try:
                 if line := line.lstrip("\ufeff").strip():  # concatenated files keep BOMs
-                    yield from _document(record := _parsed(line), _columns(record, column))
-            except _BadRecord as error:
-                raise JobError(f"{file}, line {number}: {error}") from None
+                    yield from _document(record := _parsed(line), choose(record), where)
+            except (_BadRecord, ChatError) as error:
+                raise JobError(f"{where}: {error}") from None
 
 
 def _parsed(line: str) -> dict[str, Any]:
@@ -72,7 +84,7 @@ def _parsed(line: str) -> dict[str, Any]:
     return record
 
 
-def _parquet(file: AnyPath, column: Columns | None) -> Iterator[Document]:
+def _parquet(file: AnyPath, _: Columns | None, choose: _Chooser) -> Iterator[Document | Chat]:
     import pyarrow.parquet
 
     row = 0
@@ -80,24 +92,32 @@ def _parquet(file: AnyPath, column: Columns | None) -> Iterator[Document]:
         with file.open("rb") as stored:
             # Without a buffer it would read a row group whole, which may be all of the file.
             table = pyarrow.parquet.ParquetFile(stored, buffer_size=1 << 20, pre_buffer=False)
-            names = _columns(table.schema_arrow.names, column)
-            for batch in table.iter_batches(_BATCH_ROWS, columns=names, use_threads=False):
+            names = choose(present := table.schema_arrow.names)
+            has_lists = any(table.schema_arrow.field(name).type.num_fields for name in names)
+            read = {*names, *chats.variable_columns(present if has_lists else ())}
+            for batch in table.iter_batches(_BATCH_ROWS, columns=read, use_threads=False):
                 for record in batch.to_pylist():
                     row += 1
-                    yield from _document(record, names)
-    except _BadRecord as error:
+                    yield from _document(record, names, f"{file}, row {row}")
+    except (_BadRecord, ChatError) as error:
         raise JobError(f"{file}{f', row {row}' * bool(row)}: {error}") from None
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         reason = first_line(error)
         raise JobError(f"{file}: not readable as Parquet ({reason}); copy it again") from None
 
 
-def _columns(present: Collection[str], column: Columns | None) -> tuple[str, ...]:
-    """Returns the name of the text column, or those of the prompt and completion columns."""
+def _columns(
+    column: Columns | None, usual: Sequence[tuple[str, ...]], present: Collection[str]
+) -> tuple[str, ...]:
+    """Returns the name of the one column to read, or those of a prompt and its completion."""
     if column is None:
-        if (paired := all(name in present for name in _PAIR)) and "text" in present:
-            raise _BadRecord("it has text, and also prompt and completion; choose by data.column")
-        column = _PAIR if paired else "text"
+        found = [names for names in usual if all(name in present for name in names)]
+        if len(found) > 1:
+            kinds = ", and also ".join(" and ".join(names) for names in found)
+            raise _BadRecord(f"it has {kinds}; choose by data.column")
+        if found:
+            return found[0]
+        column = "text"
     for name in (names := (column,) if isinstance(column, str) else column):
         if name not in present:
             close = difflib.get_close_matches(name, present, 1)
@@ -106,7 +126,12 @@ def _columns(present: Collection[str], column: Columns | None) -> tuple[str, ...
     return names
 
 
-def _document(record: Mapping[str, Any], names: tuple[str, ...]) -> Iterator[Document]:
+def _document(
+    record: Mapping[str, Any], names: tuple[str, ...], where: str
+) -> Iterator[Document | Chat]:
+    if chats.holds_messages(names[-1], record[names[-1]]):
+        yield chats.parse_chat(record, names, where)
+        return
     *prompt, text = (_string(name, record[name]) for name in names)
     if text or any(prompt):
         yield Document(in_blocks(text), *prompt)

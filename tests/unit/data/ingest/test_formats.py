@@ -117,9 +117,10 @@ def test_a_long_document_is_cut_where_no_token_changes(tmp_path, style):
     made.train_from_iterator([text[:9999]], tokenizers.trainers.BpeTrainer(vocab_size=99))
     made.save(str(tmp_path / "tokenizer.json"))
     tokenizer = HubTokenizer(str(tmp_path))
-    [batch] = tokenize.batches([Document(in_blocks(text))], tokenizer)
+    encoder = tokenize.Encoder(tokenizer, 99, version=2)
+    [batch] = encoder.batches([Document(in_blocks(text))])
     assert len(batch) > 2
-    assert tokenize.encode(tokenizer, 7, batch).ids.tolist() == [*made.encode(text).ids, 7]
+    assert encoder.encode(batch).ids.tolist() == [*made.encode(text).ids, 99]
 
 
 def test_a_large_file_is_read_again_only_when_it_has_changed(folder, monkeypatch):

@@ -46,6 +46,9 @@ class ClickSource:
             file.flush()
             os.fsync(file.fileno())
 
+    def corpus(self, folder: Path) -> records.Records:
+        return records.Records.open(self._kind, folder)
+
     def _blocks(self) -> Iterator[np.ndarray]:
         names = [self._config.label, *self._config.inputs]
         for file in self._files:

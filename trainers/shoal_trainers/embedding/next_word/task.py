@@ -47,7 +47,7 @@ class NextWord:
         if not (data.tokenizer or self._words) and (files := text_files(data, split)):
             self._words = WordTokenizer(files, data.column, self.outputs)
         windows = data.model_copy(update={"seq_len": self._context})
-        return token_source(windows, split, Vocabulary(self.outputs, self._words))
+        return token_source(windows, split, Vocabulary(self.outputs, self._words), stride=1)
 
     def tokenizer_files(self) -> dict[str, bytes]:
         if self._tokenizer:

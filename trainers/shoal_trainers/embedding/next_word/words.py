@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shoal.data.ingest.documents import read_documents
+from shoal.data.ingest.documents import Document, read_documents
+from shoal.errors import JobError
 from shoal.job.data import Columns
 from shoal.storage.paths import AnyPath
 
@@ -24,8 +25,12 @@ class WordTokenizer:
     def __init__(self, files: Sequence[AnyPath], column: Columns | None, max_size: int) -> None:
         counts = Counter[str]()
         for file in files:
-            for blocks, prompt in read_documents(file, column):
-                for text in itertools.chain([prompt], blocks):
+            for record in read_documents(file, column, with_chats=False):
+                if not isinstance(record, Document):
+                    raise JobError(
+                        f"{record.where}: it is a chat; set data.tokenizer, or give text"
+                    )
+                for text in itertools.chain([record.prompt], record.blocks):
                     counts.update(_words(text))
         common = heapq.nsmallest(
             max_size - len(_SPECIAL), counts, lambda word: (-counts[word], word)

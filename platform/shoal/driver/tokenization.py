@@ -1,0 +1,40 @@
+"""Keeps a run's tokens the same for all its life, whatever the day and the version of Shoal."""
+
+from contextlib import suppress
+from datetime import date
+
+from shoal.checkpoint import commits
+from shoal.job.data import TOKENIZATION_VERSION, Data
+from shoal.job.schema import Job
+from shoal.rundir.directory import RunDirectory
+from shoal.tracking.events import Launched
+from shoal.tracking.history import History
+from shoal.tracking.journal import read_journal
+
+
+def continued_launch(job: Job, anew: bool) -> Launched | None:
+    """Returns the latest launch of the run that the job resumes, or that it rolls back."""
+    own = [] if anew else [job.run_dir]
+    origin = [job.start_from.run] if job.start_from else []
+    for directory in map(RunDirectory, own + origin):
+        with suppress(OSError):  # for a submitted job, perhaps only the cluster has access
+            if commits.committed_steps(directory.checkpoints):
+                return History(read_journal(directory.journal)).launch
+    return None
+
+
+def pinned_data(job: Job, before: Launched | None) -> list[Data]:
+    """Returns each stage's `data`, with the settings that the job leaves to the run filled in."""
+    today, pinned = date.today(), []
+    for index, stage in enumerate(job.stages):
+        version, day = TOKENIZATION_VERSION, today
+        if before:
+            was = before.stages[min(index, len(before.stages) - 1)]["data"]
+            version = was.get("tokenization_version") or 1  # Shoal 0.1 stored neither
+            day = date.fromisoformat(was.get("chat_date") or today.isoformat())
+        settings = {
+            "tokenization_version": stage.data.tokenization_version or version,
+            "chat_date": stage.data.chat_date or day,
+        }
+        pinned.append(stage.data.model_copy(update=settings))
+    return pinned

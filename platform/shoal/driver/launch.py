@@ -89,11 +89,11 @@ class Launch:
     def _admit(self, checked: CheckedJob) -> tuple[Rules, list[str]]:
         """Returns the rules without the sizes that cannot hold the job, and a notice a stage."""
         if not capacity(self._job.cluster).device:
-            return Rules.of(self._job), []
+            return Rules.of(checked.job), []
         from shoal.driver.admission import sizes_too_small  # imports JAX
 
         too_small = sizes_too_small(checked)
-        return Rules.of(self._job, too_small), [
+        return Rules.of(checked.job, too_small), [
             f"stage {spec.name} does not fit on {' or '.join(map(str, sorted(sizes)))} slices, so "
             "it takes the largest other size that the cluster offers"
             for spec, sizes in zip(checked.specs, too_small, strict=True)
@@ -142,7 +142,7 @@ class Launch:
         from shoal.control.ray.parallel_map import parallel_map
         from shoal.control.ray.pool import SlicePool
 
-        job, directory = self._job, self._directory
+        job, directory = checked.job, self._directory
         directory.upgrade()
         checked.store_tokenizer_files()
         connection = self._connect(job) if self._connect else connected(job, self._address)

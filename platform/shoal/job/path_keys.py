@@ -39,7 +39,7 @@ def _source(text: str, base: Path) -> str:
 
 
 def _path_or_hub_id(text: str, base: Path) -> str:
-    owner = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*(?<!\.json)", text)
+    owner = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*(?<!\.json)(?<!\.jinja)(@[\w./-]+)?", text)
     return text if owner and not (base / owner[1]).exists() else _path(text, base)
 
 
@@ -58,14 +58,20 @@ _RULES: dict[str, Callable[[str, Path], str]] = {
     "data.eval": _source,
     "data.eval.path": _source,
     "data.tokenizer": _tokenizer,
+    "data.chat_template": _path_or_hub_id,
     "model.pretrained": _path_or_hub_id,
     "start_from.run": _path,
     "tracking.uri": _tracking_uri,
 }
 
 
+def _rule(key: str) -> Callable[[str, Path], str] | None:
+    """A named evaluation set is written as `data.eval` itself would be."""
+    return _RULES.get(re.sub(r"^data\.eval\.[^.]+", "data.eval", key))
+
+
 def holds_path(dotted_key: str) -> bool:
-    return re.sub(r"^stages\.[^.]+\.", "", dotted_key) in _RULES
+    return _rule(re.sub(r"^stages\.[^.]+\.", "", dotted_key)) is not None
 
 
 def anchored(tree: Any, base: Path, key: str = "") -> Any:
@@ -75,6 +81,6 @@ def anchored(tree: Any, base: Path, key: str = "") -> Any:
         return {name: anchored(v, base, f"{key}.{name}".lstrip(".")) for name, v in tree.items()}
     if isinstance(tree, list | tuple):
         return [anchored(item, base, key) for item in tree]
-    if isinstance(tree, str | Path) and key in _RULES:
-        return _RULES[key](str(tree), base)
+    if isinstance(tree, str | Path) and (rule := _rule(key)):
+        return rule(str(tree), base)
     return tree

@@ -1,0 +1,34 @@
+"""Shows the progress of long work on stderr: a bar in a terminal, occasional lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from rich.console import Console
+from rich.progress import Progress
+
+_BAR_AFTER_S, _LINE_EVERY_S = 1.0, 10.0
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields the function that advances it. Quick work shows nothing."""
+    console = Console(stderr=True)
+    bar = Progress(console=console, transient=True)
+    task, shown_at = bar.add_task(title, total=total), time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal shown_at
+        bar.advance(task, amount)
+        waited_s = time.monotonic() - shown_at
+        if console.is_terminal or console.is_jupyter:
+            if waited_s > _BAR_AFTER_S and not bar.live.is_started:
+                stack.enter_context(bar)
+        elif waited_s > _LINE_EVERY_S:
+            shown_at += waited_s
+            with suppress(OSError):
+                print(f"{title}: {bar.tasks[0].percentage:.0f}%", file=sys.stderr, flush=True)
+
+    with ExitStack() as stack:
+        yield advance

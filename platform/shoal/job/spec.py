@@ -1,11 +1,10 @@
 """A stage as it runs: its settings, and its position in the job and in the data."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from shoal.job.data import Data
 from shoal.job.schema import StageConfig, Steps
 from shoal.job.section import Section
 
@@ -53,13 +52,14 @@ class StageSpec(StageConfig):
 
     def eval_sets(self) -> dict[str, Self]:
         """Returns, by metric prefix, this stage as if each evaluation set were its only one."""
-
-        def with_only(name: str, data: Data) -> Self:
-            by_split = {"fingerprints": self.fingerprints, "draws": self.draws}
-            own = {key: of | {"eval": of[name]} for key, of in by_split.items() if name in of}
-            return self.model_copy(update={"data": data, **own})
-
-        return {name: with_only(name, data) for name, data in self.data.eval_sets.items()}
+        sets = {}
+        for name, data in self.data.eval_sets.items():
+            changes: dict[str, Any] = {"data": data}
+            if name in self.draws:
+                changes["fingerprints"] = self.fingerprints | {"eval": self.fingerprints[name]}
+                changes["draws"] = self.draws | {"eval": self.draws[name]}
+            sets[name] = self.model_copy(update=changes)
+        return sets
 
     def example_indices(self, step: int) -> range:
         """Returns the indices of a step's global batch, which depend on the step alone."""

@@ -102,8 +102,7 @@ class MoeTrainer:
     def _vocabulary(self) -> Vocabulary:
         config = self.config
         start_token = config.bos_token_id if config.is_set_by_job("bos_token_id") else None
-        end_tokens = () if config.eos_token_id is None else (config.eos_token_id,)
-        return Vocabulary(config.vocab_size, self._tokenizer, end_tokens, start_token)
+        return Vocabulary(config.vocab_size, self._tokenizer, config.end_tokens, start_token)
 
     @cached_property
     def _pretrained(self) -> Pretrained | None:

@@ -20,7 +20,7 @@ class EndTokens:
         """The token that is appended to each document of text."""
         given, model = self.data.end_token, self.of_model
         if not isinstance(hub := self.tokenizer, HubTokenizer):
-            known = (given, hub and hub.end_token, *model)
+            known = (given, hub.end_token if hub else None, *model)
         elif self.data.tokenization_version == 1:
             known = (given, hub.version_1_end_token, *model)
         else:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 WIDTH, HEIGHT = 560, 240
 LEFT, RIGHT, TOP, BOTTOM = 52, WIDTH - 14, 22, HEIGHT - 36
 _MAX_POINTS = 1200
+_SAMPLED = ("second", "third", "fourth", "fifth", "sixth")
 Point = tuple[float, float]
 
 
@@ -66,6 +67,11 @@ class Chart:
         margin = max(0.06 * (high - low), 1e-3 * abs(high)) or 1
         self.x = Scale(self.extent[0], max(self.extent[1], self.extent[0] + 1), LEFT, RIGHT)
         self.y = Scale(low if self.counts else low - margin, high + margin, BOTTOM, TOP)
+
+    def colour(self, series: Series) -> str:
+        """Returns the series' CSS class. Each evaluation set has a colour of its own."""
+        sampled = [each.name for each in self.series if each.dotted]
+        return _SAMPLED[sampled.index(series.name) % len(_SAMPLED)] if series.dotted else "first"
 
     def points(self, run: Sequence[Point]) -> str:
         return " ".join(f"{self.x(x)},{self.y(y)}" for x, y in run)

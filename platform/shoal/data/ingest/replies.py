@@ -17,7 +17,8 @@ from shoal.data.ingest.chats import ASSISTANT, Chat
 ROLES = ("system", "user", ASSISTANT, "tool")
 LEFT_OUT = "the chat template leaves out {} of its messages"
 UNENDED = "the chat template puts no end-of-turn token after {} of its replies"
-_MARK = re.compile(r"⟦#(\d+)#⟧")
+_MARK = re.compile(r"⟦#(\d+)\.(\d)#⟧")  # a message's index, and which of its fields
+_OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
 class Transcript(NamedTuple):
@@ -44,10 +45,7 @@ class ReplyFinder:
 
     def transcript(self, chat: Chat) -> Transcript:
         self._check(chat)
-        text = self.template.render(chat.messages, **chat.variables)
-        marked = chat._replace(messages=[_marked(m, n) for n, m in enumerate(chat.messages)])
-        if (whole := self._render(marked)).text != text:  # the template reacts to the marks
-            marked, whole = chat, _Rendering(text, {})
+        marked, whole = self._with_marks(chat)
         has_mark = {n for n, message in enumerate(chat.messages) if marked.messages[n] != message}
         left_out = has_mark - whole.marks.keys()
 
@@ -64,7 +62,7 @@ class ReplyFinder:
             replies.append(range(start, end))
         if not any(replies):
             raise ChatError("the chat template prints none of its replies; set data.chat_template")
-        return Transcript(text, replies, remarks)
+        return Transcript(whole.text, replies, remarks)
 
     def _check(self, chat: Chat) -> None:
         """Many templates print any role as it is, so a mistyped one would go unnoticed."""
@@ -78,14 +76,23 @@ class ReplyFinder:
         if not chat.replies:
             raise ChatError("the chat has no assistant reply to learn from; add one or remove it")
 
+    def _with_marks(self, chat: Chat) -> tuple[Chat, _Rendering]:
+        """Marks fewer messages, or none, if the marks change what the template prints."""
+        text = self.template.render(chat.messages, **chat.variables)
+        for chosen in (range(len(chat.messages)), chat.replies):
+            messages = [_marked(m, n) if n in chosen else m for n, m in enumerate(chat.messages)]
+            if (whole := self._render(marked := chat._replace(messages=messages))).text == text:
+                return marked, whole
+        return chat, _Rendering(text, {})
+
     def _render(self, chat: Chat, count: int | None = None, prompt: bool = False) -> _Rendering:
         rendered = self.template.render(chat.messages[:count], prompt, **chat.variables)
         text, *rest = _MARK.split(rendered)
-        marks = {}
-        for index, following in zip(rest[::2], rest[1::2], strict=True):
-            marks[int(index)] = len(text)
+        first: dict[tuple[int, str], int] = {}  # a tool's name may come again with its result
+        for index, field, following in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+            first.setdefault((int(index), field), len(text))
             text += following
-        return _Rendering(text, marks)
+        return _Rendering(text, {index: offset for (index, _), offset in first.items()})
 
     def _agreement(
         self, chat: Chat, count: int, whole: _Rendering, prompt: bool = False
@@ -117,8 +124,9 @@ def _start(chat: Chat, index: int, whole: _Rendering, prompt: _Agreement | None)
     content = (chat.messages[index].get("content") or "").strip()
     if content and whole.text.endswith(content, 0, end := whole.marks.get(index, 0)):
         return end - len(content)
-    if prompt and index - 1 in whole.marks:
-        return prompt.span.stop
+    if prompt and index - 1 in whole.marks:  # <think> and <tool_call> agree as far as "<t"
+        tag = _OPEN_TAG.search(whole.text, prompt.span.start, prompt.span.stop)
+        return tag.start() if tag else prompt.span.stop
     raise _cannot_locate(index)
 
 
@@ -128,7 +136,8 @@ def _marked(message: Message, index: int) -> Message:
     def with_mark(fields: Message, key: str) -> Message:
         if not (isinstance(text := fields.get(key), str) and (body := text.rstrip())):
             return fields
-        return {**fields, key: f"{body}⟦#{index}#⟧{text[len(body) :]}"}  # templates often trim
+        mark = f"⟦#{index}.{int(key == 'name')}#⟧"
+        return {**fields, key: body + mark + text[len(body) :]}  # so that it can still be trimmed
 
     if calls := message.get("tool_calls"):
         last = with_mark(calls[-1], "name")

@@ -50,13 +50,19 @@ def forward(model, sequence, c, sparse):
     weights = by_hub_name(model, c)
     segments = sequence["segment_ids"]
     visible = jnp.tril(segments[:, None] == segments[None])
-    cos, sin = rope.Rotary.at(sequence["positions"], c)
+    positions, scores = sequence["positions"], None
     x, kls, routing = weights["model.embed_tokens.weight"][sequence["inputs"]], [], []
     for layer, routed in enumerate(c.routed_layers):
         prefix = f"model.layers.{layer}."
         w = {k.removeprefix(prefix).removesuffix(".weight"): v for k, v in weights.items()}
         normed = _rms(x, w["input_layernorm"], c.rms_norm_eps)
-        attended, kl_and_recall = _attention(w, normed, visible, cos + 1j * sin, c, sparse)
+        attention = {name.removeprefix("self_attn."): value for name, value in w.items()}
+        project = _grouped_query if c.model_type == "glm4_moe" else _latent
+        logits, v, query_latent = project(attention, normed, positions, c)
+        if "indexer.wk" in attention:
+            inputs = jax.lax.stop_gradient((normed, query_latent))
+            scores = _index_scores(attention, *inputs, positions, c)
+        attended, kl_and_recall = _attend(attention, logits, v, scores, visible, c, sparse)
         x += attended
         kls.append(kl_and_recall)
         normed = _rms(x, w["post_attention_layernorm"], c.rms_norm_eps)
@@ -68,42 +74,67 @@ def forward(model, sequence, c, sparse):
     return logits, tuple(jnp.stack(kls, 1)), *map(jnp.stack, zip(*routing, strict=True))
 
 
-def _attention(w, x, visible, rotary, c, sparse):
-    w = {name.removeprefix("self_attn."): value for name, value in w.items()}
+def _rotary(positions, c):
+    cos, sin = rope.Rotary.at(positions, c)
+    return cos + 1j * sin
+
+
+def _rotated_dots(subscripts, q, k, rotary, interleaved=False):
+    """Multiplies queries by keys, of which RoPE turns the first features as complex numbers."""
+    n = rotary.shape[-1]
+
+    def turned(x):
+        real, imaginary = (x[..., :n], x[..., n : 2 * n])
+        if interleaved:
+            real, imaginary = x[..., : 2 * n : 2], x[..., 1 : 2 * n : 2]
+        return (real + 1j * imaginary) * jnp.expand_dims(rotary, range(1, x.ndim - 1))
+
+    rest = jnp.einsum(subscripts, q[..., 2 * n :], k[..., 2 * n :])
+    return jnp.einsum(subscripts, turned(q), turned(k).conj()).real + rest
+
+
+def _grouped_query(w, x, positions, c):
+    q, k, v = (_linear(w, f"{name}_proj", x).reshape(len(x), -1, c.head_dim) for name in "qkv")
+    k, v = (jnp.repeat(a, c.num_attention_heads // c.num_key_value_heads, 1) for a in (k, v))
+    return _rotated_dots("thd,shd->hts", q, k, _rotary(positions, c)) / c.head_dim**0.5, v, x
+
+
+def _latent(w, x, positions, c):
     t, heads, nope, rank = len(x), c.num_attention_heads, c.qk_nope_head_dim, c.kv_lora_rank
     query_latent = _rms(_linear(w, "q_a_proj", x), w["q_a_layernorm"], 1e-6)
     q = (query_latent @ w["q_b_proj"].T).reshape(t, heads, -1)
     compressed = _linear(w, "kv_a_proj_with_mqa", x)
     kv = _rms(compressed[:, :rank], w["kv_a_layernorm"], 1e-6) @ w["kv_b_proj"].T
     kv = kv.reshape(t, heads, -1)
-    q_rope = (q[..., nope::2] + 1j * q[..., nope + 1 :: 2]) * rotary[:, None]
-    k_rope = (compressed[:, rank::2] + 1j * compressed[:, rank + 1 :: 2]) * rotary
     logits = jnp.einsum("thd,shd->hts", q[..., :nope], kv[..., :nope])
-    logits += jnp.einsum("thd,sd->hts", q_rope, k_rope.conj()).real
+    rotary = _rotary(positions, c)
+    logits += _rotated_dots("thd,sd->hts", q[..., nope:], compressed[:, rank:], rotary, True)
+    scale = (nope + c.qk_rope_head_dim) ** -0.5 * rope.softmax_mscale(c)
+    return logits * scale, kv[..., nope:], query_latent
 
-    scores = _index_scores(w, *jax.lax.stop_gradient((x, query_latent)), rotary, c)
+
+def _attend(w, logits, v, scores, visible, c, sparse):
     order = jnp.argsort(jnp.where(visible, 0 - scores, jnp.inf), stable=True)
     best = visible & (jnp.argsort(order) < c.indexer_topk)
     visible = best if sparse else visible
-    scale = (nope + c.qk_rope_head_dim) ** -0.5 * rope.softmax_mscale(c)
-    p = jax.nn.softmax(jnp.where(visible, logits * scale, -jnp.inf))
+    p = jax.nn.softmax(jnp.where(visible, logits, -jnp.inf))
     target = jax.lax.stop_gradient(p.mean(0))
     log_q = jnp.where(visible, jax.nn.log_softmax(jnp.where(visible, scores, -jnp.inf)), 0)
     kl = (jax.scipy.special.xlogy(target, target) - target * log_q).sum(-1)
-    return _linear(
-        w, "o_proj", jnp.einsum("hts,shd->thd", p, kv[..., nope:]).reshape(t, -1)
-    ), jnp.stack([kl, (target * best).sum(-1)])
+    out = _linear(w, "o_proj", jnp.einsum("hts,shd->thd", p, v).reshape(len(v), -1))
+    return out, jnp.stack([kl, (target * best).sum(-1)])
 
 
-def _index_scores(w, x, query_latent, rotary, c):
-    n, heads = c.qk_rope_head_dim // 2, c.indexer_n_heads
+def _index_scores(w, x, query_latent, positions, c):
+    heads, rotary = c.indexer_n_heads, _rotary(positions, c)
+    if c.model_type == "glm4_moe":  # RoPE turns the first half of an indexer's head
+        pairs = c.indexer_head_dim // 4
+        inv_freq = c.rope_parameters.rope_theta ** (-np.arange(pairs) / pairs)
+        rotary = jnp.exp(1j * positions[:, None] * inv_freq)
     q = (query_latent @ w["indexer.wq_b"].T).reshape(len(x), heads, -1)
     k = jax.nn.standardize(x @ w["indexer.wk"].T, epsilon=1e-6)
     k = k * w["indexer.k_norm"] + w["indexer.k_norm.bias"]
-    q_rope = (q[..., :n] + 1j * q[..., n : 2 * n]) * rotary[:, None]
-    k_rope = (k[:, :n] + 1j * k[:, n : 2 * n]) * rotary
-    dots = jnp.einsum("tjd,sd->tjs", q_rope, k_rope.conj()).real
-    dots += jnp.einsum("tjd,sd->tjs", q[..., 2 * n :], k[:, 2 * n :])
+    dots = _rotated_dots("tjd,sd->tjs", q, k, rotary, c.model_type == "glm_moe_dsa")
     scores = jnp.einsum("tj,tjs->ts", x @ w["indexer.weights_proj"].T, jax.nn.relu(dots))
     return scores / (heads * c.indexer_head_dim) ** 0.5
 

@@ -1,6 +1,7 @@
 """Checkpoints in Hugging Face format, and runs to export them from."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import jax
@@ -16,7 +17,7 @@ from shoal.rundir.directory import RunDirectory
 from shoal.tracking.history import History
 from shoal.tracking.journal import JournalWriter
 from support.in_process import call
-from support.jobs import CONFORMANCE
+from support.jobs import CONFORMANCE, ROOT
 
 CASES = sorted(folder.name for folder in CONFORMANCE.iterdir())
 
@@ -66,6 +67,12 @@ def logits_of(programs, model):
     batch = programs.stage.examples("train", np.arange(2))
     forward = programs.stage.forward
     return call(programs, lambda m, b: forward(m, b, {"logits"})["logits"], model, batch)[0, :2]
+
+
+def read_by_transformers(folders, text=""):
+    """Each folder's `tokens.npy` holds the inputs. with_transformers.py says what comes back."""
+    command = [ROOT / ".venv-torch/bin/python", ROOT / "tests/support/with_transformers.py", text]
+    return json.loads(subprocess.check_output([*command, *folders]))
 
 
 def run_holding(job, *models):

@@ -1,5 +1,6 @@
 """Small jobs to build tests from."""
 
+import re
 from pathlib import Path
 
 import shoal
@@ -46,6 +47,12 @@ TINY_QWEN = {
     "moe_intermediate_size": 8,
     "initializer_range": 0.3,
 }
+TINY_GLM4 = {
+    key: value
+    for key, value in TINY_MODEL.items()
+    if not re.search("lora_rank|(qk_|^v_).*dim", key)
+} | {"model_type": "glm4_moe", "num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 8}
+_TINY_MODELS = {"qwen3_moe": TINY_QWEN, "glm4_moe": TINY_GLM4}
 ENDLESS = [{"name": "only", "steps": 1_000_000}]
 DENSE = {"indexer_sparse_training": False, "indexer_loss_weight": 0}
 WARMUP = {
@@ -58,9 +65,7 @@ def moe_job(folder, **changes):
     base = {
         "name": "tiny",
         "run_dir": folder / "run",
-        "model": TINY_QWEN
-        if changes.get("model", {}).get("model_type") == "qwen3_moe"
-        else TINY_MODEL,
+        "model": _TINY_MODELS.get(changes.get("model", {}).get("model_type"), TINY_MODEL),
         "data": {"train": "sample:random-tokens", "seq_len": 20, "batch_size": 4},
         "optimizer": {"lr": 1e-2},
         "stages": [{"name": "only", "steps": 4}],

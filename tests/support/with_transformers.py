@@ -1,4 +1,7 @@
-"""`with_transformers.py TEXT FOLDER...` prints what transformers makes of each exported folder."""
+"""`with_transformers.py TEXT FOLDER...` prints what transformers makes of each exported folder.
+
+An adapter's folder is loaded by PEFT.
+"""
 
 import json
 import sys
@@ -8,11 +11,19 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+OPTIONS = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": "float32"}
+
+
+def load(folder):
+    if (folder / "adapter_config.json").exists():
+        from peft import AutoPeftModelForCausalLM
+
+        return AutoPeftModelForCausalLM.from_pretrained(folder, **OPTIONS), {}
+    return AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **OPTIONS)
+
 
 def report(text, folder):
-    model, loading = AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True, attn_implementation="eager"
-    )
+    model, loading = load(folder)
     with torch.no_grad():
         logits = model(torch.from_numpy(np.load(folder / "tokens.npy")).long()).logits
     found = {"loading": {key: list(names) for key, names in loading.items()}}

@@ -1,5 +1,7 @@
 """Every conformance case, trained in this process with the programs that a worker compiles."""
 
+import math
+
 import jax
 import numpy as np
 import pytest
@@ -16,7 +18,13 @@ OVERRIDES = {
     "memory.mode=maximum",
     "deepseek-v32-mixed": "memory.mode=balanced",
     "deepseek-v3-options": "memory.mode=aggressive data.microbatch_size=2",
+    "llama-options": "cluster.devices_per_host=8 mesh.tensor=2 mesh.tensor_transpose=2 "
+    "mesh.pipeline=2",
+    "olmoe": "cluster.devices_per_host=6 mesh.tensor=2 mesh.expert=3",
+    "glm-moe-dsa": "cluster.devices_per_host=4 mesh.pipeline=2 mesh.context=2",
 }
+# Between them these have every axis, in sizes that each case's shapes allow.
+MESHES = ["fsdp=3 tensor=2 context=2", "pipeline=2 tensor_transpose=2 expert=2 data=2"]
 
 
 def trained_rows(job):
@@ -35,4 +43,14 @@ def trained_rows(job):
 @pytest.mark.parametrize("case", CASES)
 def test_losses_and_gradient_norms_are_pytorchs(tmp_path, case):
     overrides = [f"run_dir={tmp_path / 'run'}", *OVERRIDES.get(case, "").split()]
+    assert_conforms(case, trained_rows(shoal.load_job(CONFORMANCE / case / "job.yaml", overrides)))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("case", [case for case in CASES if not case.startswith("deepseek")])
+def test_every_family_on_every_axis(tmp_path, case, mesh):
+    sizes = dict(part.split("=") for part in mesh.split())
+    overrides = [f"run_dir={tmp_path / 'run'}", *(f"mesh.{part}" for part in mesh.split())]
+    overrides.append(f"cluster.devices_per_host={math.prod(map(int, sizes.values()))}")
     assert_conforms(case, trained_rows(shoal.load_job(CONFORMANCE / case / "job.yaml", overrides)))

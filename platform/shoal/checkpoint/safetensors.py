@@ -75,13 +75,13 @@ def write_shards(folder: Path, tensors: Sequence[Pending], shard_bytes: int) -> 
         max_shard_size=shard_bytes,
     )
     for file, names in split.filename_to_tensors.items():
-        _write(folder / file, [by_name[name] for name in names])
+        write_file(folder / file, [by_name[name] for name in names])
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _write(file: Path, tensors: list[Pending]) -> None:
+def write_file(file: Path, tensors: list[Pending]) -> None:
     tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)  # so that all are aligned
     kinds = {dtype: kind for kind, dtype in DTYPES.items()}
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}

@@ -16,6 +16,7 @@ from support.hub_folders import (
     assert_bit_identical,
     case_job,
     logits_of,
+    read_by_transformers,
     run_holding,
     store,
     tensors_in,
@@ -47,8 +48,8 @@ def test_import_then_export_is_bit_identical_and_means_the_same(tmp_path, case):
         MoeConfig(model={"pretrained": str(folder)}, objective={}).model
         for folder in (job.model["pretrained"], out)
     )
-    assert after.routed_layers == before.routed_layers
     restated = {"pretrained", "mlp_layer_types", "first_k_dense_replace", "head_dim"}
+    assert after.stacks == before.stacks
     assert after.model_dump(exclude=restated) == before.model_dump(exclude=restated)
 
 
@@ -162,6 +163,29 @@ def test_exporting_needs_neither_ray_nor_torch_nor_a_device(tmp_path):
 
 
 @pytest.mark.extended
+def test_an_added_indexer_comes_back_from_an_export_that_transformers_loads_as_dense(tmp_path):
+    cases = ["llama", "olmoe", "deepseek-v3-options"]
+    folders = []
+    for case in cases:
+        added = {"use_indexer": True, "indexer_head_dim": 12, "indexer_topk": 5}
+        job = case_job(tmp_path / case, case, model=added)
+        [programs] = programs_of(job)
+        model = random_model(programs)
+        folders.append(out := run_holding(job, model).export(tmp_path / case / "out"))
+        np.save(out / "tokens.npy", programs.stage.examples("train", np.arange(2))["inputs"])
+        np.save(out / "ours.npy", logits_of(programs, model))  # the case's stage is dense
+
+        [again] = programs_of(case_job(tmp_path / "again", case, model={"pretrained": out}))
+        assert again.stage.config.indexer == programs.stage.config.indexer
+        assert_bit_identical(again.initial_model(), model)
+    for folder, report in zip(folders, read_by_transformers(folders), strict=True):
+        unexpected = report["loading"].pop("unexpected_keys")
+        assert all(".indexer." in name for name in unexpected)
+        assert not any(report["loading"].values())
+        np.testing.assert_allclose(report["logits"], np.load(folder / "ours.npy"), atol=1e-4)
+
+
+@pytest.mark.extended
 def test_transformers_loads_every_familys_export_and_gives_our_logits(tmp_path):
     (tmp_path / "text.txt").write_text(TEXT * 20, encoding="utf-8")
     indexer = {
@@ -197,8 +221,7 @@ def test_transformers_loads_every_familys_export_and_gives_our_logits(tmp_path):
         np.save(out / "tokens.npy", programs.stage.examples("train", np.arange(2))["inputs"])
         np.save(out / "ours.npy", logits_of(programs, model))
 
-    command = [ROOT / ".venv-torch/bin/python", ROOT / "tests/support/with_transformers.py", TEXT]
-    reports = json.loads(subprocess.check_output([*command, *folders]))
+    reports = read_by_transformers(folders, TEXT)
     for folder, report in zip(folders, reports, strict=True):
         assert not any(report["loading"].values()), folder
         np.testing.assert_allclose(

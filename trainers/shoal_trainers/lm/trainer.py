@@ -22,6 +22,7 @@ from shoal.parallel.validate import Division
 from shoal.trainer import Batch, Model, Source
 from shoal_trainers.lm.architecture import ModelConfig
 from shoal_trainers.lm.config import MoeConfig
+from shoal_trainers.lm.hf.adapter import export_adapter
 from shoal_trainers.lm.hf.export import export
 from shoal_trainers.lm.hf.pretrained import Pretrained
 from shoal_trainers.lm.inference.scorer import LossScorer
@@ -103,6 +104,11 @@ class MoeTrainer:
         config = self.config
         start_token = config.bos_token_id if config.is_set_by_job("bos_token_id") else None
         return Vocabulary(config.vocab_size, self._tokenizer, config.end_tokens, start_token)
+
+    def export_adapter(
+        self, stored: StoredModel, folder: Path, dtype: str | None, base: str | None
+    ) -> None:
+        export_adapter(self.config, self._decoder.roles, stored.arrays(), folder, dtype, base)
 
     @cached_property
     def _pretrained(self) -> Pretrained | None:

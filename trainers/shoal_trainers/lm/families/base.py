@@ -38,5 +38,8 @@ class Family(Generic[_Config]):
     the same name are stacked by row, in this order.
     """
 
+    experts_module: str = "mlp.experts"
+    """Names the module that holds a layer's experts once transformers has loaded them."""
+
     empty_tensors: Callable[[_Config], Shapes] = field(default=lambda _: {})
     """Returns tensors of size zero that transformers expects in an export."""

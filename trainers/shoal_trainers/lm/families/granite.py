@@ -54,4 +54,5 @@ GRANITE_MOE = Family(
         "mlp.experts.up_proj": "block_sparse_moe.input_linear",
         "mlp.experts.down_proj": "block_sparse_moe.output_linear",
     },
+    experts_module="block_sparse_moe.experts",
 )

@@ -1,11 +1,13 @@
 """Maps the model's stacked arrays to the tensors of Hugging Face checkpoints."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shoal_trainers.lm.architecture import ModelConfig, stack_of
 from shoal_trainers.lm.families import FAMILIES
+from shoal_trainers.lm.model_blocks import ALL_LINEAR
 from shoal_trainers.lm.roles import EXPERT_ROLES, Role, adapted_weight
 
 
@@ -62,6 +64,11 @@ def stored_module(module: str, role: Role, config: ModelConfig) -> str:
     """Returns a module's name in checkpoints, with `{}` in the place of an expert's number."""
     usual = module.replace("experts.", "experts.{}.") if role in EXPERT_ROLES else module
     return FAMILIES[config.model_type].stored_modules.get(module, usual)
+
+
+def is_target(target: str, modules: Iterable[str]) -> bool:
+    """Tells whether a LoRA target names one of the modules: as in PEFT, by its name's end."""
+    return any(target == ALL_LINEAR or f".{name}".endswith(f".{target}") for name in modules)
 
 
 def layer_of(name: str) -> int | None:

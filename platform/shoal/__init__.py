@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from shoal.job.schema import Job
     from shoal.sdk.check import check_trainer
     from shoal.sdk.evaluate import evaluate
+    from shoal.sdk.generate import Generator, generate
     from shoal.sdk.plan import plan
     from shoal.sdk.ray_jobs import submit
     from shoal.sdk.runs import Run, run
 
 __all__ = [
+    "Generator",
     "Job",
     "JobError",
     "Run",
@@ -22,6 +24,7 @@ __all__ = [
     "ShoalError",
     "check_trainer",
     "evaluate",
+    "generate",
     "load_job",
     "plan",
     "run",
@@ -32,6 +35,8 @@ __all__ = [
 _MODULES = {
     "check_trainer": "sdk.check",
     "evaluate": "sdk.evaluate",
+    "generate": "sdk.generate",
+    "Generator": "sdk.generate",
     "Job": "job.schema",
     "load_job": "job.loading",
     "plan": "sdk.plan",

@@ -246,6 +246,48 @@ def eval_submitted() -> None:
 
 
 @app.command()
+def generate(
+    model: SavedModel,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[PROMPT] [KEY=VALUE]...",
+            help="The prompt, by default standard input, and any overrides.",
+        ),
+    ] = None,
+    chat: Annotated[
+        bool,
+        typer.Option("--chat", help="Send the prompt as a user's message, and show the reply."),
+    ] = False,
+    max_tokens: Annotated[int, typer.Option(help="Stop after this many new tokens.")] = 256,
+    temperature: Annotated[
+        float | None, typer.Option(help="0 is greedy. Default: 0, or 1 with --top-p or --seed.")
+    ] = None,
+    top_p: Annotated[
+        float | None, typer.Option(help="Sample from the likeliest tokens that sum to this.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Make the sampling repeatable.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Stream a model's continuation of a prompt."""
+    from shoal.cli.inference import prompt_and_overrides
+
+    prompt, overrides = prompt_and_overrides(arguments or ())
+    found = shoal.generate(
+        model,
+        prompt,
+        overrides,
+        chat=chat,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        on_text=None if as_json else partial(print, end="", flush=True),
+    )
+    print(json.dumps(found) if as_json else "")
+
+
+@app.command()
 def ui(
     path: Annotated[
         str, typer.Argument(metavar="[RUN_DIR]", help="A run, or a folder with an mlflow.db.")

@@ -2,12 +2,15 @@
 
 import os
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from shoal.errors import JobError
 from shoal.job.schema import Job
 from shoal.job.yaml_loader import parse_value
+
+_OVERRIDE = r"(trainer|(model|data|mesh|cluster)\.[\w.]+)="
 
 
 def sets_and_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
@@ -23,6 +26,20 @@ def sets_and_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[s
         else:
             sets[name] = parse_value(text) if re.fullmatch(r"\[.*\]", text) else text
     return sets, overrides
+
+
+def prompt_and_overrides(arguments: Sequence[str]) -> tuple[str, list[str]]:
+    """Reads the prompt from standard input if it is no argument, less one final newline."""
+    overrides = [argument for argument in arguments if re.match(_OVERRIDE, argument)]
+    prompts = [argument for argument in arguments if argument not in overrides]
+    if len(prompts) > 1:
+        raise JobError(f"PROMPT is {len(prompts)} arguments, {prompts}; put quotes around it")
+    if prompts:
+        return prompts[0], overrides
+    if sys.stdin.isatty():
+        print("Type the prompt, and then Ctrl-D on a line of its own.", file=sys.stderr)
+    text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    return re.sub(r"\r?\n\Z", "", text), overrides
 
 
 def table(sets: list[dict[str, Any]]) -> str:

@@ -1,9 +1,13 @@
-"""Compiles a single process's program through this machine's compilation cache."""
+"""Compiles a single process's programs through this machine's compilation cache."""
 
 import pickle
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
+import jax
 from jax.experimental import serialize_executable
+from jax.sharding import Mesh, NamedSharding
 from jax.stages import Compiled
 
 from shoal.compilation.cache import CompilationCache
@@ -23,3 +27,24 @@ def load_or_compile(program: Program) -> Compiled:
     with suppress(Exception):
         cache.write(program.cache_key, pickle.dumps(serialize_executable.serialize(compiled)))
     return compiled
+
+
+def cached_jit(
+    mesh: Mesh,
+    options: dict[str, Any],
+    name: str,
+    function: Callable[..., Any],
+    donated: tuple[int, ...] = (),
+) -> Callable[..., Any]:
+    """Like `jax.jit`, for arguments that differ only in shape. The outputs are replicated."""
+    executables: dict[Any, Compiled] = {}
+    replicated = NamedSharding(mesh, jax.P())
+
+    def call(*arguments: Any) -> Any:
+        shapes = tuple(leaf.shape for leaf in jax.tree.leaves(arguments))
+        if shapes not in executables:
+            program = Program(name, "", function, arguments, replicated, donated, mesh, options)
+            executables[shapes] = load_or_compile(program)
+        return executables[shapes](*arguments)
+
+    return call

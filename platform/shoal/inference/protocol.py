@@ -5,17 +5,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     import jax
+    import numpy as np
 
     from shoal.checkpoint.reader import StoredModel
-    from shoal.job.spec import StageSpec
+    from shoal.data.ingest.file_source import Vocabulary
+    from shoal.data.mixture import Mixture
+    from shoal.job.data import Data
+    from shoal.job.spec import Split, StageSpec
     from shoal.parallel.layout import Layout
-    from shoal.trainer import Batch, Model
+    from shoal.trainer import Batch, Model, Source
 
 
 class Scorer(Protocol):
@@ -23,7 +28,7 @@ class Scorer(Protocol):
         """Returns the number of scored `tokens`, and each metric's sum over them. It is pure."""
 
     def trimmed(self, batch: Batch) -> Batch:
-        """Returns a NumPy batch without the padding that ends all of its sequences."""
+        """Returns a NumPy batch with as little padding as the mesh allows."""
 
 
 @runtime_checkable
@@ -34,7 +39,44 @@ class Scores(Protocol):
     def context_length(self) -> int:
         """The most tokens that the model was made to see at once."""
 
+    def source(self, data: Data, split: Split) -> Source | Mixture: ...
+
     def scorer(self, spec: StageSpec, layout: Layout) -> Scorer: ...
+
+
+class Jit(Protocol):
+    """Like `jax.jit`, with the platform's compiler options and compilation cache."""
+
+    def __call__(
+        self, name: str, function: Callable[..., Any], donated: tuple[int, ...] = ()
+    ) -> Callable[..., Any]: ...
+
+
+class Decoding(Protocol):
+    def feed(self, tokens: Sequence[int]) -> np.ndarray:
+        """Appends tokens to the text, and returns the logits of the next one."""
+
+
+class Decoder(Protocol):
+    def begin(self, length: int) -> Decoding:
+        """Starts an empty text, which will have at most `length` tokens."""
+
+
+@runtime_checkable
+class Generates(Protocol):
+    """Optional: for `shoal generate`."""
+
+    @property
+    def context_length(self) -> int: ...
+
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+
+    def companions(self, data: Data) -> dict[str, bytes]:
+        """Any `generation_config.json` among these files names more end tokens."""
+
+    def decoder(self, model: Model, layout: Layout, jit: Jit) -> Decoder:
+        """The layout has one device. The decoder may consume the model's arrays."""
 
 
 @runtime_checkable

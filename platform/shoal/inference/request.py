@@ -9,6 +9,7 @@ from typing import Any
 from shoal.checkpoint import commits
 from shoal.checkpoint.reader import StoredRun
 from shoal.data import tokenizers
+from shoal.data.tokenizer_config import TEMPLATE
 from shoal.errors import JobError, ShoalError
 from shoal.job.loading import Overrides, _parse_override
 from shoal.job.overrides import merged, with_value
@@ -35,12 +36,9 @@ def job_keys(model: AnyPathLike, overrides: Overrides | None, accepted: Collecti
     run = StoredRun.at("MODEL", paths.as_path(name)) if is_path else None
     keys = _keys_of_run(run) if run else {"model": {"pretrained": name}}
     given: Keys = {}
-    pairs = (
-        overrides.items()
-        if isinstance(overrides, Mapping)
-        else map(_parse_override, overrides or ())
-    )
-    for key, value in pairs:
+    if not isinstance(overrides, Mapping):
+        overrides = dict(map(_parse_override, overrides or ()))
+    for key, value in overrides.items():
         given = with_value(given, key, anchored(value, Path.cwd(), key))
     keys = merged(keys, given)
     as_job(keys)  # a mistyped key gets its suggestion first
@@ -55,16 +53,16 @@ def as_job(keys: Keys) -> Job:
 
 
 @contextmanager
-def in_command_terms(data: str = "DATA") -> Iterator[None]:
+def in_command_terms() -> Iterator[None]:
     """Makes errors name the command's arguments, instead of the job keys that stand for them."""
     try:
         yield
     except ShoalError as error:
-        raise type(error)(command_terms(str(error), data)) from error.__cause__
+        raise type(error)(command_terms(str(error))) from error.__cause__
 
 
-def command_terms(message: str, data: str = "DATA") -> str:
-    return message.replace("model.pretrained", "MODEL").replace("data.train", data)
+def command_terms(message: str) -> str:
+    return message.replace("model.pretrained", "MODEL").replace("data.train", "DATA")
 
 
 def _keys_of_run(run: StoredRun) -> Keys:
@@ -75,10 +73,14 @@ def _keys_of_run(run: StoredRun) -> Keys:
     stage = [spec for spec in launch.stages if spec["first_step"] <= stored.step][-1]
     left_out = SAMPLING_KEYS | {"batch_size", "cache"}
     data = {key: value for key, value in stage["data"].items() if key not in left_out}
-    # The run has a copy of its tokenizer, and the original may be gone.
+    # The run has a copy of its tokenizer and template, and the originals may be gone.
     kept = {file.name: file.read_bytes() for file in paths.entries(run.directory.companions)}
-    if tokenizers.FILES[0] in kept:
-        data["tokenizer"] = "bytes" if kept == tokenizers.files_of("bytes") else None
+    if tokenizer := kept.get(tokenizers.FILES[0]):
+        is_bytes = tokenizer == tokenizers.files_of("bytes")[tokenizers.FILES[0]]
+        data["tokenizer"] = "bytes" if is_bytes else None
+    if data.get("chat_template") and TEMPLATE in kept:
+        data["chat_template"] = str(run.directory.companions / TEMPLATE)
+    data.setdefault("tokenization_version", 1)  # Shoal 0.1 stored none
     precision = {key: launch.model[key] for key in ("dtype", "param_dtype") if key in launch.model}
     return {
         "trainer": launch.job["trainer"],

@@ -3,13 +3,14 @@
 import math
 import warnings
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import jax
 
 from shoal.compilation.abstract_stage import AbstractStage, model_shapes
-from shoal.compilation.cached import load_or_compile
+from shoal.compilation.cached import cached_jit, load_or_compile
+from shoal.compilation.options import compiler_options
 from shoal.compilation.programs import StagePrograms
 from shoal.errors import JobError
 from shoal.inference.request import Keys, as_job, command_terms
@@ -41,6 +42,8 @@ class SavedModel:
         self.layout = Layout.of(stage, job.cluster, 1)
         devices = jax.local_devices(backend=job.cluster.accelerator)[: self.layout.devices]
         self.mesh = make_mesh(self.layout, devices)
+        options = compiler_options(self.layout.accelerator, stage.memory, "full")
+        self.jit = partial(cached_jit, self.mesh, options)
 
     def load(self) -> Model:
         """Reads the weights, and draws those that the overrides add, such as a fresh indexer's."""

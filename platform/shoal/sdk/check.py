@@ -48,7 +48,8 @@ def check_trainer(job: JobOrPath, *, address: str | None = None) -> str:
 
 def _shortened(job: Job, run_dir: Path, slices: int, start_from: Any) -> Job:
     size = {"cluster": {"slices": slices}}
-    stage = size | {"steps": 4, "optimizer": {"warmup_steps": 0, "decay_steps": None}}
+    length = {"steps": 4, "epochs": None, "tokens": None}
+    stage = size | length | {"optimizer": {"warmup_steps": 0, "decay_steps": None}}
     return Job(
         **dict(job)
         | {

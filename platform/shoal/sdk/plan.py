@@ -100,6 +100,7 @@ def _plan_stage(
     ]
     return {
         "name": spec.name,
+        "steps": spec.steps,
         "parameters": parameters,
         "active_parameters": active,
         "trainable_parameters": shapes.stage.trainable_parameters,

@@ -17,6 +17,7 @@ from shoal.tracking.journal import read_journal
 
 if TYPE_CHECKING:
     from shoal.driver.launch import Launch
+    from shoal.inference.text import Prompt
     from shoal.sdk.evaluate import DataSets
 
 _POLL_S = 0.2
@@ -109,6 +110,15 @@ class Run:
 
         self._check_exists()
         return evaluate(self.run_dir, data, overrides, address=address)
+
+    def generate(
+        self, prompt: "Prompt", overrides: Overrides | None = None, **options: Any
+    ) -> dict[str, Any]:
+        """Returns what the newest weights write after the prompt, as `shoal.generate` does."""
+        from shoal.sdk.generate import generate
+
+        self._check_exists()
+        return generate(self.run_dir, prompt, overrides, **options)
 
     def export(
         self, out: str | os.PathLike[str], dtype: str | None = None, *, adapter: bool = False

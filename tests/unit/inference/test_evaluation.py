@@ -59,12 +59,14 @@ def test_the_command_makes_the_devices_for_its_mesh_and_prints_only_json(scored,
 
 
 @pytest.mark.long
-def test_a_run_brings_its_own_tokenizer_and_length(tmp_path):
+@pytest.mark.filterwarnings("ignore:documents get no start token")
+def test_a_run_brings_its_own_tokenizer_length_and_rules(tmp_path):
     run = shoal.Run(shutil.copytree(STORED / "run", tmp_path / "run"))
     found = run.evaluate(STORED / "tides.txt")
     explicit = {"data.tokenizer": STORED / "tokenizer", "data.seq_len": 8}
     assert shoal.evaluate(run.run_dir / "checkpoints/5", STORED / "tides.txt", explicit) == found
-    assert run.evaluate(STORED / "tides.txt", {"data.seq_len": 50}) != found
+    (today,) = run.evaluate(STORED / "tides.txt", {"data.tokenization_version": 2})["sets"]
+    assert today["tokens"] == found["sets"][0]["tokens"] + 1  # the one after the start token
 
 
 @pytest.mark.parametrize(

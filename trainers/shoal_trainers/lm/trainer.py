@@ -14,6 +14,7 @@ from shoal.data.ingest.sources import end_token_of, text_files, token_source, to
 from shoal.data.mixture import Mixture
 from shoal.data.packing import pack
 from shoal.errors import JobError
+from shoal.inference.protocol import Jit
 from shoal.job.data import Data
 from shoal.job.spec import Split, StageSpec
 from shoal.kit.nnx_state import by_path
@@ -25,6 +26,7 @@ from shoal_trainers.lm.config import MoeConfig
 from shoal_trainers.lm.hf.adapter import export_adapter
 from shoal_trainers.lm.hf.export import export
 from shoal_trainers.lm.hf.pretrained import Pretrained
+from shoal_trainers.lm.inference.cached_decoder import CachedDecoder
 from shoal_trainers.lm.inference.scorer import LossScorer
 from shoal_trainers.lm.model.abstract import AbstractDecoder
 from shoal_trainers.lm.model.decoder import Decoder
@@ -71,7 +73,7 @@ class MoeTrainer:
                 f"model.pretrained = {self.config.pretrained!r} has a tokenizer in {min(other)}, "
                 "and only tokenizer.json can be read; set data.tokenizer, or give .npy tokens"
             )
-        return token_source(data, split, self._vocabulary)
+        return token_source(data, split, self.vocabulary)
 
     def weights_fingerprint(self) -> str | None:
         return self._pretrained.fingerprint() if self._pretrained else None
@@ -89,18 +91,21 @@ class MoeTrainer:
     def scorer(self, spec: StageSpec, layout: Layout) -> LossScorer:
         return LossScorer(self.stage, spec, layout)
 
+    def decoder(self, model: Model, layout: Layout, jit: Jit) -> CachedDecoder:
+        return CachedDecoder(self.config, self._decoder, model, layout, jit)
+
     def companions(self, data: Data) -> dict[str, bytes]:
         name = data.tokenizer or self._tokenizer or ("bytes" if text_files(data, "train") else None)
-        return tokenizer_files(name, data, self._vocabulary) if name else self._pretrained_files
+        return tokenizer_files(name, data, self.vocabulary) if name else self._pretrained_files
 
     def export(self, stored: StoredModel, data: Data, folder: Path, dtype: str | None) -> None:
         end_token = data.end_token
         if (folder / tokenizers.FILES[0]).exists():
-            end_token = end_token_of(str(folder.absolute()), data, self._vocabulary)
+            end_token = end_token_of(str(folder.absolute()), data, self.vocabulary)
         export(self.config, self._decoder.roles, stored.arrays(), end_token, folder, dtype)
 
     @property
-    def _vocabulary(self) -> Vocabulary:
+    def vocabulary(self) -> Vocabulary:
         config = self.config
         start_token = config.bos_token_id if config.is_set_by_job("bos_token_id") else None
         return Vocabulary(config.vocab_size, self._tokenizer, config.end_tokens, start_token)

@@ -20,6 +20,7 @@ class LossScorer:
         self, stage: Callable[[StageSpec, Layout], MoeStage], spec: StageSpec, layout: Layout
     ) -> None:
         self._stages = {"loss/lm": stage(spec, layout)}  # sparse, for a model with an indexer
+        self._batch_shards = layout.rows // layout.microbatch_size
         config = self._stages["loss/lm"].config
         if idle := [*notices.idle_model_keys(config)]:
             raise JobError("\n".join(idle))
@@ -34,5 +35,6 @@ class LossScorer:
         }
 
     def trimmed(self, batch: Batch) -> Batch:
-        used = np.flatnonzero(batch["segment_ids"].any(0)).max(initial=0) + 1
-        return {name: array[:, : used + -used % _LENGTH_STEP] for name, array in batch.items()}
+        used = np.argwhere(batch["segment_ids"]).max(0, initial=0) + 1
+        rows, length = used + -used % (self._batch_shards, _LENGTH_STEP)
+        return {name: array[:rows, :length] for name, array in batch.items()}

@@ -56,9 +56,9 @@ class LatentAttention(nnx.Module):
     def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Aux]:
         groups = context.groups
         local, query_shard = context.local_shard(groups.sequence), context.local_shard(groups.query)
-        q_latent = self.q_a_layernorm(self.q_a_proj(x)) if self.spec.q_lora_rank else x
-        q = self._queries(groups.tensor.all_gather(q_latent, 1), query_shard.rotary)
-        kv = groups.sequence.all_gather(self._compress_kv(x, local.rotary), 1)
+        q_latent = self.query_latent(x)
+        q = self.queries(groups.tensor.all_gather(q_latent, 1), query_shard.rotary)
+        kv = groups.sequence.all_gather(self.compress_kv(x, local.rotary), 1)
         topk = context.shared_topk
         if indexer := self.indexer:
             projections = indexer(x, q_latent, local)
@@ -72,13 +72,16 @@ class LatentAttention(nnx.Module):
         out, aux = attend_with_indexer(attend, topk, context)
         return self.o_proj(out.reshape(*out.shape[:2], -1), row_parallel=groups.tensor), aux
 
-    def _queries(self, q_latent: jax.Array, rotary: rope.Rotary) -> Parts:
+    def query_latent(self, x: jax.Array) -> jax.Array:
+        return self.q_a_layernorm(self.q_a_proj(x)) if self.spec.q_lora_rank else x
+
+    def queries(self, q_latent: jax.Array, rotary: rope.Rotary) -> Parts:
         q = self.q_b_proj(q_latent) if self.spec.q_lora_rank else self.q_proj(q_latent)
         q = q.reshape(*q.shape[:2], -1, self.spec.qk_head_dim) * self.softmax_scale
         q_nope, q_rope = jnp.split(q, [self.spec.qk_nope_head_dim], -1)
         return q_nope, self._apply_rotary(q_rope, rotary)
 
-    def _compress_kv(self, x: jax.Array, rotary: rope.Rotary) -> Parts:
+    def compress_kv(self, x: jax.Array, rotary: rope.Rotary) -> Parts:
         kv_latent, k_rope = jnp.split(self.kv_a_proj_with_mqa(x), [self.spec.kv_lora_rank], -1)
         return self.kv_a_layernorm(kv_latent), self._apply_rotary(k_rope, rotary)
 

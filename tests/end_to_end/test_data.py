@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-from support.jobs import save, toy_job
+from support.chats import reply, user, write_chats, write_tokenizer
+from support.jobs import moe_job, save, toy_job
+from support.mlflow_store import Tracked
 from support.processes import metrics_of, shoal_command
 
 END = 256
@@ -29,3 +31,23 @@ def test_a_step_gets_the_files_tokens_and_a_loss_mask_on_the_completions(tmp_pat
     assert seen("segment_ids") == [[1, 1, 1, 1, 1, 2, 2, 2], [1, 1, 1, 1, 1, 1, 0, 0]]
     assert seen("positions") == [[0, 1, 2, 3, 4, 0, 1, 2], [0, 1, 2, 3, 4, 5, 0, 1]]
     assert seen("loss_mask") == [[0, 1, 1, 1, 0, 1, 1, 0], [0, 1, 1, 1, 1, 0, 0, 0]]
+
+
+@pytest.mark.long
+def test_a_run_on_chats_lasts_its_epochs_and_scores_each_named_set(tmp_path, cluster):
+    sets = {
+        name: write_chats(tmp_path / f"{name}.jsonl", *[[user("q"), reply(text)]] * 6)
+        for name, text in (("seen", "aaaa"), ("unseen", "zyxw"))
+    }
+    data = {"train": sets["seen"], "eval": sets, "seq_len": 32, "batch_size": 2}
+    data["tokenizer"] = write_tokenizer(tmp_path / "tok")
+    model, stages = {"vocab_size": 262, "use_indexer": False}, [{"name": "only", "epochs": 4}]
+    job = moe_job(tmp_path, data=data, model=model, stages=stages, optimizer={"lr": 0.05})
+    output = shoal_command("run", save(job), env=cluster.env).stdout
+    last = metrics_of(job)[-1]
+    assert last["step"] == 12
+    assert last["eval/seen/loss/lm"] < 1 < 3 < last["eval/unseen/loss/lm"]
+    assert "eval/loss" not in last
+    assert f"eval/unseen/loss/lm {last['eval/unseen/loss/lm']:.4f}" in output
+    assert Tracked(job).points("eval/seen/loss/lm") == [(12, last["eval/seen/loss/lm"])]
+    assert "Finished 12 steps" in shoal_command("run", save(job), env=cluster.env).stdout

@@ -37,36 +37,39 @@ class MixtureComponent(Section):
 Sources = Paths | tuple[MixtureComponent, ...]
 
 
-def _checked_paths(given: Any) -> Any:
+_PATHS_HINT = "should be a path, a glob, a sample: name or a list of paths"
+
+
+def _are_paths(given: Any) -> bool:
     paths = given if isinstance(given, list | tuple) else [given]
-    if not (paths and all(isinstance(path, str) and path for path in paths)):
-        raise ValueError("should be a path, a glob, a sample: name or a list of paths")
+    return bool(paths) and all(isinstance(path, str) and path for path in paths)
+
+
+def _checked_paths(given: Any) -> Any:
+    if not _are_paths(given):
+        raise ValueError(_PATHS_HINT)
     return given
 
 
 _MIXTURE = pydantic.TypeAdapter(tuple[MixtureComponent, ...])
+_MIXTURES = pydantic.TypeAdapter(dict[str, tuple[MixtureComponent, ...]])
 
 
-def _checked_sources(given: Any) -> Any:
-    if isinstance(given, list | tuple) and any(isinstance(each, Mapping) for each in given):
-        return _MIXTURE.validate_python(given)
-    return None if given is None else _checked_paths(given)
+def _is_mixture(given: Any) -> bool:
+    return isinstance(given, list | tuple) and any(isinstance(each, Mapping) for each in given)
 
 
 def _checked_sets(given: Mapping[Any, Any]) -> dict[str, Any]:
     if not given:
         raise ValueError("name at least one set, as in {code: a.jsonl}, or give null")
-    sets = {}
-    for name, sources in given.items():
-        if not re.fullmatch(r"\w[\w-]{0,99}", str(name)):  # it becomes part of a metric's name
+    sets = {str(name): sources for name, sources in given.items()}
+    mixtures = {name: sources for name, sources in sets.items() if _is_mixture(sources)}
+    for name, sources in sets.items():
+        if not re.fullmatch(r"\w[\w-]{0,99}", name):  # it becomes part of a metric's name
             raise problem(name, sources, "a set's name takes letters, digits, _ and -; rename it")
-        try:
-            sets[str(name)] = _checked_sources(sources)
-        except pydantic.ValidationError:
-            raise
-        except ValueError as error:
-            raise problem(name, sources, f"a named set {error}") from None
-    return sets
+        if not (sources is None or name in mixtures or _are_paths(sources)):
+            raise problem(name, sources, f"a named set {_PATHS_HINT}")
+    return sets | _MIXTURES.validate_python(mixtures)
 
 
 class Data(Section):
@@ -156,4 +159,6 @@ class Data(Section):
             return source
         if info.field_name == "eval" and isinstance(source, Mapping):
             return _checked_sets(source)
-        return _checked_sources(source)
+        if _is_mixture(source):
+            return _MIXTURE.validate_python(source)
+        return None if source is None else _checked_paths(source)

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 from shoal.tracking import events
@@ -31,3 +32,15 @@ def test_wall_time_is_split_by_activity_and_names_are_escaped():
 
 def test_an_empty_journal_has_a_report():
     assert "No step has finished" in render(report_data([]))
+
+
+def test_each_named_set_has_a_curve_of_its_own_colour():
+    values = {"eval/code/loss": 1.0, "eval/prose/loss": 2.0, "eval/code/indexer/recall": 0.5}
+    entries = journal(launched(toy_job(Path("/"))), *steps([1]), events.Measured(1, "one", values))
+    keys = re.findall(r'class="key (\w+)">(\w+)<', render(report_data(entries)))
+    assert keys == [
+        ("first", "training"),
+        ("second", "code"),
+        ("third", "prose"),
+        ("second", "code"),
+    ]

@@ -10,7 +10,7 @@ from shoal.data.chat_template import ChatError, Message
 ASSISTANT = "assistant"
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 _SET_BY_SHOAL = ("self", "messages", "add_generation_prompt")
-_JSON_COLUMNS = {"tools": list, "documents": list, "chat_template_kwargs": dict}
+VARIABLE_COLUMNS = {"tools": list, "documents": list, "chat_template_kwargs": dict}
 
 
 class Chat(NamedTuple):
@@ -28,17 +28,15 @@ class Chat(NamedTuple):
         return json.dumps(self[:-1], ensure_ascii=False, default=str)
 
 
-def holds_messages(column: str, value: Any) -> bool:
-    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        return True
-    return column == "messages" and not isinstance(value, str)
+def holds_messages(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict) for item in value)
 
 
 def parse_chat(record: Mapping[str, Any], columns: Sequence[str], where: str) -> Chat:
     """With two columns, a prompt and a completion, only the second's replies carry loss."""
     messages: list[Message] = []
     for column in columns:
-        if not isinstance(given := record[column], list):
+        if not isinstance(given := _decoded(record[column]), list):
             raise ChatError(f"{column!r} is {_shown(given)}; write a list such as [{_EXAMPLE}]")
         first = len(messages)
         messages += (_message(each, number) for number, each in enumerate(given, first + 1))
@@ -80,24 +78,22 @@ def _is_text_part(part: Any) -> bool:
     return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 
+def _decoded(value: Any) -> Any:
+    """Parquet cannot hold objects of varying shape, so data sets often store them as JSON text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
 def _variables(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Parquet cannot hold objects of varying shape, so data sets often store these as JSON text."""
-    found = {}
-    for column, kind in _JSON_COLUMNS.items():
-        if value := record.get(column):
-            try:
-                found[column] = json.loads(value) if isinstance(value, str) else value
-            except ValueError:
-                found[column] = value
-            if not isinstance(found[column], kind):
-                wanted = "a list" if kind is list else "an object"
-                raise ChatError(f"{column!r} is {_shown(value)}; write {wanted}")
+    found = {name: _decoded(record[name]) for name in VARIABLE_COLUMNS if record.get(name)}
+    for name, value in found.items():
+        if not isinstance(value, kind := VARIABLE_COLUMNS[name]):
+            wanted = "a list" if kind is list else "an object"
+            raise ChatError(f"{name!r} is {_shown(value)}; write {wanted}")
     variables = found.pop("chat_template_kwargs", {}) | found
     return {name: value for name, value in variables.items() if name not in _SET_BY_SHOAL}
-
-
-def variable_columns(present: Sequence[str]) -> list[str]:
-    return [column for column in _JSON_COLUMNS if column in present]
 
 
 def _shown(value: Any) -> str:

@@ -4,9 +4,9 @@ import difflib
 import json
 import re
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shoal.data.chat_template import ChatError
@@ -19,9 +19,8 @@ from shoal.storage.paths import AnyPath
 from shoal.storage.text_io import open_text
 
 BLOCK = 1 << 17  # characters
-_USUAL_COLUMNS = (("text",), ("prompt", "completion"), ("messages",))
+_TEXT, _PAIR, _CHAT = ("text",), ("prompt", "completion"), ("messages",)
 _BATCH_ROWS = 256
-_Chooser = Callable[[Collection[str]], tuple[str, ...]]  # picks the columns to read
 
 
 class Document(NamedTuple):
@@ -33,6 +32,41 @@ class _BadRecord(Exception):
     pass
 
 
+@dataclass(frozen=True)
+class _Layout:
+    """Which columns of a record are read, and as what."""
+
+    column: Columns | None
+    with_chats: bool
+
+    def columns(self, present: Collection[str]) -> tuple[str, ...]:
+        """Returns the name of the one column to read, or those of a prompt and its completion."""
+        column = self.column or self._usual_columns(present)
+        for name in (names := (column,) if isinstance(column, str) else column):
+            if name not in present:
+                close = difflib.get_close_matches(name, present, 1)
+                has = repr(close[0]) if close else reprlib.repr(list(present))
+                raise _BadRecord(f"there is no column {name!r}, but {has}; set data.column")
+        return names
+
+    def read(self, record: Mapping[str, Any], where: str) -> Iterator[Document | Chat]:
+        names = self.columns(record)
+        if chats.holds_messages(record[names[-1]]) or (names == _CHAT and not self.column):
+            yield chats.parse_chat(record, names, where)
+            return
+        *prompt, text = (_string(name, record[name]) for name in names)
+        if text or any(prompt):
+            yield Document(in_blocks(text), *prompt)
+
+    def _usual_columns(self, present: Collection[str]) -> tuple[str, ...]:
+        usual = (_TEXT, _PAIR, _CHAT) if self.with_chats else (_TEXT, _PAIR)
+        found = [names for names in usual if all(name in present for name in names)]
+        if len(found) > 1:
+            kinds = ", and also ".join(" and ".join(names) for names in found)
+            raise _BadRecord(f"it has {kinds}; choose by data.column")
+        return found[0] if found else _TEXT
+
+
 def read_documents(
     file: AnyPath, column: Columns | None, with_chats: bool
 ) -> Iterator[Document | Chat]:
@@ -40,11 +74,10 @@ def read_documents(
 
     Unless `with_chats` is set, a column of `messages` is read only if `column` names it.
     """
-    usual = _USUAL_COLUMNS if with_chats else _USUAL_COLUMNS[:-1]
-    return _READERS[kind_of(file)](file, column, partial(_columns, column, usual))
+    return _READERS[kind_of(file)](file, _Layout(column, with_chats))
 
 
-def _text(file: AnyPath, column: Columns | None, choose: _Chooser) -> Iterator[Document]:
+def _text(file: AnyPath, layout: _Layout) -> Iterator[Document]:
     def blocks() -> Iterator[str]:
         with open_text(file) as text:
             while block := text.read(BLOCK) + text.readline(BLOCK):
@@ -55,20 +88,20 @@ def _text(file: AnyPath, column: Columns | None, choose: _Chooser) -> Iterator[D
     with open_text(file) as text:
         start = text.readline(BLOCK)
     with suppress(_BadRecord):
-        choose(_parsed(start))
+        layout.columns(_parsed(start))
         raise JobError(f"{file}: it holds JSON records; end its name with .jsonl")
-    if column and re.search(r"\.[ct]sv\b", file.name.lower()):
+    if layout.column and re.search(r"\.[ct]sv\b", file.name.lower()):
         raise JobError(f"{file}: data.column reads JSON Lines and Parquet; convert it to either")
     return iter([Document(blocks())] if start else [])
 
 
-def _json_lines(file: AnyPath, _: Columns | None, choose: _Chooser) -> Iterator[Document | Chat]:
+def _json_lines(file: AnyPath, layout: _Layout) -> Iterator[Document | Chat]:
     with open_text(file) as text:
         for number, line in enumerate(text, 1):
             where = f"{file}, line {number}"
             try:
                 if line := line.lstrip("\ufeff").strip():  # concatenated files keep BOMs
-                    yield from _document(record := _parsed(line), choose(record), where)
+                    yield from layout.read(_parsed(line), where)
             except (_BadRecord, ChatError) as error:
                 raise JobError(f"{where}: {error}") from None
 
@@ -84,7 +117,7 @@ def _parsed(line: str) -> dict[str, Any]:
     return record
 
 
-def _parquet(file: AnyPath, _: Columns | None, choose: _Chooser) -> Iterator[Document | Chat]:
+def _parquet(file: AnyPath, layout: _Layout) -> Iterator[Document | Chat]:
     import pyarrow.parquet
 
     row = 0
@@ -92,49 +125,17 @@ def _parquet(file: AnyPath, _: Columns | None, choose: _Chooser) -> Iterator[Doc
         with file.open("rb") as stored:
             # Without a buffer it would read a row group whole, which may be all of the file.
             table = pyarrow.parquet.ParquetFile(stored, buffer_size=1 << 20, pre_buffer=False)
-            names = choose(present := table.schema_arrow.names)
-            has_lists = any(table.schema_arrow.field(name).type.num_fields for name in names)
-            read = {*names, *chats.variable_columns(present if has_lists else ())}
+            present = table.schema_arrow.names
+            read = {*layout.columns(present), *chats.VARIABLE_COLUMNS.keys() & present}
             for batch in table.iter_batches(_BATCH_ROWS, columns=read, use_threads=False):
                 for record in batch.to_pylist():
                     row += 1
-                    yield from _document(record, names, f"{file}, row {row}")
+                    yield from layout.read(record, f"{file}, row {row}")
     except (_BadRecord, ChatError) as error:
         raise JobError(f"{file}{f', row {row}' * bool(row)}: {error}") from None
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         reason = first_line(error)
         raise JobError(f"{file}: not readable as Parquet ({reason}); copy it again") from None
-
-
-def _columns(
-    column: Columns | None, usual: Sequence[tuple[str, ...]], present: Collection[str]
-) -> tuple[str, ...]:
-    """Returns the name of the one column to read, or those of a prompt and its completion."""
-    if column is None:
-        found = [names for names in usual if all(name in present for name in names)]
-        if len(found) > 1:
-            kinds = ", and also ".join(" and ".join(names) for names in found)
-            raise _BadRecord(f"it has {kinds}; choose by data.column")
-        if found:
-            return found[0]
-        column = "text"
-    for name in (names := (column,) if isinstance(column, str) else column):
-        if name not in present:
-            close = difflib.get_close_matches(name, present, 1)
-            has = repr(close[0]) if close else reprlib.repr(list(present))
-            raise _BadRecord(f"there is no column {name!r}, but {has}; set data.column")
-    return names
-
-
-def _document(
-    record: Mapping[str, Any], names: tuple[str, ...], where: str
-) -> Iterator[Document | Chat]:
-    if chats.holds_messages(names[-1], record[names[-1]]):
-        yield chats.parse_chat(record, names, where)
-        return
-    *prompt, text = (_string(name, record[name]) for name in names)
-    if text or any(prompt):
-        yield Document(in_blocks(text), *prompt)
 
 
 def in_blocks(text: str) -> list[str]:

@@ -15,7 +15,6 @@ from shoal.data.ingest.documents import read_documents
 from shoal.data.ingest.end_tokens import EndTokens
 from shoal.data.ingest.files import find_files, holds_ids
 from shoal.data.ingest.id_files import IdFile
-from shoal.data.ingest.progress import progress
 from shoal.data.ingest.replies import ReplyFinder
 from shoal.data.ingest.scan import Scan, cached, scan_ids, scan_text
 from shoal.data.ingest.tokenize import Encoded, Encoder
@@ -25,6 +24,7 @@ from shoal.data.types import ParallelMap, Source
 from shoal.errors import JobError
 from shoal.job.data import TOKENIZATION_VERSION, Data, Paths
 from shoal.storage.paths import AnyPath
+from shoal.storage.progress import progress
 
 
 @dataclass(frozen=True)

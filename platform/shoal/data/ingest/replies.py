@@ -8,6 +8,7 @@ mark at its end, and two renderings are compared only from the last mark that th
 
 import os
 import re
+import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,7 +18,8 @@ from shoal.data.ingest.chats import ASSISTANT, Chat
 ROLES = ("system", "user", ASSISTANT, "tool")
 LEFT_OUT = "the chat template leaves out {} of its messages"
 UNENDED = "the chat template puts no end-of-turn token after {} of its replies"
-_MARK = re.compile(r"⟦#(\d+)\.(\d)#⟧")  # a message's index, and which of its fields
+_NONCE = secrets.randbelow(10**12)  # so that no text holds a mark already
+_MARK = re.compile(rf"⟦{_NONCE}\.(\d+)\.(\d)⟧")  # a message's index, and which of its fields
 _OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
@@ -136,7 +138,7 @@ def _marked(message: Message, index: int) -> Message:
     def with_mark(fields: Message, key: str) -> Message:
         if not (isinstance(text := fields.get(key), str) and (body := text.rstrip())):
             return fields
-        mark = f"⟦#{index}.{int(key == 'name')}#⟧"
+        mark = f"⟦{_NONCE}.{index}.{int(key == 'name')}⟧"
         return {**fields, key: body + mark + text[len(body) :]}  # so that it can still be trimmed
 
     if calls := message.get("tool_calls"):

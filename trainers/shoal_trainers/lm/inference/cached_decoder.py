@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import NamedSharding
 
 from shoal.errors import JobError
 from shoal.inference.protocol import Jit
@@ -49,6 +50,7 @@ class CachedDecoder:
     ) -> None:
         """Takes the model's arrays over: the stacked ones are deleted."""
         self.config = config
+        self._sharding = NamedSharding(next(iter(model.values())).sharding.mesh, jax.P())
         self._groups, self._kernels = MeshGroups.of(layout), Kernels(layout.accelerator)
         for path, role in abstract.roles.items():
             if not (role.keeps_param_dtype or model[path].dtype == config.dtype):
@@ -76,7 +78,7 @@ class CachedDecoder:
             array = np.zeros(shape, self.config.dtype)
             if old is not None:
                 array[:, : old.shape[1]] = old
-            return jax.device_put(array, self._ends[0].sharding, may_alias=False)
+            return jax.device_put(array, self._sharding, may_alias=False)
 
         return [
             {
@@ -102,7 +104,7 @@ class CachedDecoder:
             if (kind := stack._replace(layers=range(0))) not in programs:
                 function = self._exact(partial(_run_layer, structure, stack))
                 programs[kind] = jit("layer", function, donated=(0,))
-            for weights in zip(*map(_unstack, leaves), strict=True):
+            for weights in zip(*(_unstack(self._sharding, leaf) for leaf in leaves), strict=True):
                 yield _Layer(stack, programs[kind], list(weights))
 
     def _embedded(
@@ -178,8 +180,8 @@ def _logits(structure: Any, weights: Weights, x: jax.Array, index: jax.Array) ->
     return (head @ decoder.head_inputs(x[0, index])).astype(jnp.float32)
 
 
-def _unstack(stacked: jax.Array) -> tuple[jax.Array, ...]:
-    """Frees the stacked array at once, so that the weights are never held twice."""
-    layers: tuple[jax.Array, ...] = jax.block_until_ready(jnp.unstack(stacked))
+def _unstack(sharding: NamedSharding, stacked: jax.Array) -> list[jax.Array]:
+    """Goes through the host, so no device holds the weights twice. On CPU that copies nothing."""
+    on_host = np.asarray(stacked)
     stacked.delete()
-    return layers
+    return [jax.device_put(layer, sharding) for layer in on_host]

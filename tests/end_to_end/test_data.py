@@ -34,7 +34,7 @@ def test_a_step_gets_the_files_tokens_and_a_loss_mask_on_the_completions(tmp_pat
 
 
 @pytest.mark.long
-def test_a_run_on_chats_lasts_its_epochs_and_scores_each_named_set(tmp_path, cluster):
+def test_a_run_on_chats_lasts_its_epochs_and_scores_each_named_set(tmp_path, cluster, mlflow):
     sets = {
         name: write_chats(tmp_path / f"{name}.jsonl", *[[user("q"), reply(text)]] * 6)
         for name, text in (("seen", "aaaa"), ("unseen", "zyxw"))
@@ -42,12 +42,13 @@ def test_a_run_on_chats_lasts_its_epochs_and_scores_each_named_set(tmp_path, clu
     data = {"train": sets["seen"], "eval": sets, "seq_len": 32, "batch_size": 2}
     data["tokenizer"] = write_tokenizer(tmp_path / "tok")
     model, stages = {"vocab_size": 262, "use_indexer": False}, [{"name": "only", "epochs": 4}]
-    job = moe_job(tmp_path, data=data, model=model, stages=stages, optimizer={"lr": 0.05})
+    settings = {"optimizer": {"lr": 0.05}, "tracking": {"uri": mlflow}}
+    job = moe_job(tmp_path, data=data, model=model, stages=stages, **settings)
     output = shoal_command("run", save(job), env=cluster.env).stdout
     last = metrics_of(job)[-1]
     assert last["step"] == 12
     assert last["eval/seen/loss/lm"] < 1 < 3 < last["eval/unseen/loss/lm"]
     assert "eval/loss" not in last
     assert f"eval/unseen/loss/lm {last['eval/unseen/loss/lm']:.4f}" in output
-    assert Tracked(job).points("eval/seen/loss/lm") == [(12, last["eval/seen/loss/lm"])]
+    assert Tracked(job, mlflow).points("eval/seen/loss/lm") == [(12, last["eval/seen/loss/lm"])]
     assert "Finished 12 steps" in shoal_command("run", save(job), env=cluster.env).stdout

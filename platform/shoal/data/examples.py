@@ -16,6 +16,7 @@ from shoal.data.token_cache import Window, open_tokens
 from shoal.data.types import Batch, Source
 from shoal.errors import JobError
 from shoal.job.spec import Split, StageSpec
+from shoal.storage.progress import progress
 
 
 class TokenExamples:
@@ -29,7 +30,11 @@ class TokenExamples:
 
 
 def all_batches(
-    source: Source | Mixture, seq_len: int, batch_size: int, notify: Callable[[str], object]
+    source: Source | Mixture,
+    seq_len: int,
+    batch_size: int,
+    notify: Callable[[str], object],
+    title: str = "Reading",
 ) -> Iterator[Batch]:
     """Yields each of the source's examples once, with no run or cluster. The last batch is padded.
 
@@ -43,8 +48,10 @@ def all_batches(
             notify(notice)
         corpora.append(part.corpus(staging.prepared(part)))
     windows = (corpus.example(index) for corpus in corpora for index in range(len(corpus)))
-    while some := list(itertools.islice(windows, batch_size)):
-        yield _batch(some, batch_size, seq_len)
+    with progress(title, sum(map(len, corpora))) as advance:
+        while some := list(itertools.islice(windows, batch_size)):
+            yield _batch(some, batch_size, seq_len)
+            advance(len(some))
 
 
 def _batch(windows: Sequence[Window], size: int, seq_len: int) -> Batch:

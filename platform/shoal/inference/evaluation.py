@@ -55,7 +55,7 @@ def _batches(
 ) -> Iterator[Batch]:
     """Prepares the set at once. One that is a single batch loses its padding, to be quick."""
     source = trainer.source(data, "train")
-    batches = all_batches(source, data.seq_len, layout.rows, _notify)
+    batches = all_batches(source, data.seq_len, layout.rows, _notify, f"Scoring {name}")
     if len(first := [*itertools.islice(batches, 2)]) == 1:
         first = [scorer.trimmed(first[0])]
     return itertools.chain(first, batches)

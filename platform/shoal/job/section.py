@@ -64,6 +64,8 @@ def explained(prefixes: Mapping[str, str] | None = None) -> Iterator[None]:
     except pydantic.ValidationError as error:
         lines: dict[tuple[str, str], str] = {}
         for details in error.errors():
+            if isinstance(own := details.get("ctx", {}).get("error"), JobError):
+                raise own from None  # it names its key already
             path, complaint = _describe(details)
             if path and prefixes:
                 path[0] = prefixes.get(path[0], path[0])

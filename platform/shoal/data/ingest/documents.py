@@ -107,6 +107,8 @@ def _json_lines(file: AnyPath, layout: _Layout) -> Iterator[Document | Chat]:
 
 
 def _parsed(line: str) -> dict[str, Any]:
+    if line.startswith("["):
+        raise _BadRecord("it is a JSON array; write one object on each line, as `jq -c '.[]'` does")
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:

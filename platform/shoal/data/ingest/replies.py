@@ -100,7 +100,8 @@ class ReplyFinder:
         self, chat: Chat, count: int, whole: _Rendering, prompt: bool = False
     ) -> _Agreement:
         """Compares the rendering of the first `count` messages with that of all."""
-        part = self._render(chat, count, prompt)
+        is_all = count == len(chat.messages)
+        part = whole if is_all else self._render(chat, count, prompt)
         shared = ((part.marks[n], whole.marks[n]) for n in part.marks.keys() & whole.marks.keys())
         own, start = max(shared, default=(0, 0))
         tail = part.text[own:]

@@ -89,6 +89,7 @@ def test_only_completions_carry_loss_and_a_record_that_fits_is_never_cut(folder)
         ("a.jsonl", b'{"Text": "a"}', "no column 'text', but 'Text'; set data.column"),
         ("a.jsonl", b'{"text": "", "prompt": "", "completion": ""}', "choose by data.column"),
         ("a.json", b'[{"text": "a"}]', "one object on each line"),
+        ("a.json", b'[\n  {"text": "a"}\n]', "line 1: it is a JSON array"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n\xe9'), "line 2: not UTF-8"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "damaged or cut short"),
         ("a.jsonl.zst", zstd(LINES)[:-9], "damaged or cut short"),

@@ -1,6 +1,7 @@
 """Runs and data on a real S3-compatible server."""
 
 import gzip
+import json
 import os
 import signal
 import socket
@@ -12,13 +13,15 @@ import pytest
 
 import shoal
 from shoal.checkpoint.reader import StoredRun
+from shoal.pretrained.pins import local_path
 from shoal.rundir import lease
 from shoal.rundir.directory import RunDirectory
 from shoal.storage import paths
+from support.hub_folders import assert_bit_identical, case_job, tensors_in
 from support.in_process import programs_of
-from support.jobs import moe_job, save, toy_job
+from support.jobs import CONFORMANCE, moe_job, save, toy_job
 from support.object_store import ObjectStore
-from support.processes import Running, metrics_of, shoal_command
+from support.processes import NO_TRACKING, Running, metrics_of, shoal_command, snapshot
 from support.trainers import digest
 
 LINES = "".join(f'{{"text": "the square of {n} is {n * n}"}}\n' for n in range(500))
@@ -88,6 +91,49 @@ def test_two_hosts_survive_a_kill_and_an_outage_and_resume_from_elsewhere(tmp_pa
         assert store.secret.encode() not in file.read_bytes()
 
 
+def test_weights_from_a_bucket_are_needed_once_and_frozen_ones_saved_once(tmp_path, store):
+    source, model = paths.as_path("s3://bucket/models/tiny"), CONFORMANCE / "granitemoe/model"
+    paths.copy_tree(model, source)
+
+    def launch(steps, machine):
+        stage = {"name": "norms", "steps": steps, "trainable_parameters_mask": ["layernorm"]}
+        settings = {"stages": [stage | {"optimizer": {"lr": 0.01}}], "mesh__across_slices": "fsdp"}
+        settings |= {"run_dir": "s3://bucket/runs/tuned", "model__pretrained": str(source)}
+        job = case_job(tmp_path, "granitemoe", cluster__slices=2, **settings)
+        (home := tmp_path / machine).mkdir()
+        return Running(job, folder=home, env=os.environ | NO_TRACKING | {"SHOAL_CACHE": str(home)})
+
+    with launch(1, "first") as running:
+        running.until(lambda now: now["hosts"])
+        paths.remove_tree(source)
+        running.ends_with(0)
+    with launch(2, "second") as running:
+        running.ends_with(0)
+    run, root = running.run, paths.as_path("s3://bucket/runs/tuned")
+    expected = json.loads((CONFORMANCE / "granitemoe/expected.json").read_text())["steps"]
+    assert run.metrics()[0]["loss/lm"] == pytest.approx(expected[0]["loss/lm"], rel=1e-4)
+    assert len(paths.entries(root / "frozen")) == 1
+    assert not (root / "cache/weights").exists()
+    exported, published = tensors_in(run.export(tmp_path / "out")), tensors_in(model)
+    frozen = [name for name in published if "layernorm" not in name]
+    assert_bit_identical(*({name: of[name] for name in frozen} for of in (exported, published)))
+
+
+def test_a_machines_copy_of_a_folder_follows_the_bucket(store, monkeypatch, capsys):
+    def fetched():
+        return snapshot(local_path("model.pretrained", str(folder), ["*.json"])).values()
+
+    monkeypatch.setattr("shoal.storage.transfers._RANGE_BYTES", 4)
+    folder = paths.as_path("s3://bucket/models/small")
+    for name in ("a.json", "b.json", "unused.bin"):
+        (folder / name).write_bytes(name.encode())
+    assert sorted(fetched()) == sorted(fetched()) == [b"a.json", b"b.json"]
+    assert capsys.readouterr().err == f"Downloading {folder}: 2 files, 12 Bytes\n"
+    (folder / "a.json").write_bytes(b"a longer text")
+    (folder / "b.json").unlink()
+    assert [*fetched()] == [b"a longer text"]
+
+
 def test_one_launch_takes_a_lease_and_an_old_run_moves_aside(store):
     (directory := RunDirectory("s3://bucket/runs/b/")).create()
     with lease.hold(directory.lease, 1), pytest.raises(shoal.JobError, match="live coordinator"):
@@ -102,6 +148,8 @@ def test_one_launch_takes_a_lease_and_an_old_run_moves_aside(store):
     [
         ("run_dir=s3://no-such/run", {}, "check the bucket"),
         ("run_dir=s3://bucket/run", {"AWS_SECRET_ACCESS_KEY": "wrong"}, "the credentials"),
+        ("model.pretrained=s3://bucket/nothing", {}, "no such file or folder"),
+        ("model.pretrained=s3://bucket/m", {"AWS_SECRET_ACCESS_KEY": "wrong"}, "the credentials"),
         ("data.train=s3://bucket/nothing*", {}, "no such file"),
     ],
 )

@@ -7,15 +7,17 @@ import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import ml_dtypes
 import numpy as np
 from safetensors import safe_open
 
 from shoal.errors import JobError
+from shoal.storage.bucket import Stat
 
 SHARD_BYTES = 4 << 30
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 DTYPES = {
     "F32": np.dtype(np.float32),
@@ -27,26 +29,64 @@ DTYPES = {
 }
 
 
+class RemoteFile(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def stat(self) -> Stat: ...
+
+    def read_bytes(self, start: int, end: int) -> bytes: ...
+
+
+File: TypeAlias = Path | RemoteFile
+
+
+def read_range(file: File, start: int, end: int) -> bytes:
+    if not isinstance(file, Path):
+        return file.read_bytes(start, end) if start < end else b""
+    with file.open("rb") as content:
+        content.seek(start)
+        return content.read(end - start)
+
+
 class Tensor(NamedTuple):
-    file: Path
+    file: File
     offset: int
     kind: str  # safetensors' name of the type
     shape: tuple[int, ...]
 
-    def read(self, index: Any = ...) -> np.ndarray:
-        """Returns a slice of the tensor, reading only the pages that hold it."""
-        flat = np.memmap(self.file, DTYPES[self.kind], "r", self.offset, (math.prod(self.shape),))
-        return np.array(flat.reshape(self.shape)[index])
+    def read(self, index: tuple[Any, ...] = ()) -> np.ndarray:
+        """Returns a slice, given an index for every axis or for none.
+
+        It reads only the pages that hold it, or of a remote file the rows.
+        """
+        dtype, size = DTYPES[self.kind], math.prod(self.shape)
+        if isinstance(self.file, Path):
+            flat = np.memmap(self.file, dtype, "r", self.offset, (size,))
+            return np.array(flat.reshape(self.shape)[index])
+        first, *others = index or [slice(None)]
+        rows = np.arange((self.shape or [1])[0])[first]
+        row_bytes = math.prod(self.shape[1:]) * dtype.itemsize
+        start = self.offset + int(rows.min()) * row_bytes
+        values = np.frombuffer(read_range(self.file, start, start + rows.size * row_bytes), dtype)
+        return values.reshape(rows.shape + self.shape[1:] if self.shape else ())[..., *others]
 
 
-def tensors_in(file: Path) -> dict[str, Tensor]:
-    with safe_open(file, framework="numpy"), file.open("rb") as content:
-        header = json.loads(content.read(int.from_bytes(content.read(8), "little")))
-        start = content.tell()
+def tensors_in(file: File) -> dict[str, Tensor]:
+    """Reads the header alone. Raises `ValueError` or `SafetensorError` if the file is damaged."""
+    if isinstance(file, Path):
+        safe_open(file, framework="numpy")
+    size, start = file.stat().st_size, 8
+    start += int.from_bytes(read_range(file, 0, min(size, start)), "little")
+    if start > min(size, _MAX_HEADER_BYTES):
+        raise ValueError("it has no safetensors header")
+    header = json.loads(read_range(file, 8, start))
+    header.pop("__metadata__", None)
+    if start + max((entry["data_offsets"][1] for entry in header.values()), default=0) != size:
+        raise ValueError("its size is not the one that its header gives")
     return {
         name: Tensor(file, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
         for name, entry in header.items()
-        if name != "__metadata__"
     }
 
 

@@ -20,6 +20,7 @@ from shoal.job.spec import StageSpec
 from shoal.rundir import requests
 from shoal.rundir.directory import RunDirectory
 from shoal.rundir.lease import Lease
+from shoal.storage import paths
 from shoal.tracking import events
 from shoal.tracking.recorder import Recorder
 from shoal.worker.protocol import Assignment
@@ -124,6 +125,8 @@ class Coordinator:
         self._recorder.flush()
         self._pruner.submit(commits.delete, commits.withdraw(checkpoints, commit.kept))
         self._pruner.submit(lambda: commits.delete(commits.unused_parts(checkpoints, commit.kept)))
+        if not self._pruning_below:
+            self._pruner.submit(paths.remove_tree, self._directory.initial_weights)
         self._pruning_below = commit.step
 
     def _sync_storage(self) -> list[dict[str, Any]]:

@@ -21,6 +21,7 @@ from shoal.errors import JobError
 from shoal.job.path_keys import is_temporary
 from shoal.job.schema import Job
 from shoal.planning.hardware import capacity
+from shoal.pretrained.pins import Pins
 from shoal.rundir.directory import RunDirectory
 from shoal.rundir.lease import Lease, hold, latest_number, wait_until_free
 from shoal.storage import paths
@@ -45,12 +46,15 @@ class Launch:
         self._address = None if connect else checked_address(address)
         self._directory = RunDirectory(job.run_dir)
         self.run_dir = self._directory.root
+        runs = [self._directory] * (not fresh)
+        runs += [RunDirectory(job.start_from.run)] if job.start_from else []
+        self._pins = Pins(*runs, recheck=True)
         self._uri = tracking_uri(job)
         self._console = Console()
         self.signals = StopSignals(self._console.say)
 
     def run(self) -> History:
-        with self.signals:
+        with self.signals, self._pins:
             history = self._launch()
         self._print_summary(history)
         return history
@@ -75,7 +79,7 @@ class Launch:
             earlier = _takeover_from_last_launch(history)
             journal = JournalWriter(directory.journal, lease.check)
             recorder = Recorder(journal, history, self._console)
-            notices = map(events.Notice, [*start.notices, *skipped_sizes])
+            notices = map(events.Notice, [*self._pins.notices(), *start.notices, *skipped_sizes])
             recorder.record(start.launched(number, self._uri), *notices)
             recorder.flush()
             state = State(rules, start.checkpoints, len(history.incidents))
@@ -145,6 +149,8 @@ class Launch:
         job, directory = checked.job, self._directory
         directory.upgrade()
         checked.store_tokenizer_files()
+        with self.signals.at_once():
+            self._pins.store(directory, with_weights=not state.checkpoints)
         connection = self._connect(job) if self._connect else connected(job, self._address)
         with connection as variables:
             stop = self.signals.stop

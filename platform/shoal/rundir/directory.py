@@ -11,7 +11,10 @@ from shoal.storage.bucket import BucketPath
 from shoal.storage.paths import AnyPath, AnyPathLike
 
 FORMAT = 2
-_FOLDERS = ("checkpoints", "journal", "lease", "requests", "companions", "frozen", "cache", "logs")
+_FOLDERS = (
+    *("checkpoints", "journal", "lease", "requests", "companions", "pins"),
+    *("frozen", "cache", "logs"),
+)
 _READY = "ready.json"
 
 
@@ -27,6 +30,8 @@ class RunDirectory:
         self.checkpoints, self.journal, self.lease, self.requests, self.companions = (
             self.root / name for name in _FOLDERS[:5]
         )
+        self.pins = self.root / "pins"
+        self.initial_weights = self.root / "cache/weights"
         self.executables = self.root / "cache/executables"
         self.in_bucket = isinstance(self.root, BucketPath)
         self.on_disk = self.root if isinstance(self.root, Path) else _local_copy_of(self.root)

@@ -51,8 +51,20 @@ def copy_file(source: AnyPath, target: AnyPath, link: bool = False) -> None:
         source.copy_to(target)
     elif isinstance(target, BucketPath):
         target.upload(source)
-    elif not (link and _linked(source, target)):
+    elif not (link and hard_link(source, target)):
         shutil.copyfile(source, target)
+
+
+def hard_link(source: AnyPath, target: AnyPath) -> bool:
+    """Returns whether the storage allowed it."""
+    if not (isinstance(source, Path) and isinstance(target, Path)):
+        return False
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source.resolve(), target)
+    except OSError:
+        return False
+    return True
 
 
 def copy_tree(
@@ -85,11 +97,3 @@ def kvstore(folder: AnyPath) -> dict[str, Any]:
     if isinstance(folder, BucketPath):
         return folder.kvstore()
     return {"driver": "file", "path": f"{os.path.realpath(folder)}/"}
-
-
-def _linked(source: Path, target: Path) -> bool:
-    try:
-        os.link(source, target)
-    except OSError:
-        return False
-    return True

@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import zlib
 from collections.abc import Iterator
@@ -46,6 +47,17 @@ def open_bytes(path: AnyPath) -> Iterator[io.BufferedReader]:
         if getattr(error, "errno", None) is not None:  # the storage's fault, not the file's
             raise
         raise JobError(f"{path}: damaged or cut short ({error}); copy it again") from None
+
+
+def read_json(path: AnyPath) -> dict[str, Any]:
+    with open_text(path) as file:
+        try:
+            content = json.load(file)
+        except json.JSONDecodeError as error:
+            raise JobError(f"{path}, line {error.lineno}: not JSON ({error.msg})") from None
+    if not isinstance(content, dict):
+        raise JobError(f"{path}: should hold a JSON object")
+    return content
 
 
 def encoding_of(start: bytes) -> str:

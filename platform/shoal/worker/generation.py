@@ -7,9 +7,11 @@ import jax
 
 from shoal.checkpoint.timer import SaveTimer
 from shoal.compilation.abstract_stage import model_shapes, shardings
+from shoal.errors import MissingInput
 from shoal.job.schema import Job
 from shoal.job.spec import StageSpec
 from shoal.planning.mesh_summary import describe_mesh
+from shoal.pretrained.pins import Pins
 from shoal.rundir.directory import RunDirectory
 from shoal.tracking.events import StageStarted
 from shoal.trainer import FreezesArrays, Model, Refills, Trainer, build_trainer, count_parameters
@@ -33,7 +35,8 @@ def preload(job: Job) -> Model:
 
     jax.config.update("jax_platforms", "none")  # a device would not survive the fork
     host_flops()
-    return model_shapes(build_trainer(job))
+    with Pins(RunDirectory(job.run_dir)):
+        return model_shapes(build_trainer(job))
 
 
 def train(assignment: Assignment, shapes: Model | None, channel: Channel) -> None:
@@ -41,8 +44,16 @@ def train(assignment: Assignment, shapes: Model | None, channel: Channel) -> Non
     distributed.connect(assignment)
     on_preemption_notice(lambda: channel.send(Noticed()))
     channel.enter("restore")
-    trainer = build_trainer(assignment.job)  # anew, since it may hold files or connections
-    _Generation(assignment, trainer, shapes or model_shapes(trainer), channel).run()
+    with Pins(RunDirectory(assignment.job.run_dir)):
+        trainer = build_trainer(assignment.job)  # anew, since it may hold files or connections
+        _Generation(assignment, trainer, shapes or model_shapes(trainer), channel).run()
+
+
+def _initial_model(stage: CompiledStage) -> Model:
+    try:
+        return stage.initial_model([stage.programs.begin(None), *stage.loop_programs()])
+    except MissingInput as error:  # the launch did find the weights, so another try may too
+        raise OSError(str(error)) from error
 
 
 class _Generation:
@@ -110,7 +121,7 @@ class _Generation:
                 self._channel.enter("compile")
                 state.carry = stage.refill(state.model, state.carry, state.step + 1)
         else:
-            state.model = stage.initial_model([stage.programs.begin(None), *stage.loop_programs()])
+            state.model = _initial_model(stage)
             state.carry = stage.begin(state.model, None)
 
     @property

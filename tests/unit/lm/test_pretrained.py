@@ -212,9 +212,9 @@ def test_the_job_overrides_a_checkpoints_setting_in_any_spelling(tmp_path, off):
         ({"hidden_act": "gelu"}, "model.hidden_act = 'gelu': only silu"),
         (
             {"quantization_config": {"fmt": "e4m3"}},
-            "model.quantization_config .* only quant_method fp8",
+            "its quantization_config names .* only quant_method fp8",
         ),
-        ({"quantization_config": FP8 | {"weight_block_size": [0]}}, "model.quantization_config"),
+        ({"quantization_config": FP8 | {"weight_block_size": [0]}}, "two positive numbers"),
         ({"partial_rotary_factor": 0.5}, "model.partial_rotary_factor = 0.5: only 1"),
         ({"layer_types": ["indexed_attention", "linear_attention"]}, "model.layer_types"),
         ({"scoring_func": "softmax"}, "model.scoring_func = 'softmax': only sigmoid"),

@@ -37,6 +37,7 @@ class Rules:
     def of(cls, job: Job, too_small: Sequence[frozenset[int]] = ()) -> "Rules":
         stages, last_step = [], 0
         for stage, sizes in zip_longest(job.stages, too_small):
+            assert stage.steps  # checking a job turns epochs and tokens into steps
             last_step += stage.steps
             stages.append((last_step, Sizes.of(stage.cluster.slices, sizes or frozenset())))
         return cls(tuple(stages), job.cluster, job.checkpoint)

@@ -1,20 +1,16 @@
 """Reads a model's settings from the job and from its pretrained checkpoint's `config.json`."""
 
 import itertools
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from shoal.checkpoint.reader import StoredRun
-from shoal.data.hub import local_path, read_json
 from shoal.errors import JobError
 from shoal.job.overrides import merged
 from shoal.job.section import problem
-from shoal.storage.bucket import SCHEMES
-from shoal.storage.paths import as_path
+from shoal.pretrained.pins import repository
 from shoal_trainers.lm.architecture import INDEXER_SPELLINGS, ModelConfig
 from shoal_trainers.lm.families import DEFAULT_MODEL_TYPE, FAMILIES
 from shoal_trainers.lm.families.base import Family, Settings
+from shoal_trainers.lm.hf.quantization import fp8_block_size
 
 KEY = "model.pretrained"
 
@@ -71,11 +67,6 @@ def parse_model(given: Settings) -> ModelConfig:
     return config
 
 
-def stored_run(pretrained: str) -> StoredRun | None:
-    is_path = Path(pretrained).is_absolute() or pretrained.startswith(SCHEMES)
-    return StoredRun.at(KEY, as_path(pretrained)) if is_path else None
-
-
 def unknown_keys(pretrained: str, model_type: str) -> list[str]:
     """Returns the keys of a checkpoint's config that Shoal does not know."""
     family = FAMILIES[model_type]
@@ -86,34 +77,12 @@ def unknown_keys(pretrained: str, model_type: str) -> list[str]:
     ]
 
 
-def fp8_block_size(config: Mapping[str, Any]) -> tuple[int, int] | None:
-    """Returns the shape of the blocks that share a scale. None means per-tensor, or no FP8."""
-    if not (scheme := config.get("quantization_config")):
-        return None
-    if isinstance(scheme, dict) and scheme.get("quant_method") == "fp8":
-        match scheme.get("weight_block_size"):
-            case None:
-                return None
-            case [int(rows), int(columns)] if min(rows, columns) > 0:
-                return rows, columns
-    remedy = "only quant_method fp8, with a weight_block_size of two numbers, is implemented"
-    raise problem("quantization_config", scheme, remedy)
-
-
 def _published(pretrained: str) -> Settings:
-    if run := stored_run(pretrained):
-        if "model_type" not in (config := dict(run.launch.model)):
-            raise JobError(
-                f"{run.about} is a run of trainer {run.launch.job['trainer']}, not of moe"
-            )
-    elif (file := local_path(KEY, pretrained, ["config.json"]) / "config.json").is_file():
-        config = dict(read_json(file))
-    else:
-        raise JobError(
-            f"{KEY} = {pretrained!r}: no config.json there; "
-            "name a folder in Hugging Face format, or a Shoal run"
-        )
-    fp8_block_size(config)  # refuses other quantisations
+    files = repository(KEY, pretrained)
+    if "model_type" not in (config := files.config()) and files.run:
+        trainer = files.run.launch.job["trainer"]
+        raise JobError(f"{files.about} is a run of trainer {trainer}, not of a language model")
+    fp8_block_size(files)  # refuses other quantisations
     # Precision is each job's own choice.
     return {key: value for key, value in config.items() if key not in ("dtype", "param_dtype")}
 

@@ -1,7 +1,7 @@
 """Loads `model.pretrained`: a folder or hub id in Hugging Face format, or another Shoal run."""
 
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -9,11 +9,11 @@ import numpy as np
 
 from shoal.checkpoint.reader import StoredModel
 from shoal.data import tokenizers
-from shoal.data.hub import local_path
 from shoal.errors import JobError
+from shoal.pretrained.pins import repository
 from shoal.trainer import Model
 from shoal_trainers.lm.architecture import ModelConfig
-from shoal_trainers.lm.hf.config import KEY, stored_run, unknown_keys
+from shoal_trainers.lm.hf.config import KEY, unknown_keys
 from shoal_trainers.lm.hf.names import is_stored_indexer
 from shoal_trainers.lm.hf.weights import HubWeights
 from shoal_trainers.lm.roles import INDEXER_ROLES, Roles, adapted_weight
@@ -22,28 +22,23 @@ from shoal_trainers.lm.roles import INDEXER_ROLES, Roles, adapted_weight
 class Pretrained:
     def __init__(self, name: str, config: ModelConfig, roles: Roles) -> None:
         self._name, self._config, self._roles = name, config, roles
-        self._run = stored_run(name)
+        self._repository = repository(KEY, name)
 
     def fingerprint(self) -> str:
-        """Identifies the weights. It omits a run's newest step, which changes as it trains."""
-        if run := self._run:
-            return " step ".join(filter(None, [f"run {run.launch.run_id}", run.named_step]))
-        return self._hub.fingerprint()
+        return self._repository.fingerprint()
 
-    @cached_property
+    @property
     def folder(self) -> Path:
         """Locates the folder with the tokenizer's files, if there are any."""
-        if self._run:
-            return self._run.directory.download("companions")
-        return local_path(KEY, self._name, tokenizers.ALL_FILES)
+        return self._repository.fetch(tokenizers.ALL_FILES)
 
     def check(self, abstract: Model) -> list[str]:
-        """Raises if the weights do not fit. Returns notices."""
-        if self._run:
-            self._run.check_is_settled()
-        config, needed = self._config, self._loaded_part(abstract)
-        notices = list(self._weights.check(needed))
-        if config.indexer and not self._weights.has_indexer:
+        """Raises if the weights do not fit, without downloading them. Returns notices."""
+        if run := self._repository.run:
+            run.check_is_settled()
+        config, weights = self._config, self._weights(download=False)
+        notices = list(weights.check(self._loaded_part(abstract, weights)))
+        if config.indexer and not weights.has_indexer:
             notices.append(f"{KEY} = {self._name!r} has no indexer, so a fresh one is added")
         elif config.is_set_by_job("initializer_range"):
             notices.append(f"model.initializer_range has no effect: {KEY} has every weight")
@@ -53,35 +48,22 @@ class Pretrained:
 
     def load(self, abstract: Model) -> Model:
         """Each host reads the slices that its devices hold, once."""
-        needed = self._loaded_part(abstract)
-        list(self._weights.check(needed))
-        if isinstance(self._weights, _RunWeights):
-            self._weights.stored.verify(jax.process_index(), jax.process_count())
-        return {path: self._load(path, array) for path, array in needed.items()}
+        weights = self._weights(download=True)
+        needed = self._loaded_part(abstract, weights)
+        list(weights.check(needed))
+        if isinstance(weights, _RunWeights):
+            weights.stored.verify(jax.process_index(), jax.process_count())
+        return {path: _load(weights, path, array) for path, array in needed.items()}
 
-    @cached_property
-    def _hub(self) -> HubWeights:
-        return HubWeights(self._name, self._config, self._roles)
+    def _weights(self, download: bool) -> "Weights":
+        if run := self._repository.run:
+            return _RunWeights(run.model(), self._config)
+        return HubWeights(self._repository, self._config, self._roles, download)
 
-    @cached_property
-    def _weights(self) -> "HubWeights | _RunWeights":
-        return _RunWeights(self._run.model(), self._config) if self._run else self._hub
-
-    def _load(self, path: str, array: jax.ShapeDtypeStruct) -> jax.Array:
-        replicas: dict[tuple[tuple[int, int, int], ...], list[jax.Device]] = {}
-        for device, index in array.sharding.addressable_devices_indices_map(array.shape).items():
-            bounds = tuple(map(slice.indices, index, array.shape))
-            replicas.setdefault(bounds, []).append(device)
-        shards: list[jax.Array] = []
-        for bounds, devices in replicas.items():
-            values = self._weights.read(path, array, tuple(slice(*b) for b in bounds))
-            shards += map(partial(jax.device_put, values), devices)
-        return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
-
-    def _loaded_part(self, abstract: Model) -> Model:
+    def _loaded_part(self, abstract: Model, weights: "Weights") -> Model:
         """Returns the arrays to load: all but an indexer or adapters that the checkpoint lacks."""
-        fresh = frozenset() if self._weights.has_indexer else INDEXER_ROLES
-        has_adapters = isinstance(self._weights, _RunWeights) and self._weights.has_adapters
+        fresh = frozenset() if weights.has_indexer else INDEXER_ROLES
+        has_adapters = isinstance(weights, _RunWeights) and weights.has_adapters
         return {
             path: array
             for path, array in abstract.items()
@@ -112,3 +94,18 @@ class _RunWeights:
 
     def read(self, path: str, array: jax.ShapeDtypeStruct, index: tuple[slice, ...]) -> np.ndarray:
         return self._arrays[path].read(index).astype(array.dtype, copy=False)
+
+
+Weights = HubWeights | _RunWeights
+
+
+def _load(weights: Weights, path: str, array: jax.ShapeDtypeStruct) -> jax.Array:
+    replicas: dict[tuple[tuple[int, int, int], ...], list[jax.Device]] = {}
+    for device, index in array.sharding.addressable_devices_indices_map(array.shape).items():
+        bounds = tuple(map(slice.indices, index, array.shape))
+        replicas.setdefault(bounds, []).append(device)
+    shards: list[jax.Array] = []
+    for bounds, devices in replicas.items():
+        values = weights.read(path, array, tuple(slice(*b) for b in bounds))
+        shards += map(partial(jax.device_put, values), devices)
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)

@@ -56,14 +56,14 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
 
     def read(self, index: tuple[Any, ...] = ()) -> np.ndarray:
-        """Returns a slice, given an index for every axis or for none.
+        """Returns a read-only slice, given an index for every axis or for none.
 
         It reads only the pages that hold it, or of a remote file the rows.
         """
         dtype, size = DTYPES[self.kind], math.prod(self.shape)
         if isinstance(self.file, Path):
             flat = np.memmap(self.file, dtype, "r", self.offset, (size,))
-            return np.array(flat.reshape(self.shape)[index])
+            return np.asarray(flat.reshape(self.shape)[index])
         first, *others = index or [slice(None)]
         rows = np.arange((self.shape or [1])[0])[first]
         row_bytes = math.prod(self.shape[1:]) * dtype.itemsize

@@ -1,7 +1,6 @@
 """Loads `model.pretrained`: a folder or hub id in Hugging Face format, or another Shoal run."""
 
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import jax
@@ -53,7 +52,9 @@ class Pretrained:
         list(weights.check(needed))
         if isinstance(weights, _RunWeights):
             weights.stored.verify(jax.process_index(), jax.process_count())
-        return {path: _load(weights, path, array) for path, array in needed.items()}
+        # An array exists twice on its way to a CPU device, so the largest go while there is room.
+        order = sorted(needed, key=lambda path: -needed[path].size)
+        return needed | {path: _load(weights, path, needed[path]) for path in order}
 
     def _weights(self, download: bool) -> "Weights":
         if run := self._repository.run:
@@ -107,5 +108,5 @@ def _load(weights: Weights, path: str, array: jax.ShapeDtypeStruct) -> jax.Array
     shards: list[jax.Array] = []
     for bounds, devices in replicas.items():
         values = weights.read(path, array, tuple(slice(*b) for b in bounds))
-        shards += map(partial(jax.device_put, values), devices)
+        shards += jax.block_until_ready([jax.device_put(values, device) for device in devices])
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)

@@ -53,6 +53,16 @@ TINY_GLM4 = {
     if not re.search("lora_rank|(qk_|^v_).*dim", key)
 } | {"model_type": "glm4_moe", "num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 8}
 _TINY_MODELS = {"qwen3_moe": TINY_QWEN, "glm4_moe": TINY_GLM4}
+TINY_LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 257,
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "intermediate_size": 24,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 4,
+}
 ENDLESS = [{"name": "only", "steps": 1_000_000}]
 DENSE = {"indexer_sparse_training": False, "indexer_loss_weight": 0}
 WARMUP = {

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from shoal.errors import JobError
+from shoal.job.data import Data
 from shoal.job.schema import Job
 from shoal.job.yaml_loader import parse_value
 
-_OVERRIDE = r"(trainer|(model|data|mesh|cluster)\.[\w.]+)="
+_OVERRIDE = r"(trainer|(model|data|mesh|cluster|optimizer|objective)\.[\w.]+)="
 
 
 def sets_and_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
@@ -21,6 +22,8 @@ def sets_and_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[s
         name, text = pair.groups() if pair else (argument, argument)
         if pair and ("." in name or (name in Job.model_fields and not _exists(text))):
             overrides.append(argument)
+        elif pair and name in Data.model_fields and text.isdecimal() and not _exists(text):
+            raise JobError(f"{argument} names no data set; did you mean data.{argument}?")
         elif name in sets:
             raise JobError(f"DATA has {name!r} twice; give each set once, under its own name")
         else:

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
@@ -23,6 +23,15 @@ if TYPE_CHECKING:
     from shoal.trainer import Batch, Model, Source
 
 
+class _Infers(Protocol):
+    @property
+    def context_length(self) -> int:
+        """The most tokens that the model was made to see at once."""
+
+    def idle_model_keys(self) -> Iterable[str]:
+        """Returns a message for each given key under `model` that has no effect."""
+
+
 class Scorer(Protocol):
     def sums(self, model: Model, batch: Batch) -> dict[str, jax.Array]:
         """Returns the number of scored `tokens`, and each metric's sum over them. It is pure."""
@@ -32,12 +41,8 @@ class Scorer(Protocol):
 
 
 @runtime_checkable
-class Scores(Protocol):
+class Scores(_Infers, Protocol):
     """Optional: for `shoal eval`."""
-
-    @property
-    def context_length(self) -> int:
-        """The most tokens that the model was made to see at once."""
 
     def source(self, data: Data, split: Split) -> Source | Mixture: ...
 
@@ -63,11 +68,8 @@ class Decoder(Protocol):
 
 
 @runtime_checkable
-class Generates(Protocol):
+class Generates(_Infers, Protocol):
     """Optional: for `shoal generate`."""
-
-    @property
-    def context_length(self) -> int: ...
 
     @property
     def vocabulary(self) -> Vocabulary: ...

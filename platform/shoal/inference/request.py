@@ -97,7 +97,9 @@ def _check_accepted(given: Keys, accepted: Collection[str], prefix: str = "") ->
             raise JobError(f"model: {name} = {value!r}: give it as MODEL instead")
         if isinstance(value, dict) and value:
             _check_accepted(value, accepted, f"{key}.")
-        elif not any(key == each or key.startswith(f"{each}.") for each in accepted):
+        elif key == "mesh.across_slices" or not any(
+            f"{key}.".startswith(f"{a}.") for a in accepted
+        ):
             raise JobError(
                 f"{key} = {value!r} has no effect on this command; remove it. "
                 f"The command takes {', '.join(accepted)}"

@@ -13,6 +13,7 @@ from shoal.compilation.cached import cached_jit, load_or_compile
 from shoal.compilation.options import compiler_options
 from shoal.compilation.programs import StagePrograms
 from shoal.errors import JobError
+from shoal.inference.protocol import Generates, Scores
 from shoal.inference.request import Keys, as_job, command_terms
 from shoal.job.mesh import AXES
 from shoal.job.overrides import merged
@@ -28,6 +29,8 @@ class SavedModel:
     def __init__(self, trainer: Trainer, job: Job) -> None:
         """`job` has one stage, and names devices that this machine has."""
         self.trainer, stage = trainer, job.stages[0]
+        if isinstance(trainer, Scores | Generates) and (idle := [*trainer.idle_model_keys()]):
+            raise JobError("\n".join(idle))
         divisions = trainer.divisions(stage.data) if isinstance(trainer, LimitsMesh) else ()
         check_mesh(stage.mesh, job.cluster, divisions, "mesh")
         self.spec = StageSpec(
@@ -76,10 +79,11 @@ def on_this_machine(keys: Keys) -> Keys:
         remedy = (
             f"set JAX_NUM_CPU_DEVICES={wanted} before this program uses JAX"
             if accelerator == "cpu"
-            else "ask for fewer, or give a cluster's --address"
+            else "change them, or use a machine that has those"
         )
         raise JobError(
-            f"mesh and cluster ask for {wanted} of {accelerator}, and JAX finds {found}; {remedy}"
+            f"mesh and cluster need {wanted} {accelerator} device{'s' * (wanted > 1)}, and JAX "
+            f"finds {found} here; {remedy}"
         )
     takes_all = accelerator != "cpu" and "devices_per_host" not in given
     devices = found if takes_all else wanted

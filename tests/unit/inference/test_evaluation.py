@@ -7,10 +7,13 @@ import pytest
 
 import shoal
 from shoal.cli.inference import sets_and_overrides, table
-from support.jobs import CONFORMANCE, ROOT
+from support.hub_folders import case_job, run_holding
+from support.in_process import programs_of, random_model
+from support.jobs import CONFORMANCE, ROOT, TINY_LLAMA
 from support.processes import shoal_command
 
 CASE = CONFORMANCE / "deepseek-v32"
+LLAMA = CONFORMANCE / "llama"
 STORED = ROOT / "tests/stored/format-1-stopped"
 LENGTH = {"data.seq_len": 16}
 
@@ -69,6 +72,34 @@ def test_a_run_brings_its_own_tokenizer_length_and_rules(tmp_path):
     assert today["tokens"] == found["sets"][0]["tokens"] + 1  # the one after the start token
 
 
+@pytest.mark.long
+def test_a_lora_run_is_its_merged_export_without_its_base(tmp_path):
+    base = shutil.copytree(LLAMA / "model", tmp_path / "base")
+    job = case_job(tmp_path, "llama", model__pretrained=base, model__lora={"rank": 2, "alpha": 1})
+    run = run_holding(job, random_model(programs_of(job)[0]))
+    shutil.rmtree(base)
+    merged, data = run.export(tmp_path / "merged"), LLAMA / "tokens.npy"
+    (wanted,) = shoal.evaluate(merged, data, {"data.seq_len": job.data.seq_len})["sets"]
+    assert run.evaluate(data)["sets"][0]["loss/lm"] == pytest.approx(wanted["loss/lm"], rel=1e-5)
+    assert run.generate([1, 2], max_tokens=8) == shoal.generate(merged, [1, 2], max_tokens=8)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:MODEL = ")
+def test_a_dense_run_takes_a_window_or_a_fresh_indexer(tmp_path):
+    job = shoal.Job(**dict(case_job(tmp_path, "llama")) | {"model": TINY_LLAMA})
+    run = run_holding(job, random_model(programs_of(job)[0]))
+
+    def losses(*overrides):
+        return run.evaluate(LLAMA / "tokens.npy", overrides)["sets"][0]
+
+    sparse = losses("model.use_indexer=true", "model.indexer_topk=4")
+    dense, as_mistral = pytest.approx(sparse["loss/lm_dense"], rel=1e-6), "model.model_type=mistral"
+    assert sparse["loss/lm"] != dense
+    assert losses(as_mistral, f"model.sliding_window={job.data.seq_len}")["loss/lm"] == dense
+    assert losses(as_mistral, "model.sliding_window=4")["loss/lm"] != dense
+
+
 @pytest.mark.parametrize(
     ("data", "override", "message"),
     [
@@ -87,6 +118,12 @@ def test_a_mistake_is_named(data, override, message):
         shoal.evaluate(CASE / "model", CASE / data, ["data.seq_len=16", override])
 
 
+def test_a_model_key_that_has_no_effect_is_refused_by_both_commands():
+    for command, given in [(shoal.evaluate, LLAMA / "tokens.npy"), (shoal.generate, [1])]:
+        with pytest.raises(shoal.JobError, match="indexer_topk has no effect"):
+            command(LLAMA / "model", given, {"model.indexer_topk": 4})
+
+
 def test_data_sets_are_told_from_overrides(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "year=2024").mkdir()
@@ -95,6 +132,8 @@ def test_data_sets_are_told_from_overrides(tmp_path, monkeypatch):
     assert sets_and_overrides(arguments) == (sets, ["seed=1", "mesh.fsdp=2"])
     with pytest.raises(shoal.JobError, match="'code' twice"):
         sets_and_overrides(["code=a", "code=b"])
+    with pytest.raises(shoal.JobError, match=r"did you mean data\.seq_len=64"):
+        sets_and_overrides(["a.txt", "seq_len=64"])
 
 
 def test_the_table_aligns_its_figures():

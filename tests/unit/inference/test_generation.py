@@ -1,12 +1,14 @@
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 
 import shoal
-from support.hub_folders import edit_config
-from support.jobs import CONFORMANCE, ROOT
+from support.hub_folders import edit_config, run_holding
+from support.in_process import programs_of, random_model
+from support.jobs import CONFORMANCE, ROOT, TINY_LLAMA
 from support.processes import shoal_command
 
 CASE = CONFORMANCE / "llama"
@@ -46,6 +48,24 @@ def test_any_end_token_stops_the_text(tmp_path, generator, file):
         (folder / file).write_text(json.dumps({"eos_token_id": ends}))
     found = shoal.generate(folder, PROMPT, seed=0)
     assert found == {"tokens": tokens[:5], "text": bytes(tokens[:4]).decode(errors="replace")}
+
+
+@pytest.mark.long
+def test_a_run_renders_a_chat_with_its_own_copy_of_the_template(tmp_path):
+    (template := tmp_path / "chat.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content + eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}))
+    data = {"train": tmp_path / "chats.jsonl", "chat_template": template, "seq_len": 32}
+    stages = [{"name": "only", "steps": 1, "optimizer": {"lr": 0}}]
+    job = shoal.Job(name="a", run_dir=tmp_path / "run", model=TINY_LLAMA, data=data, stages=stages)
+    run = run_holding(job, random_model(programs_of(job)[0]))
+    template.unlink()
+    assert run.evaluate(tmp_path / "chats.jsonl")["sets"][0]["tokens"] == len("Hello") + 1
+    generate = partial(shoal.Generator(run.run_dir).generate, max_tokens=8, seed=0)
+    assert generate("Hi", chat=True) == generate([*b"user: Hi", 256, *b"assistant: "])
 
 
 @pytest.mark.parametrize(

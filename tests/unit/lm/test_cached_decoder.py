@@ -12,32 +12,22 @@ from shoal.compilation.cached import cached_jit
 from shoal.data.packing import pack
 from shoal_trainers.lm.inference import cached_decoder
 from support.in_process import call, programs_of, random_model
-from support.jobs import TINY_MODEL, TINY_QWEN
+from support.jobs import TINY_LLAMA, TINY_MODEL, TINY_QWEN
 from support.tiers import long
 
 LENGTH = 40
-GQA = {
-    "model_type": "llama",
-    "vocab_size": 257,
-    "hidden_size": 16,
-    "num_hidden_layers": 2,
-    "intermediate_size": 24,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "head_dim": 4,
-}
 INDEXER = {"use_indexer": True, "indexer_n_heads": 8, "indexer_head_dim": 8, "indexer_topk": 6}
 WINDOW = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 9}
 LORA = {"lora": {"rank": 2, "alpha": 1, "targets": "all-linear"}}
 MODELS = {
-    "gqa": GQA | {"tie_word_embeddings": True},
-    "sparse-gqa": GQA | INDEXER,
+    "gqa": TINY_LLAMA | {"tie_word_embeddings": True},
+    "sparse-gqa": TINY_LLAMA | INDEXER,
     "sparse-mla": TINY_MODEL,
-    "window-in-one-layer": GQA | WINDOW | {"max_window_layers": 1},
-    "sparse-within-a-window": GQA | WINDOW | INDEXER | {"max_window_layers": 0},
+    "window-in-one-layer": TINY_LLAMA | WINDOW | {"max_window_layers": 1},
+    "sparse-within-a-window": TINY_LLAMA | WINDOW | INDEXER | {"max_window_layers": 0},
     "mla": {k: v for k, v in TINY_MODEL.items() if "indexer" not in k} | {"use_indexer": False},
     "shared-topk": TINY_MODEL | {"model_type": "glm_moe_dsa", "indexer_types": ["full", "shared"]},
-    "granite": GQA
+    "granite": TINY_LLAMA
     | {"model_type": "granitemoe", "num_local_experts": 4, "num_experts_per_tok": 2}
     | {"residual_multiplier": 0.5, "embedding_multiplier": 3, "logits_scaling": 2},
     "gqa-experts-lora": TINY_QWEN | LORA,
@@ -103,7 +93,7 @@ def test_a_token_copies_neither_the_cache_nor_the_experts_that_it_did_not_choose
 
     sizes = {"num_hidden_layers": 1, "head_dim": 128, "num_attention_heads": 2}
     experts = {"model_type": "mixtral", "num_local_experts": 64, "intermediate_size": 256}
-    *_, decoder = both_passes(tmp_path, GQA | sizes | experts, recording)
+    *_, decoder = both_passes(tmp_path, TINY_LLAMA | sizes | experts, recording)
     decoder.begin(1).feed([0])
     keys = 4 * 2 * cached_decoder._MIN_CAPACITY * 128  # bytes; all experts have twelve times more
     assert compiled[0].alias_size_in_bytes == 2 * keys

@@ -21,6 +21,7 @@ from shoal.kit.nnx_state import by_path
 from shoal.parallel.layout import Layout
 from shoal.parallel.validate import Division
 from shoal.trainer import Batch, Model, Source
+from shoal_trainers.lm import notices
 from shoal_trainers.lm.architecture import ModelConfig
 from shoal_trainers.lm.config import MoeConfig
 from shoal_trainers.lm.hf.adapter import export_adapter
@@ -87,6 +88,9 @@ class MoeTrainer:
     @property
     def context_length(self) -> int:
         return self.config.max_position_embeddings
+
+    def idle_model_keys(self) -> list[str]:
+        return list(notices.idle_model_keys(self.config))
 
     def scorer(self, spec: StageSpec, layout: Layout) -> LossScorer:
         return LossScorer(self.stage, spec, layout)

@@ -5,11 +5,9 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from shoal.errors import JobError
 from shoal.job.spec import StageSpec
 from shoal.parallel.layout import Layout
 from shoal.trainer import Batch, Model
-from shoal_trainers.lm import notices
 from shoal_trainers.lm.stage import MoeStage
 
 _LENGTH_STEP = 64  # trimmed lengths are multiples of this, so that similar files share a program
@@ -21,10 +19,7 @@ class LossScorer:
     ) -> None:
         self._stages = {"loss/lm": stage(spec, layout)}  # sparse, for a model with an indexer
         self._batch_shards = layout.rows // layout.microbatch_size
-        config = self._stages["loss/lm"].config
-        if idle := [*notices.idle_model_keys(config)]:
-            raise JobError("\n".join(idle))
-        if config.indexer:
+        if self._stages["loss/lm"].config.indexer:
             dense = spec.model_copy(update={"objective": {"indexer_sparse_training": False}})
             self._stages["loss/lm_dense"] = stage(dense, layout)
 

@@ -24,7 +24,7 @@ COMPATIBILITY_TESTS = \
 	$(sort $(shell find tests/unit -name 'test_*internals*.py'))
 
 .PHONY: install run drill ui test test-long test-extended test-all test-compatibility lint pins \
-	libtpu cuda chromium
+	libtpu cuda chromium smollm2 granite
 
 install: $(READY)
 
@@ -35,10 +35,10 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode $(PINS) --editable '.[dev]'
 	@touch $@
 
-# Only for the test that transformers loads our exports.
-$(TORCH):
+# Only for the tests that transformers and PEFT load our exports.
+$(TORCH): Makefile
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile torch==2.13.0 transformers==5.27.1
+	$(@D)/bin/python -m pip install --quiet --no-compile torch==2.13.0 transformers==5.27.1 peft==0.22.0
 	@touch $@
 
 # Only for the tests that compile for TPUs. Off the path, or every JAX program would look for one.
@@ -60,6 +60,14 @@ $(CUDA): $(READY)
 
 cuda: $(READY)
 	@$(MAKE) --no-print-directory $(CUDA) || echo 'warning: no CUDA plugin, so NOTHING IS COMPILED FOR GPUS'
+
+# The tests run offline, so the published models that they use go into Hugging Face's cache first.
+smollm2: MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+granite: MODEL = ibm-granite/granite-3.1-1b-a400m-instruct
+smollm2 granite: $(READY)
+	@HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/python -c "from huggingface_hub import snapshot_download; \
+		snapshot_download('$(MODEL)', allow_patterns=['*.json', '*.txt', '*.safetensors'])" \
+		|| echo 'warning: the hub did not serve $(MODEL), so ITS TESTS ARE SKIPPED'
 
 # Only for the tests of buckets.
 $(MINIO):
@@ -83,10 +91,10 @@ ui: $(READY)
 test: $(READY)
 	$(PYTEST) -m 'not long and not extended' $(ARGS)
 
-test-long: $(READY) libtpu
+test-long: $(READY) libtpu smollm2
 	$(PYTEST) -m 'long and not extended' $(ARGS)
 
-test-extended: $(READY) $(TORCH) $(MINIO) libtpu cuda chromium
+test-extended: $(READY) $(TORCH) $(MINIO) libtpu cuda chromium smollm2 granite
 	$(PYTEST) -m extended $(ARGS)
 
 test-all: test test-long test-extended

@@ -1,7 +1,7 @@
 # DeepSeek-V3.2 on 512 TPU v5p chips, with DeepSeek's two-stage recipe. Compiled, not run.
 # To train, add model.pretrained=<DeepSeek-V3.1's weights> and data.train=<long documents>.
 name: deepseek-v3.2-671b
-trainer: moe
+trainer: lm
 
 model:
   model_type: deepseek_v32

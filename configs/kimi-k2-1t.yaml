@@ -2,7 +2,7 @@
 # Compiled, not run. kimi-k2/ has other meshes.
 # To train, add model.pretrained=<its weights> and data.train=<tokens>.
 name: kimi-k2-1t
-trainer: moe
+trainer: lm
 
 model:
   model_type: kimi_k2

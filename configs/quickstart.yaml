@@ -1,7 +1,7 @@
 # A small DeepSeek-V3.2 on Python's own library source, on two host processes of this machine.
 # For your own text: shoal run configs/quickstart.yaml data.train=my.txt run_dir=runs/mine
 name: quickstart
-trainer: moe
+trainer: lm
 
 model:
   model_type: deepseek_v32

@@ -1,7 +1,7 @@
 # Qwen3-30B-A3B on 64 TPU v6e chips, with saved activations offloaded. Compiled, not run.
 # To train, add data.train=<your data>, and model.pretrained=Qwen/Qwen3-30B-A3B for its weights.
 name: qwen3-30b-a3b
-trainer: moe
+trainer: lm
 
 model:
   model_type: qwen3_moe

@@ -9,8 +9,8 @@ from support.jobs import CONFORMANCE
 TOLERANCE = {"loss/lm": 1e-4, "loss/indexer": 1e-4, "grad_norm": 1e-3}
 
 
-def assert_conforms(case, rows):
-    expected = json.loads((CONFORMANCE / case / "expected.json").read_text())["steps"]
+def assert_conforms(case, rows, cases=CONFORMANCE):
+    expected = json.loads((cases / case / "expected.json").read_text())["steps"]
     for row, wanted in zip(rows, expected, strict=True):
         assert (row["step"], row["stage"]) == (wanted["step"], wanted["stage"])
         assert row.keys() & TOLERANCE.keys() == wanted.keys() & TOLERANCE.keys()

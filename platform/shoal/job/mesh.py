@@ -20,7 +20,7 @@ class Mesh(Section):
     """The data-parallel degree is the number of model replicas in a slice. One mesh axis may be
     `-1`, and takes the devices that the others leave; see [Parallelism](parallelism.md)."""
     pipeline: int = 1
-    """The pipeline-parallel degree is the number of pipeline stages over which the MoE layers are
+    """The pipeline-parallel degree is the number of pipeline stages over which the layers are
     split."""
     fsdp: int = -1
     """The FSDP degree is the number of devices over which weights, gradients and optimizer state

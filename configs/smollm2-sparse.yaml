@@ -11,19 +11,19 @@ model:
 data:
   train: sample:python-stdlib
   eval: 0.02
-  eval_every_steps: 50
+  eval_every_steps: 20
   eval_batches: 2
   seq_len: 512
   batch_size: 2
 
 stages:
   - name: indexer-warmup # the indexers learn to imitate dense attention
-    steps: 100
+    steps: 60
     trainable_parameters_mask: [indexer]
     optimizer: {lr: 3e-3, schedule: wsd, warmup_steps: 5}
     objective: {lm_loss_weight: 0, indexer_sparse_training: false}
   - name: sparse # the model adapts to the keys that they select
-    steps: 40
-    optimizer: {lr: 5e-5, schedule: cosine, warmup_steps: 5}
+    steps: 20
+    optimizer: {lr: 5e-5, schedule: cosine, warmup_steps: 3}
 
-checkpoint: {every_steps: 25}
+checkpoint: {every_steps: 10}

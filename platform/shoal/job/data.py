@@ -75,8 +75,8 @@ def _checked_sets(given: Mapping[Any, Any]) -> dict[str, Any]:
 class Data(Section):
     train: Sources | None = None
     """The training data is a file, a folder, a glob, `sample:python-stdlib`,
-    `sample:random-tokens`, a list of paths, or a mixture of `{path, weight}` blocks; see
-    [Data](data.md)."""
+    `sample:python-chats`, `sample:random-tokens`, a list of paths, or a mixture of `{path, weight}`
+    blocks; see [Data](data.md)."""
     eval: float | Sources | dict[str, Sources | None] | None = None
     """The evaluation data takes the same forms as `data.train`. It may also be named sets, as in
     `{code: a.jsonl, prose: b/}`, or a fraction such as `0.02`, which is held out from the end of

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import subprocess
 
 import pyarrow as pa
@@ -237,6 +238,17 @@ def test_a_faulty_chat_is_named_by_file_and_line(scored, folder, record, message
 def test_a_missing_or_faulty_template_is_named(scored, template, message):
     with pytest.raises(shoal.JobError, match=rf"chats\.jsonl, line 1: .*{message}"):
         scored(TWO_TURNS, template=template)
+
+
+def test_the_sample_has_whole_chats_to_train_on_and_to_hold_out(folder):
+    tokenizer = write_tokenizer(folder / "tok")
+    data = {"train": "sample:python-chats", "eval": 0.05, "tokenizer": tokenizer}
+    train, held_out = (first_batch(folder, 1000, split, **data) for split in ("train", "eval"))
+    replies = scored_texts(train, tokenizer) + scored_texts(held_out, tokenizer)
+    assert f"{shlex.quote.__doc__}<|im_end|>" in replies
+    assert all(text.endswith("<|im_end|>") for text in replies)
+    assert len(held_out["inputs"]) > 10
+    assert set(held_out["inputs"][:, 0]) == {257}  # <|im_start|>
 
 
 @pytest.mark.long

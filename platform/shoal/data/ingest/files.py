@@ -2,10 +2,10 @@
 
 import glob
 import posixpath
-import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
+from shoal.data.ingest import samples
 from shoal.errors import JobError, MissingInput
 from shoal.job.data import Paths
 from shoal.job.path_keys import SAMPLE, is_url
@@ -16,8 +16,7 @@ from shoal.storage.text_io import COMPRESSED
 PYTHON_STDLIB = f"{SAMPLE}python-stdlib"
 RANDOM_TOKENS = f"{SAMPLE}random-tokens"
 
-# Third-party code, and tests, some of which are in broken encodings on purpose.
-_NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
+_SAMPLES = {PYTHON_STDLIB: samples.python_library, f"{SAMPLE}python-chats": samples.python_chats}
 _KINDS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
 _KINDS |= {".npy": "npy", ".bin": "bin"}
 _NOT_TEXT = {".arrow", ".npz", ".zip", ".tar", ".tgz", ".pt", ".pkl", ".h5", ".tfrecord"}
@@ -48,11 +47,11 @@ def find_files(key: str, sources: Paths) -> list[AnyPath]:
 
 
 def _expand(key: str, name: str) -> Sequence[AnyPath]:
-    if name == PYTHON_STDLIB:
-        return _python_library()
+    if name in _SAMPLES:
+        return _SAMPLES[name]()
     if name.startswith(SAMPLE):
         raise JobError(
-            f"{key} = {name!r}: use {PYTHON_STDLIB}, or {RANDOM_TOKENS} with no other source"
+            f"{key} = {name!r}: use {', '.join(_SAMPLES)}, or {RANDOM_TOKENS} with no other source"
         )
     if is_url(name) and not name.startswith(SCHEMES):
         raise JobError(f"{key} = {name!r}: give a path, s3:// or gs://, or download it first")
@@ -91,13 +90,3 @@ def _files_under(path: Path) -> list[Path]:
         return [path]
     visible = sorted(child for child in path.iterdir() if not child.name.startswith("."))
     return [file for child in visible for file in _files_under(child)]
-
-
-def _python_library() -> list[Path]:
-    root = Path(sysconfig.get_path("stdlib"))
-    files = []
-    for top in sorted(entry for entry in root.iterdir() if entry.name not in _NOT_LIBRARY):
-        for file in sorted(top.rglob("*.py")) if top.is_dir() else [top]:
-            if file.suffix == ".py" and _NOT_LIBRARY.isdisjoint(file.relative_to(root).parts):
-                files.append(file)
-    return files

@@ -16,3 +16,13 @@ def _needs(model, target):
 
 
 needs_smollm2, needs_granite = _needs(SMOLLM2, "smollm2"), _needs(GRANITE, "granite")
+
+_MARKS = {
+    "smollm2": [pytest.mark.long, needs_smollm2],
+    "granite": [pytest.mark.extended, needs_granite],
+}
+
+
+def shipped_job(path):
+    """Makes a test's parameter of a job file, in the tier that downloads the model it names."""
+    return pytest.param(path, marks=_MARKS.get(path.name.partition("-")[0], ()), id=path.name)

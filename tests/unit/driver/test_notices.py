@@ -8,6 +8,7 @@ from shoal.driver.notices import advise
 from shoal.driver.preflight import check_job
 from support.clicks import clicks_job
 from support.jobs import ROOT, toy_job
+from support.published import shipped_job
 
 TEXT_TRAINER = "support.trainers:Digesting"
 ONE_ID = {
@@ -139,7 +140,7 @@ def test_the_embedding_trainer_names_its_idle_keys(tmp_path, changes, idle):
     assert idle_keys(clicks_job(tmp_path, **changes)) == idle
 
 
-@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", [*map(shipped_job, SHIPPED)])
 def test_the_shipped_jobs_get_no_notice(path):
     checked = check_job(shoal.load_job(path), with_weights=False, with_data=False)
     assert [*checked.notices, *advise(checked.specs, 0)] == []

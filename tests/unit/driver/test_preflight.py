@@ -7,6 +7,7 @@ import pytest
 import shoal
 from shoal.driver.preflight import check_job
 from support.jobs import DENSE, ROOT, moe_job
+from support.published import shipped_job
 
 V5P = {"accelerator": "tpu", "type": "v5p"}
 
@@ -103,6 +104,6 @@ def test_checking_a_job_claims_no_device():
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT) == b"False\n"
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda p: p.name)
+@pytest.mark.parametrize("path", [*map(shipped_job, sorted(ROOT.glob("configs/*.yaml")))])
 def test_the_example_jobs_pass_their_checks(path):
     assert check_job(shoal.load_job(path, {"data.train": "sample:random-tokens"})).specs

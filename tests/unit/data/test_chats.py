@@ -22,9 +22,9 @@ from support.chats import (
     write_tokenizer,
 )
 from support.jobs import ROOT, moe_job
-from support.published import GRANITE, SMOLLM2
+from support.published import GRANITE, PUBLISHED, SMOLLM2, needs_granite, needs_smollm2
 
-SMOLLM2_CASE = ROOT / "tests/published/smollm2-135m"
+SMOLLM2_CASE = PUBLISHED / "smollm2-135m"
 TWO_TURNS = [{"role": "system", "content": "S"}, user("q1"), reply("a1"), user("q2"), reply("é2")]
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"x": 1}}}
 PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -71,6 +71,16 @@ def notices_of(folder, **data):
     data = {"train": "chats.jsonl", "tokenizer": "tok", "seq_len": 400} | data
     notices = check_job(moe_job(folder, data=data, model={"vocab_size": 300})).notices
     return [notice for notice in notices if notice.startswith("data.")]
+
+
+def test_text_beside_messages_is_read_as_in_shoal_0_1_with_a_notice(folder, scored):
+    record = {"text": "plain", "messages": [user("q"), reply("a")]}
+    assert scored(record, column="messages") == ["a<|im_end|>"]
+    assert notices_of(folder, column="text") == []
+    [text] = scored(record)
+    assert text.startswith("lain")
+    [notice] = notices_of(folder)
+    assert "set data.column to messages" in notice
 
 
 def test_a_chat_is_its_rendering_and_no_token_more(folder):
@@ -214,7 +224,6 @@ def test_what_a_template_leaves_out_is_counted(folder, template, pattern):
         ({"messages": None}, "'messages' is null"),
         ({"messages": "Hello"}, "'messages' is 'Hello'; write a list"),
         ({"messages": TWO_TURNS, "tools": "add"}, "'tools' is 'add'; write a list"),
-        ({"messages": TWO_TURNS, "text": "a"}, "text, and also messages; choose by data.column"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -252,6 +261,7 @@ def test_the_sample_has_whole_chats_to_train_on_and_to_hold_out(folder):
 
 
 @pytest.mark.long
+@needs_smollm2
 def test_smollm2_scores_the_tokens_that_transformers_does(folder):
     batch = first_batch(folder, train=SMOLLM2_CASE / "chat.jsonl", tokenizer=SMOLLM2)
     wanted = json.loads((SMOLLM2_CASE / "expected.json").read_text())["chat"]["tokens"]
@@ -259,7 +269,9 @@ def test_smollm2_scores_the_tokens_that_transformers_does(folder):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("name", [SMOLLM2, GRANITE])
+@pytest.mark.parametrize(
+    "name", [pytest.param(SMOLLM2, marks=needs_smollm2), pytest.param(GRANITE, marks=needs_granite)]
+)
 def test_chats_have_the_tokens_and_masks_that_transformers_gives(folder, name):
     lines = (SMOLLM2_CASE / "chat.jsonl").read_text().splitlines()
     with_tools = {"messages": TWO_TURNS[1:], "tools": [CALL | {"about": "a < é"}]}

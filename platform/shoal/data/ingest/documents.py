@@ -26,6 +26,7 @@ _BATCH_ROWS = 256
 class Document(NamedTuple):
     blocks: Iterable[str]  # lazy: consume them before the next document
     prompt: str = ""  # it comes first, and carries no loss
+    beside_chat: bool = False  # its record has `messages` too, and no `column` says which is meant
 
 
 class _BadRecord(Exception):
@@ -56,15 +57,17 @@ class _Layout:
             return
         *prompt, text = (_string(name, record[name]) for name in names)
         if text or any(prompt):
-            yield Document(in_blocks(text), *prompt)
+            beside_chat = self.with_chats and not self.column and _CHAT[0] in record
+            yield Document(in_blocks(text), "".join(prompt), beside_chat)
 
     def _usual_columns(self, present: Collection[str]) -> tuple[str, ...]:
-        usual = (_TEXT, _PAIR, _CHAT) if self.with_chats else (_TEXT, _PAIR)
-        found = [names for names in usual if all(name in present for name in names)]
+        found = [names for names in (_TEXT, _PAIR) if all(name in present for name in names)]
         if len(found) > 1:
             kinds = ", and also ".join(" and ".join(names) for names in found)
             raise _BadRecord(f"it has {kinds}; choose by data.column")
-        return found[0] if found else _TEXT
+        if found:
+            return found[0]
+        return _CHAT if self.with_chats and _CHAT[0] in present else _TEXT
 
 
 def read_documents(
@@ -128,7 +131,10 @@ def _parquet(file: AnyPath, layout: _Layout) -> Iterator[Document | Chat]:
             # Without a buffer it would read a row group whole, which may be all of the file.
             table = pyarrow.parquet.ParquetFile(stored, buffer_size=1 << 20, pre_buffer=False)
             present = table.schema_arrow.names
-            read = {*layout.columns(present), *chats.VARIABLE_COLUMNS.keys() & present}
+            read = {
+                *layout.columns(present),
+                *{*_CHAT, *chats.VARIABLE_COLUMNS}.intersection(present),
+            }
             for batch in table.iter_batches(_BATCH_ROWS, columns=read, use_threads=False):
                 for record in batch.to_pylist():
                     row += 1

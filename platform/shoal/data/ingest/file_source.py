@@ -92,6 +92,11 @@ class FileSource:
         if self._has_documents:
             yield from self._start_notices()
             yield from self._end_tokens.text_notices()
+        if any(scan.has_unread_chats for scan in self._scans):
+            yield (
+                f"{self._about}: its records have messages beside their text, and only the text "
+                "is read; set data.column to messages to train on the chats"
+            )
         if self._id_scans and not self._rows:
             yield from self._end_tokens.token_file_notices(self._about, self._id_scans)
         if self._has_prompts:

@@ -30,6 +30,7 @@ class Scan(NamedTuple):
     has_chats: bool = False
     end_tokens: Sequence[int] = ()  # those of the candidates that occur
     last_id: int | None = None
+    has_unread_chats: bool = False
 
 
 def cached(file: AnyPath, scan: partial[Scan]) -> Scan:
@@ -52,20 +53,22 @@ def scan_text(
     file: AnyPath, column: Columns | None, with_chats: bool, tokenizer_fingerprint: str
 ) -> Scan:
     digest, size = hashlib.sha256(tokenizer_fingerprint.encode()), 0
-    has_prompts = has_documents = has_chats = False
+    has_prompts = has_documents = has_chats = has_unread_chats = False
     between = b"" if kind_of(file) == "text" else b"\xff"  # no part of any UTF-8 text
     for record in read_documents(file, column, with_chats):
         if isinstance(record, Chat):
             digest.update(b"\xfe" + record.as_json().encode())
             size, has_chats = size + record.size, True
             continue
-        blocks, prompt = record
+        blocks, prompt, beside_chat = record
+        has_unread_chats |= beside_chat
         digest.update(between + prompt.encode() + between)
         size, has_prompts, has_documents = size + len(prompt), has_prompts or bool(prompt), True
         for block in blocks:
             digest.update(block.encode())
             size += len(block)
-    return Scan(digest.hexdigest(), size, 0, 0, has_prompts or has_chats, has_documents, has_chats)
+    kinds = has_prompts or has_chats, has_documents, has_chats
+    return Scan(digest.hexdigest(), size, 0, 0, *kinds, has_unread_chats=has_unread_chats)
 
 
 def scan_ids(stored: IdFile, vocab_size: int, end_candidates: Sequence[int]) -> Scan:

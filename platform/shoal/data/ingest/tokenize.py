@@ -87,7 +87,7 @@ class Encoder:
         if isinstance(record, Chat):
             yield record
             return
-        blocks, prompt = record
+        blocks, prompt = record.blocks, record.prompt
         if prompt and self.version > 1 and isinstance(self.tokenizer, HubTokenizer):
             # Tokenized by itself, the completion could gain a space that the joined text lacks.
             yield Piece("", prompt + "".join(blocks), len(prompt), True, True)

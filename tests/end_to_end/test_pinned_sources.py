@@ -9,7 +9,7 @@ import pytest
 from support.conformance import assert_conforms
 from support.gates import await_hold, gate, hold, kill_at
 from support.hub_folders import case_job, tensors_in
-from support.jobs import CONFORMANCE, ROOT
+from support.jobs import CONFORMANCE, ROOT, save, toy_job
 from support.processes import NO_TRACKING, Running, metrics_of, shoal_command
 from support.stand_in_hub import REPOSITORY, StandInHub
 
@@ -48,6 +48,17 @@ def test_a_job_with_a_hub_id_recovers_and_resumes_while_the_hub_is_down(tmp_path
         shoal_command("export", run, out := tmp_path / "out", env=env)
         assert len(hub.requests) == asked
 
+        anew = shoal_command("run", save(job), "--fresh", env=env, check=False)
+        assert (anew.returncode, "the hub did not serve it" in anew.stderr) == (2, True)
+
     assert_conforms("llama", metrics_of(job))
     assert tensors_in(out).keys() == tensors_in(folder).keys()
     assert (out / "tokenizer.json").read_bytes() == (folder / "tokenizer.json").read_bytes()
+
+
+@pytest.mark.promise(9)
+def test_weights_that_a_host_misses_for_a_while_do_not_end_the_run(tmp_path, cluster):
+    job = toy_job(tmp_path, trainer="support.mounted:Mounted", stages=[{"name": "a", "steps": 1}])
+    with Running(job, env=cluster.env) as running:
+        [incident] = running.ends_with(0)["incidents"]
+    assert "not mounted yet" in incident["cause"]

@@ -65,7 +65,7 @@ class Pins:
         return self._notices + [
             f"{opened.about} is pinned to {opened.pin.name} for this run"
             for name, opened in new.items()
-            if opened.pin.name != name and "@" not in name
+            if opened.pin.name != name
         ]
 
     def store(self, run: RunDirectory, with_weights: bool) -> None:

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 
 from shoal.checkpoint import safetensors
 from shoal.checkpoint.safetensors import INDEX, SINGLE, File, Tensor, read_range
-from shoal.errors import JobError, ShoalError
+from shoal.errors import JobError, MissingInput, ShoalError
 from shoal.pretrained.location import Location
 from shoal.storage.text_io import read_json
 from shoal.storage.transfers import THREADS
@@ -52,7 +52,7 @@ def tensors_in(files: Sequence[File], about: str) -> dict[str, Tensor]:
         except ShoalError:
             raise
         except (OSError, ValueError, SafetensorError) as error:
-            raise JobError(
+            raise (MissingInput if isinstance(error, OSError) else JobError)(
                 f"{about}: cannot read {file.name} ({error}); fetch the checkpoint again"
             ) from None
 

@@ -38,8 +38,8 @@ Carry: TypeAlias = dict[str, Any]  # any tree of arrays
 Metrics: TypeAlias = dict[str, Any]  # scalars; a matrix is recorded at evaluations and saves
 
 BUILT_IN = {
-    "lm": "shoal_trainers.lm.trainer:MoeTrainer",
-    "moe": "shoal_trainers.lm.trainer:MoeTrainer",  # the released name of lm
+    "lm": "shoal_trainers.lm.trainer:LmTrainer",
+    "moe": "shoal_trainers.lm.trainer:LmTrainer",  # the released name of lm
     "embedding": "shoal_trainers.embedding.trainer:EmbeddingTrainer",
 }
 

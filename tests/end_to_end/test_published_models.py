@@ -11,7 +11,7 @@ import shoal
 from support.conformance import assert_conforms
 from support.jobs import ROOT
 from support.processes import Running, at_default_optimisation, metrics_of, shoal_command
-from support.published import PUBLISHED, needs_granite, needs_smollm2
+from support.published import PUBLISHED, SMOLLM2, needs_granite, needs_smollm2
 
 CHATS = PUBLISHED / "smollm2-135m/chat.jsonl"
 
@@ -71,6 +71,8 @@ def test_peft_gets_the_loss_of_shoal_eval_from_a_lora_run(tmp_path, env):
     scored = shoal_command("eval", job.run_dir, CHATS, "--json", env=env)
     [ours] = json.loads(scored.stdout)["sets"]
     shoal_command("export", job.run_dir, tmp_path / "adapter", "--adapter")
+    settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    assert (settings["base_model_name_or_path"], len(settings["revision"])) == (SMOLLM2, 40)
 
     script = [ROOT / ".venv-torch/bin/python", ROOT / "tests/support/peft_chat_loss.py"]
     theirs = json.loads(subprocess.check_output([*script, tmp_path / "adapter", CHATS]))

@@ -1,7 +1,7 @@
-from shoal_trainers.lm.trainer import MoeTrainer
+from shoal_trainers.lm.trainer import LmTrainer
 from support.gates import gated
 
 
-class GatedMoe(MoeTrainer):
+class GatedMoe(LmTrainer):
     def stage(self, spec, layout):
         return gated(super().stage(spec, layout), spec)

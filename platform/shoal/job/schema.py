@@ -144,8 +144,8 @@ class Job(Section):
     """Checkpoints, metrics and logs go to this folder, which every host must mount, or to this path
     [in a bucket](buckets.md). The default is `runs/<name>`."""
     model: dict[str, Any] = Field(default_factory=dict)
-    """This block describes the model. Its keys depend on the trainer; see [Language models](language-models.md) and
-    [Sparse embeddings](embedding.md)."""
+    """This block describes the model. Its keys depend on the trainer; see
+    [Language models](language-models.md) and [Sparse embeddings](embedding.md)."""
     data: Data = Data()
     """This block names the data and the tokenizer, and sets the batch size."""
     trainable_parameters_mask: Mask | None = None

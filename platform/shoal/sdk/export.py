@@ -10,6 +10,7 @@ from shoal.errors import JobError, RunFailed
 from shoal.inference.protocol import ExportsAdapter
 from shoal.job.data import Data
 from shoal.job.section import explained
+from shoal.pretrained.pins import Pins
 from shoal.storage import paths
 from shoal.storage.paths import AnyPath
 from shoal.trainer import Exports, find_trainer
@@ -44,7 +45,7 @@ def export(run_dir: AnyPath, out: Path, dtype: str | None, adapter: bool = False
         for file in paths.entries(run.directory.companions):
             paths.copy_file(file, out / file.name)
         if adapter and isinstance(trainer, ExportsAdapter):
-            trainer.export_adapter(stored, out, dtype, run.launch.model.get("pretrained"))
+            trainer.export_adapter(stored, out, dtype, _base_model(run))
         else:
             trainer.export(stored, Data(**run.launch.stages[-1]["data"]), out, dtype)
     except BaseException as error:
@@ -59,6 +60,12 @@ def export(run_dir: AnyPath, out: Path, dtype: str | None, adapter: bool = False
             ) from None
         raise
     return stored
+
+
+def _base_model(run: StoredRun) -> str | None:
+    """Returns `model.pretrained`, a hub id with the commit that the run began from."""
+    name = run.launch.model.get("pretrained")
+    return name and Pins(run.directory).repository("model.pretrained", name).pin.name
 
 
 def _trainer(run: StoredRun) -> Exports:

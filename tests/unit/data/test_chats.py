@@ -77,8 +77,7 @@ def test_text_beside_messages_is_read_as_in_shoal_0_1_with_a_notice(folder, scor
     record = {"text": "plain", "messages": [user("q"), reply("a")]}
     assert scored(record, column="messages") == ["a<|im_end|>"]
     assert notices_of(folder, column="text") == []
-    [text] = scored(record)
-    assert text.startswith("lain")
+    assert scored(record) == ["plain<|im_end|>"]
     [notice] = notices_of(folder)
     assert "set data.column to messages" in notice
 

@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 import shoal
-from shoal_trainers.lm.config import MoeConfig
+from shoal_trainers.lm.config import LmConfig
 from shoal_trainers.lm.hf import export
 from support.hub_folders import (
     CASES,
@@ -45,7 +45,7 @@ def test_import_then_export_is_bit_identical_and_means_the_same(tmp_path, case):
     out = imported(job).export(tmp_path / "out")
     assert_bit_identical(tensors_in(out), tensors_in(CONFORMANCE / case / "model"))
     before, after = (
-        MoeConfig(model={"pretrained": str(folder)}, objective={}).model
+        LmConfig(model={"pretrained": str(folder)}, objective={}).model
         for folder in (job.model["pretrained"], out)
     )
     restated = {"pretrained", "mlp_layer_types", "first_k_dense_replace", "head_dim"}

@@ -10,7 +10,7 @@ import shoal
 from shoal.driver.preflight import check_job
 from shoal.job.overrides import merged
 from shoal.job.section import explained
-from shoal_trainers.lm.config import MoeConfig
+from shoal_trainers.lm.config import LmConfig
 from shoal_trainers.lm.families import FAMILIES
 from shoal_trainers.lm.hf.export import config_json
 from support.hub_folders import case_job
@@ -25,7 +25,7 @@ RELEASED |= {
 
 @pytest.mark.parametrize("model_type", RELEASED)
 def test_model_keys_and_their_defaults_are_the_released_ones(model_type):
-    config = MoeConfig(model={"model_type": model_type}, objective={})
+    config = LmConfig(model={"model_type": model_type}, objective={})
     dumped = config.model_dump(mode="json")["model"]
     assert merged(dumped, RELEASED[model_type]) == dumped
 
@@ -43,7 +43,7 @@ def test_a_record_names_only_keys_that_its_config_has(model_type):
 
 def parsed(**settings):
     with explained():
-        return MoeConfig(model=settings, objective={}).model
+        return LmConfig(model=settings, objective={}).model
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 import shoal
 from shoal.checkpoint import safetensors
 from shoal.driver.preflight import check_job
-from shoal_trainers.lm.config import MoeConfig
+from shoal_trainers.lm.config import LmConfig
 from support import dense_reference
 from support.hub_folders import (
     CASES,
@@ -30,7 +30,7 @@ FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
 
 
 def config_of(job):
-    return MoeConfig(model=job.model, objective={}).model
+    return LmConfig(model=job.model, objective={}).model
 
 
 @pytest.fixture

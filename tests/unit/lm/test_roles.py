@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from shoal_trainers.lm.config import MoeConfig
+from shoal_trainers.lm.config import LmConfig
 from shoal_trainers.lm.model.abstract import AbstractDecoder
 from shoal_trainers.lm.parallel.sharding import partition
 from shoal_trainers.lm.roles import Role
@@ -46,7 +46,7 @@ def described(spec):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_each_parameter_has_its_role_and_the_released_sharding_and_precision(name):
-    config = MoeConfig(model=MODELS[name], objective={}).model
+    config = LmConfig(model=MODELS[name], objective={}).model
     decoder, found = AbstractDecoder(config), {}
     for path, role in decoder.roles.items():
         within_layer = re.sub(r"^stacks\.\d+\.", "", path)

@@ -10,7 +10,7 @@ from shoal_trainers.lm.hf.config import parse_model
 from shoal_trainers.lm.objective import Objective
 
 
-class MoeConfig(BaseModel):
+class LmConfig(BaseModel):
     model: SerializeAsAny[ModelConfig]
     objective: Objective
 

@@ -18,7 +18,7 @@ from shoal.parallel.layout import Layout
 from shoal.trainer import Batch, Metrics, Model, StepBytes
 from shoal_trainers.lm import notices
 from shoal_trainers.lm.architecture import ModelConfig, stack_of
-from shoal_trainers.lm.config import MoeConfig
+from shoal_trainers.lm.config import LmConfig
 from shoal_trainers.lm.cost.flops import flops_per_token
 from shoal_trainers.lm.cost.memory import ActivationMemory
 from shoal_trainers.lm.kernels.cross_entropy import cross_entropy
@@ -35,11 +35,11 @@ from shoal_trainers.lm.roles import Role
 from shoal_trainers.lm.trainable import trainable_parameters
 
 
-class MoeStage(GradientStage):
+class LmStage(GradientStage):
     honours = GradientStage.honours | {"remat", "offload_activations", "reshard_after_forward"}
 
     def __init__(
-        self, spec: StageSpec, layout: Layout, config: MoeConfig, decoder: AbstractDecoder
+        self, spec: StageSpec, layout: Layout, config: LmConfig, decoder: AbstractDecoder
     ) -> None:
         _check_length(spec, config.model)
         trained = trainable_parameters(spec, config, decoder)

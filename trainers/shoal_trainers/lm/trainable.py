@@ -7,14 +7,14 @@ import numpy as np
 from shoal.errors import JobError
 from shoal.job.spec import StageSpec
 from shoal.kit.parameters import Trained, match_mask
-from shoal_trainers.lm.config import MoeConfig
+from shoal_trainers.lm.config import LmConfig
 from shoal_trainers.lm.hf.names import layer_of, tensor_names
 from shoal_trainers.lm.model.abstract import AbstractDecoder
 from shoal_trainers.lm.roles import FEED_FORWARD_ROLES, INDEXER_ROLES, Role, adapted_weight
 
 
 def trainable_parameters(
-    spec: StageSpec, config: MoeConfig, decoder: AbstractDecoder
+    spec: StageSpec, config: LmConfig, decoder: AbstractDecoder
 ) -> list[Trained]:
     """Returns the arrays that train, each with a mask over its layers and experts.
 

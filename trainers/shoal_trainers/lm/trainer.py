@@ -23,7 +23,7 @@ from shoal.parallel.validate import Division
 from shoal.trainer import Batch, Model, Source
 from shoal_trainers.lm import notices
 from shoal_trainers.lm.architecture import ModelConfig
-from shoal_trainers.lm.config import MoeConfig
+from shoal_trainers.lm.config import LmConfig
 from shoal_trainers.lm.hf.adapter import export_adapter
 from shoal_trainers.lm.hf.export import export
 from shoal_trainers.lm.hf.pretrained import Pretrained
@@ -33,11 +33,11 @@ from shoal_trainers.lm.model.abstract import AbstractDecoder
 from shoal_trainers.lm.model.decoder import Decoder
 from shoal_trainers.lm.parallel import sharding
 from shoal_trainers.lm.roles import EXPERT_ROLES
-from shoal_trainers.lm.stage import MoeStage
+from shoal_trainers.lm.stage import LmStage
 
 
-class MoeTrainer:
-    Config = MoeConfig
+class LmTrainer:
+    Config = LmConfig
 
     def __init__(self, model: ModelConfig) -> None:
         self.config, self._decoder = model, AbstractDecoder(model)
@@ -51,9 +51,9 @@ class MoeTrainer:
     def divisions(self, data: Data) -> list[Division]:
         return list(sharding.divisions(self.config, data))
 
-    def stage(self, spec: StageSpec, layout: Layout) -> MoeStage:
-        config = MoeConfig.model_validate({"model": self.config, "objective": spec.objective})
-        return MoeStage(spec, layout, config, self._decoder)
+    def stage(self, spec: StageSpec, layout: Layout) -> LmStage:
+        config = LmConfig.model_validate({"model": self.config, "objective": spec.objective})
+        return LmStage(spec, layout, config, self._decoder)
 
     @property
     def active_parameters(self) -> int:

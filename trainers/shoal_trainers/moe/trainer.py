@@ -1,5 +1,5 @@
 """A released import path for `shoal_trainers.lm.trainer`."""
 
-from shoal_trainers.lm.trainer import MoeTrainer
+from shoal_trainers.lm.trainer import LmTrainer as MoeTrainer
 
 __all__ = ["MoeTrainer"]

@@ -8,14 +8,14 @@ import numpy as np
 from shoal.job.spec import StageSpec
 from shoal.parallel.layout import Layout
 from shoal.trainer import Batch, Model
-from shoal_trainers.lm.stage import MoeStage
+from shoal_trainers.lm.stage import LmStage
 
 _LENGTH_STEP = 64  # trimmed lengths are multiples of this, so that similar files share a program
 
 
 class LossScorer:
     def __init__(
-        self, stage: Callable[[StageSpec, Layout], MoeStage], spec: StageSpec, layout: Layout
+        self, stage: Callable[[StageSpec, Layout], LmStage], spec: StageSpec, layout: Layout
     ) -> None:
         self._stages = {"loss/lm": stage(spec, layout)}  # sparse, for a model with an indexer
         self._batch_shards = layout.rows // layout.microbatch_size

@@ -64,6 +64,7 @@ def fed(decoder, tokens, prompt_length):
 def test_cached_logits_equal_uncached_ones(tmp_path, monkeypatch, name):
     """The prompt is a whole chunk and a padded one, and then the cache has to grow."""
     monkeypatch.setattr(cached_decoder, "_MIN_CAPACITY", 32)
+    monkeypatch.setattr(cached_decoder, "_CHUNK_SIZES", (1, 16))
     tokens, uncached, decoder = both_passes(tmp_path, MODELS[name])
     np.testing.assert_allclose(fed(decoder, tokens, 19), uncached[18:], atol=1e-4)
 

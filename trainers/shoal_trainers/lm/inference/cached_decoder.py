@@ -32,7 +32,7 @@ from shoal_trainers.lm.model.rope import Rotary
 from shoal_trainers.lm.parallel.groups import MeshGroups
 
 # Each chunk size and each capacity is a compilation, so there are few.
-_CHUNK_SIZES = ((1, 1), (48, 16), (1024, 128), (math.inf, 512))  # (tokens to feed, chunk size)
+_CHUNK_SIZES = (1, 16, 32, 64, 128, 192, 256, 384, 512)
 _MIN_CAPACITY = 256  # of the cache, which doubles when it is full
 
 Weights = list[jax.Array]  # a module's leaves, which cost less to pass to a program than the module
@@ -143,7 +143,8 @@ class Decoding:
         self._caches: list[KvCache] = []
 
     def feed(self, tokens: Sequence[int]) -> np.ndarray:
-        size = next(size for most, size in _CHUNK_SIZES if len(tokens) <= most)
+        chunks = math.ceil(len(tokens) / _CHUNK_SIZES[-1])  # each one reads all the weights
+        size = min(size for size in _CHUNK_SIZES if size * chunks >= len(tokens))
         # The last chunk's padding is cached too. No query sees it before it is overwritten.
         padded = np.pad(np.array(tokens, np.int32), (0, -len(tokens) % size))
         if (needed := self._length + len(padded)) > self._capacity:

@@ -17,6 +17,7 @@ from shoal.inference.saved_model import SavedModel, on_this_machine
 from shoal.job.data import Data
 from shoal.job.overrides import merged
 from shoal.parallel.layout import Layout
+from shoal.pretrained.pins import Pins
 from shoal.trainer import Batch, build_trainer
 
 _USUAL_SEQ_LEN = 2048  # for a model that no run gave a length
@@ -25,7 +26,7 @@ _TOKENS_PER_DEVICE = {"cpu": 2048, "gpu": 16384, "tpu": 16384}  # in a batch
 
 def evaluate(keys: Keys, sets: Mapping[str, Any]) -> dict[str, Any]:
     """`sets` maps names to values of `data.train`. All are checked before any weight is read."""
-    with in_command_terms():
+    with in_command_terms(), Pins():
         job = as_job(keys := on_this_machine(keys))
         if not isinstance(trainer := build_trainer(job), Scores):
             raise JobError(

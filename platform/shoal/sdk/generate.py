@@ -14,6 +14,7 @@ from shoal.inference.saved_model import SavedModel, on_this_machine
 from shoal.inference.text import Prompt, TextFormat, is_chat
 from shoal.job.loading import Overrides
 from shoal.job.overrides import merged
+from shoal.pretrained.pins import Pins
 from shoal.storage.paths import AnyPathLike
 from shoal.trainer import build_trainer
 
@@ -45,7 +46,8 @@ class Generator:
         # No batch is made, so the length only has to be one that every model accepts.
         fixed = {"cluster": {"devices_per_host": 1}, "data": {"seq_len": 1}}
         job = as_job(on_this_machine(merged(job_keys(model, overrides, _ACCEPTED), fixed)))
-        with in_command_terms():
+        self._pins = Pins()  # so that all of a hub id's files come from one commit
+        with in_command_terms(), self._pins:
             if not isinstance(trainer := build_trainer(job), Generates):
                 raise JobError(
                     f"trainer = {job.trainer!r} has no decoder method, which shoal generate "
@@ -99,7 +101,7 @@ class Generator:
     @cached_property
     def _decoder(self) -> Decoder:
         """The weights are read last, so that a mistake in the prompt costs no download."""
-        with in_command_terms():
+        with in_command_terms(), self._pins:
             return self._trainer.decoder(self._saved.load(), self._saved.layout, self._saved.jit)
 
     def _warn_about_length(self, length: int) -> None:

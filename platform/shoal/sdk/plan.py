@@ -22,6 +22,8 @@ from shoal.planning.hardware import (
 from shoal.planning.mesh_summary import describe_mesh
 from shoal.planning.remedies import remedies
 from shoal.planning.tpu_compiler import TpuCompiler
+from shoal.pretrained.pins import Pins
+from shoal.rundir.directory import RunDirectory
 from shoal.trainer import (
     CountsActiveParameters,
     HasBlankExamples,
@@ -43,7 +45,10 @@ def plan(
     job = _on_target(job, target) if target is not None else job
     if compile is None:
         compile = target is not None and CHIPS[type_of(job.cluster)].accelerator == "tpu"
-    with tempfile.TemporaryDirectory() as folder:  # for a trainer that must read its data
+    # A started run has its own copy of the source's files. A bucket may be out of reach from here.
+    run = RunDirectory(job.run_dir)
+    pins = Pins(run, recheck=True) if not run.in_bucket and run.exists() else Pins()
+    with pins, tempfile.TemporaryDirectory() as folder:  # for a trainer that must read its data
         job = job.model_copy(update={"run_dir": folder})
         with_data = not hasattr(find_trainer(job.trainer), HasBlankExamples.blank_example.__name__)
         checked = check_job(job, with_weights=False, with_data=with_data)

@@ -4,5 +4,5 @@ name: granite-lora
 
 model:
   pretrained: ibm-granite/granite-3.1-1b-a400m-instruct
-  param_dtype: bfloat16 # as published; the adapters are float32 all the same
+  param_dtype: float32 # on an accelerator choose bfloat16, as published, to halve the memory
   lora: {rank: 4, alpha: 8, targets: all-linear} # each expert gets its own adapters

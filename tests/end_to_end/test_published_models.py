@@ -96,4 +96,4 @@ def test_lora_tunes_granites_experts_on_chats_and_saves_the_frozen_weights_once(
     first, *_, last = held_out_losses(job)
     assert last < first - 0.1
     files = {file.stat().st_ino: file.stat().st_size for file in (tmp_path / "run").rglob("*")}
-    assert sum(files.values()) < 1.3 * 2 * 1.33e9  # the weights, in bfloat16
+    assert sum(files.values()) < 1.1 * 4 * 1.33e9  # the weights, in float32

@@ -6,8 +6,7 @@ import pytest
 
 from support.jobs import ROOT
 from support.processes import shoal_command
-from support.published import GRANITE, SMOLLM2
-from support.tiers import extended, long
+from support.published import GRANITE, SMOLLM2, needs_granite, needs_smollm2
 
 CASES = {SMOLLM2: "smollm2-135m", GRANITE: "granite-1b-a400m"}
 
@@ -21,7 +20,13 @@ def expected(model):
     return json.loads((ROOT / "tests/published" / CASES[model] / "expected.json").read_text())
 
 
-@pytest.mark.parametrize("model", [long(SMOLLM2), extended(GRANITE)])
+@pytest.mark.parametrize(
+    "model",
+    [
+        pytest.param(SMOLLM2, marks=[pytest.mark.long, needs_smollm2]),
+        pytest.param(GRANITE, marks=[pytest.mark.extended, needs_granite]),
+    ],
+)
 def test_the_greedy_reply_is_transformers(model):
     greedy = expected(model)["greedy"]
     options = ["--temperature", 0, "--max-tokens", 24, "--json"]
@@ -30,6 +35,7 @@ def test_the_greedy_reply_is_transformers(model):
 
 
 @pytest.mark.long
+@needs_smollm2
 def test_the_loss_on_chats_is_transformers():
     done = shoal_command(
         "eval", SMOLLM2, f"chat={ROOT}/tests/published/smollm2-135m/chat.jsonl", "--json"

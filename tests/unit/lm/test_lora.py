@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import jax
 import numpy as np
@@ -89,6 +90,17 @@ def test_it_starts_as_the_checkpoint_and_only_the_adapters_train(tmp_path):
     assert {p for p in before if (before[p] != after[p]).any()} == adapters
     assert carry["adam"]["mu"].keys() == adapters
     assert {after[path].dtype for path in adapters} == {np.dtype("float32")}
+
+
+@pytest.mark.long
+def test_no_frozen_experts_gradient_is_computed(tmp_path):
+    def multiplies_out_an_expert(lora):
+        model = {"model_type": "qwen3_moe", "moe_intermediate_size": 22, "lora": lora}
+        program = programs_of(moe_job(tmp_path, model=model))[0].step.as_text()
+        return bool(re.search(r"= f32\[(16,(22|44)|(22|44),16)\]\S* dot\(", program))
+
+    assert multiplies_out_an_expert(None)
+    assert not multiplies_out_an_expert(LORA)
 
 
 def test_an_indexer_trains_beside_the_adapters_only_if_the_job_asks(tmp_path):

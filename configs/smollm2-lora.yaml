@@ -17,7 +17,7 @@ data:
 
 stages:
   - name: tune
-    steps: 30 # or epochs: 1
+    steps: 20 # or epochs: 1
     optimizer: {lr: 1e-3, schedule: cosine, warmup_steps: 3}
 
 checkpoint: {every_steps: 10}

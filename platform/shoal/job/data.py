@@ -79,8 +79,8 @@ class Data(Section):
     blocks; see [Data](data.md)."""
     eval: float | Sources | dict[str, Sources | None] | None = None
     """The evaluation data takes the same forms as `data.train`. It may also be named sets, as in
-    `{code: a.jsonl, prose: b/}`, or a fraction such as `0.02`, which is held out from the end of
-    the training data. By default nothing is evaluated."""
+    `{code: a.jsonl, prose: b/}`, or a fraction such as `0.02`, which is held out of the training
+    data as a sample of its documents. By default nothing is evaluated."""
     eval_every_steps: PositiveInt = 100
     """Evaluation runs after every this many steps, and at the end of each stage."""
     eval_batches: PositiveInt = 8
@@ -90,9 +90,26 @@ class Data(Section):
     """Training uses only this many examples from the start of each source. By default it uses
     all."""
     column: Columns | None = None
-    """JSON Lines and Parquet records have their text or chat in this column, or a prompt and its
-    completion in a list of two columns. The default is whichever of `text`, `messages` and
-    `[prompt, completion]` a record has."""
+    """Records have their text, chat or token ids in this column, or a prompt and its completion in
+    a list of two columns. The default is whichever of `text`, `[prompt, completion]`, `messages`
+    and `input_ids` a record has."""
+    column_names: tuple[str, ...] | None = None
+    """CSV and TSV files that have no header have these columns, in this order. By default a header
+    names them."""
+    skip_bad_records: bool = False
+    """With `true`, a record that cannot be read is left out and counted in a notice. With `false`,
+    it stops the launch."""
+    cache: str | None = None
+    """Prepared tokens are kept in this folder, on a disk that all nodes share or in a bucket. Runs
+    may share it; see [The token cache](data.md#the-token-cache). By default it is `token-cache` in
+    `run_dir`."""
+    in_place: bool | None = None
+    """With `true`, hosts read token files where they are. With `false`, they read copies in the
+    token cache. [By default](data.md#token-files) only files on a disk are copied, if they are
+    small or the run is in a bucket."""
+    check_mtime: bool = True
+    """With `true`, a large token file whose modification time changes during a run counts as
+    changed. With `false`, only its size and samples of its content are compared."""
     token_dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
     """The token ids in `.bin` files are `uint16`, `uint32`, `int32` or `int64`. The default is the
     widest type under which most ids are in the vocabulary."""
@@ -103,6 +120,9 @@ class Data(Section):
     end_token: NonNegativeInt | None = None
     """This token id ends each document (EOS). The default is the tokenizer's, or else the model's;
     see [Special tokens](data.md#special-tokens)."""
+    pad_token: NonNegativeInt | None = None
+    """This token id pads rows of token ids, and is not trained on at either end of one. The default
+    is the tokenizer's, or else the model's; see [Padded rows](data.md#padded-rows)."""
     chat_template: str | None = None
     """[Chats](data.md#chats) are rendered by the template in this `.jinja` file, or by that of the
     tokenizer in this folder or hub id. The default is the template of `data.tokenizer`."""
@@ -110,7 +130,7 @@ class Data(Section):
     """A chat template that prints the date prints this one, written as `2025-01-31`. The default is
     the day on which the run began."""
     tokenization_version: Literal[1, 2] | None = None
-    """Text becomes tokens by version `1` or `2` of [the rules](data.md#runs-of-shoal-01). The
+    """Files become examples by version `1` or `2` of [the rules](data.md#runs-of-shoal-01). The
     default is the version with which the run began, and `2` for a new run."""
     seq_len: PositiveInt = 512
     """Each training sequence has this many tokens."""

@@ -57,6 +57,7 @@ _RULES: dict[str, Callable[[str, Path], str]] = {
     "data.train.path": _source,
     "data.eval": _source,
     "data.eval.path": _source,
+    "data.cache": _path,
     "data.tokenizer": _tokenizer,
     "data.chat_template": _path_or_hub_id,
     "model.pretrained": _path_or_hub_id,

@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shoal.data.chat_template import ChatError, Message
+from shoal.data.ingest.records import Where
 
 ASSISTANT = "assistant"
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 _SET_BY_SHOAL = ("self", "messages", "add_generation_prompt")
+_SHAREGPT_ROLES = {"human": "user", "gpt": ASSISTANT}
 VARIABLE_COLUMNS = {"tools": list, "documents": list, "chat_template_kwargs": dict}
 
 
@@ -17,7 +19,7 @@ class Chat(NamedTuple):
     messages: list[Message]
     replies: list[int]  # the indices of the messages that carry loss
     variables: dict[str, Any]  # for the template, such as `tools`
-    where: str  # its file and line, for errors
+    where: Where  # its file and line, for errors
 
     @property
     def size(self) -> int:
@@ -32,11 +34,11 @@ def holds_messages(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(item, dict) for item in value)
 
 
-def parse_chat(record: Mapping[str, Any], columns: Sequence[str], where: str) -> Chat:
+def parse_chat(record: Mapping[str, Any], columns: Sequence[str], where: Where) -> Chat:
     """With two columns, a prompt and a completion, only the second's replies carry loss."""
     messages: list[Message] = []
     for column in columns:
-        if not isinstance(given := _decoded(record[column]), list):
+        if not isinstance(given := decoded(record[column]), list):
             raise ChatError(f"{column!r} is {_shown(given)}; write a list such as [{_EXAMPLE}]")
         first = len(messages)
         messages += (_message(each, number) for number, each in enumerate(given, first + 1))
@@ -57,6 +59,9 @@ def _message(given: Any, number: int) -> Message:
     about = f"message {number}"
     if not isinstance(given, dict):
         raise ChatError(f"{about} is {_shown(given)}; write it as {_EXAMPLE}")
+    if "role" not in given and isinstance(sender := given.get("from"), str):  # ShareGPT's form
+        rest = {key: value for key, value in given.items() if key not in ("from", "value")}
+        given = {"role": _SHAREGPT_ROLES.get(sender, sender), "content": given.get("value"), **rest}
     if not isinstance(given.get("role"), str):
         raise ChatError(f"{about} has no role, only {_shown(list(given))}; write it as {_EXAMPLE}")
     if given.get("weight") not in (None, 0, 1):
@@ -78,7 +83,7 @@ def _is_text_part(part: Any) -> bool:
     return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 
-def _decoded(value: Any) -> Any:
+def decoded(value: Any) -> Any:
     """Parquet cannot hold objects of varying shape, so data sets often store them as JSON text."""
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -87,7 +92,7 @@ def _decoded(value: Any) -> Any:
 
 
 def _variables(record: Mapping[str, Any]) -> dict[str, Any]:
-    found = {name: _decoded(record[name]) for name in VARIABLE_COLUMNS if record.get(name)}
+    found = {name: decoded(record[name]) for name in VARIABLE_COLUMNS if record.get(name)}
     for name, value in found.items():
         if not isinstance(value, kind := VARIABLE_COLUMNS[name]):
             wanted = "a list" if kind is list else "an object"

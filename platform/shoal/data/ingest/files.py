@@ -1,43 +1,34 @@
 """Finds the files that `data.train` or `data.eval` names."""
 
 import glob
-import posixpath
+import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from shoal.data.ingest import samples
+from shoal.data.ingest.formats import kind_of
 from shoal.errors import JobError, MissingInput
 from shoal.job.data import Paths
 from shoal.job.path_keys import SAMPLE, is_url
 from shoal.storage.bucket import SCHEMES, BucketPath
 from shoal.storage.paths import AnyPath, as_path
-from shoal.storage.text_io import COMPRESSED
+
+__all__ = ["PYTHON_STDLIB", "RANDOM_TOKENS", "find_files", "holds_ids", "kind_of", "sibling"]
 
 PYTHON_STDLIB = f"{SAMPLE}python-stdlib"
 RANDOM_TOKENS = f"{SAMPLE}random-tokens"
 
 _SAMPLES = {PYTHON_STDLIB: samples.python_library, f"{SAMPLE}python-chats": samples.python_chats}
-_KINDS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
-_KINDS |= {".npy": "npy", ".bin": "bin"}
-_NOT_TEXT = {".arrow", ".npz", ".zip", ".tar", ".tgz", ".pt", ".pkl", ".h5", ".tfrecord"}
-
-
-def kind_of(file: AnyPath) -> str:
-    """Returns the format that the file's name implies: text, json, parquet, npy or bin."""
-    stem, suffix = posixpath.splitext(file.name.lower())
-    if is_compressed := suffix in COMPRESSED:
-        suffix = posixpath.splitext(stem)[1]
-    kind = _KINDS.get(suffix, "text")
-    if suffix in _NOT_TEXT or (is_compressed and kind not in ("text", "json")):
-        raise JobError(
-            f"{file}: unpack or convert it. Shoal reads text and JSON Lines, which may be "
-            "compressed, and Parquet, .npy and .bin"
-        )
-    return kind
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w-]*)*")
 
 
 def holds_ids(file: AnyPath) -> bool:
     return kind_of(file) in ("npy", "bin")
+
+
+def sibling(file: AnyPath, name: str) -> AnyPath:
+    return file.parent / name
 
 
 def find_files(key: str, sources: Paths) -> list[AnyPath]:
@@ -54,15 +45,33 @@ def _expand(key: str, name: str) -> Sequence[AnyPath]:
             f"{key} = {name!r}: use {', '.join(_SAMPLES)}, or {RANDOM_TOKENS} with no other source"
         )
     if is_url(name) and not name.startswith(SCHEMES):
-        raise JobError(f"{key} = {name!r}: give a path, s3:// or gs://, or download it first")
+        hub = re.match(r"(hf://|https://huggingface.co/)datasets/([^/]+/[^/@]+)", name)
+        how = f", with {_download(hub[2], 'FOLDER')}" if hub else ""
+        raise JobError(f"{key} = {name!r}: give a path, s3:// or gs://, or download it first{how}")
     path = as_path(name)
     try:
         files = _on_disk(path) if isinstance(path, Path) else _in_bucket(path)
+        files = files or _megatron_prefix(path)
     except OSError as error:
         raise MissingInput(f"{key} = {name!r}: {error.strerror}; check the access to it") from None
     if files:
         return files
-    raise MissingInput(f"{key} = {name!r}: no such file, or none that matches; check the path")
+    problem = f"{key} = {name!r}: no such file, or none that matches; check the path"
+    # By now a hub id has become a path, of which the last two parts do not exist.
+    hub_id = f"{path.parent.name}/{path.name}"
+    if isinstance(path, Path) and _HUB_ID.fullmatch(hub_id) and not path.parent.exists():
+        command = _download(hub_id, shlex.quote(str(path)))
+        problem += f". If it is a dataset on the Hugging Face hub, first run {command}"
+    raise MissingInput(problem)
+
+
+def _download(hub_id: str, folder: str) -> str:
+    return f"`hf download --repo-type dataset {hub_id} --local-dir {folder}`"
+
+
+def _megatron_prefix(path: AnyPath) -> list[AnyPath]:
+    tokens, index = (sibling(path, path.name + suffix) for suffix in (".bin", ".idx"))
+    return [tokens] if tokens.exists() and index.exists() else []
 
 
 def _on_disk(path: Path) -> Sequence[AnyPath]:

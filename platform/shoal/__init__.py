@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from shoal.sdk.evaluate import evaluate
     from shoal.sdk.generate import Generator, generate
     from shoal.sdk.plan import plan
+    from shoal.sdk.preview import preview
     from shoal.sdk.ray_jobs import submit
     from shoal.sdk.runs import Run, run
 
@@ -27,6 +28,7 @@ __all__ = [
     "generate",
     "load_job",
     "plan",
+    "preview",
     "run",
     "submit",
 ]
@@ -40,6 +42,7 @@ _MODULES = {
     "Job": "job.schema",
     "load_job": "job.loading",
     "plan": "sdk.plan",
+    "preview": "sdk.preview",
     "Run": "sdk",
     "run": "sdk",
     "submit": "sdk.ray_jobs",

@@ -79,6 +79,14 @@ class Refills(Protocol):
 
 
 @runtime_checkable
+class ReadsAhead(Protocol):
+    """Optional: a stage whose examples are slow to fetch, as from a bucket."""
+
+    def read_ahead(self, split: Split, indices: np.ndarray) -> None:
+        """Starts to fetch examples that `examples` will be asked for, and returns at once."""
+
+
+@runtime_checkable
 class CountsTokens(Protocol):
     """Optional: a stage whose examples are not `data.seq_len` tokens each."""
 

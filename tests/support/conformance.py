@@ -5,8 +5,14 @@ import json
 import pytest
 
 from support.jobs import CONFORMANCE
+from support.tiers import long
 
 TOLERANCE = {"loss/lm": 1e-4, "loss/indexer": 1e-4, "grad_norm": 1e-3}
+
+
+def in_tiers(cases):
+    """Leaves one dense and one sparse model in `make test`, and the others to `make test-long`."""
+    return [case if case in ("llama", "deepseek-v32") else long(case) for case in cases]
 
 
 def assert_conforms(case, rows, cases=CONFORMANCE):

@@ -91,7 +91,7 @@ def printed_metrics(job):
 
 def training_values(rows):
     """Without what depends on the machine."""
-    machine = ("step_time_s", "tokens_per_s", "flops_per_s", "mfu", "memory/")
+    machine = ("step_time_s", "data_wait_s", "tokens_per_s", "flops_per_s", "mfu", "memory/")
     return [{k: v for k, v in row.items() if not k.startswith(machine)} for row in rows]
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from shoal.data.examples import TokenExamples
-from shoal.data.ingest.file_source import Vocabulary
-from shoal.data.ingest.sources import token_source
+from shoal.data.ingest.conventions import Vocabulary
+from shoal.data.sources import token_source
 from support.gates import gated
 from support.regression import Regression
 

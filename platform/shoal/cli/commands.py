@@ -155,6 +155,24 @@ def plan(
 
 
 @app.command()
+def preview(
+    job: JobFile,
+    overrides: Overrides = None,
+    stage: Annotated[
+        str | None, typer.Option(help="Show only this stage's sources, and its examples.")
+    ] = None,
+    examples: Annotated[int, typer.Option(help="Show this many examples.")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Check a job's data with no cluster, and show what the model will see."""
+    from shoal_dashboards.preview import show_preview
+
+    with redirect_stdout(sys.stderr):  # progress
+        found = shoal.preview(shoal.load_job(job, overrides), stage, examples)
+    print(json.dumps(found)) if as_json else show_preview(found)
+
+
+@app.command()
 def status(run_dir: RunDir, as_json: AsJson = False) -> None:
     """Show a run's state, hosts and incidents."""
     from shoal_dashboards.status import show_status
@@ -185,7 +203,8 @@ def report(
 def stop(run_dir: RunDir) -> None:
     """Stop a run gracefully: save a checkpoint, then exit."""
     found = shoal.Run(run_dir).stop()
-    print(f"{found['name']} has {found['state']}, with {found['committed_step']} steps saved.")
+    name = found["name"] or run_dir
+    print(f"{name} has {found['state']}, with {found['committed_step']} steps saved.")
 
 
 @app.command()

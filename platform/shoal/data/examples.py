@@ -6,27 +6,41 @@ from functools import partial
 
 import numpy as np
 
-from shoal.data.ingest.file_source import FileSource
+from shoal.data import random_tokens
+from shoal.data.cache.store import TokenCache
+from shoal.data.cache.windows import open_windows
+from shoal.data.corpus import Corpus, Window
 from shoal.data.ingest.files import RANDOM_TOKENS
+from shoal.data.legacy.token_cache import open_tokens
 from shoal.data.mixture import Mixture, parts_of
 from shoal.data.packing import pack
 from shoal.data.sampler import Sampler
 from shoal.data.staging import Staging
-from shoal.data.token_cache import Window, open_tokens
-from shoal.data.types import Batch, Source
+from shoal.data.types import Batch, HasNotices, Source
 from shoal.errors import JobError
-from shoal.job.spec import Split, StageSpec
+from shoal.job.spec import SourceCursor, Split, StageSpec
 from shoal.storage.progress import progress
 
 
 class TokenExamples:
     def __init__(self, spec: StageSpec, split: Split) -> None:
         length = self._seq_len = spec.data.seq_len
-        self._windows = Sampler(spec, split, partial(open_tokens, seq_len=length, stride=length))
+        self._windows = Sampler(spec, split, partial(open_corpus, spec, length, length))
+        self.read_ahead = self._windows.read_ahead
 
     def __call__(self, indices: np.ndarray) -> Batch:
         windows = self._windows(indices)
         return _batch(windows, len(windows), self._seq_len)
+
+
+def open_corpus(spec: StageSpec, seq_len: int, stride: int, cursor: SourceCursor) -> Corpus:
+    """Opens any source that `token_source` made."""
+    if cursor.manifest:
+        return open_windows(TokenCache.at(spec.data.cache), cursor.manifest, seq_len, stride)
+    _, is_random, vocab_size = cursor.fingerprint.partition(random_tokens.FINGERPRINT_PREFIX)
+    if is_random:
+        return random_tokens.RandomTokens(int(vocab_size), seq_len)
+    return open_tokens(spec.data_root / cursor.fingerprint, seq_len, stride)
 
 
 def all_batches(
@@ -42,11 +56,11 @@ def all_batches(
     """
     staging, corpora = Staging(), []
     for part in parts_of(source):
-        if not isinstance(part, FileSource):
+        if (corpus := staging.corpus(part)) is None:
             raise JobError(f"{RANDOM_TOKENS} has no end, so it cannot be read whole; name files")
-        for notice in part.notices(staging.prepared):
+        for notice in part.notices() if isinstance(part, HasNotices) else ():
             notify(notice)
-        corpora.append(part.corpus(staging.prepared(part)))
+        corpora.append(corpus)
     windows = (corpus.example(index) for corpus in corpora for index in range(len(corpus)))
     with progress(title, sum(map(len, corpora))) as advance:
         while some := list(itertools.islice(windows, batch_size)):

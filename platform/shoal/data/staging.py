@@ -7,7 +7,9 @@ import weakref
 from functools import cached_property
 from pathlib import Path
 
-from shoal.data.types import Source
+from shoal.data.corpus import Corpus
+from shoal.data.prepare.source import FileSource
+from shoal.data.types import HasCorpus, Source
 from shoal.rundir.directory import RunDirectory
 
 
@@ -18,6 +20,12 @@ class Staging:
         self._resumed = resumed
         self._staged: dict[str, Path] = {}
 
+    def corpus(self, source: Source) -> Corpus | None:
+        """Returns the source's examples, if it can tell what they are."""
+        if isinstance(source, FileSource):
+            return source.open()
+        return source.corpus(self.prepared(source)) if isinstance(source, HasCorpus) else None
+
     def prepared(self, source: Source) -> Path:
         """Returns a folder with the prepared source, preparing it unless the run has it."""
         name = source.fingerprint
@@ -25,7 +33,7 @@ class Staging:
             self._resumed.download_data(name)
             return self._resumed.data / name
         if name not in self._staged:
-            (folder := self._root / name).mkdir(exist_ok=True)
+            (folder := self.root / name).mkdir(exist_ok=True)
             source.prepare(folder, map)
             self._staged[name] = folder
         return self._staged[name]
@@ -39,7 +47,7 @@ class Staging:
         return staged is not None
 
     @cached_property
-    def _root(self) -> Path:
+    def root(self) -> Path:
         root = Path(tempfile.mkdtemp(prefix="shoal-data-"))
         weakref.finalize(self, shutil.rmtree, root, ignore_errors=True)
         return root

@@ -70,6 +70,10 @@ class TextTokenizer(ABC):
         added = self.backend.get_added_tokens_decoder()
         return {token.content: number for number, token in added.items() if token.special}
 
+    def spell_out(self, ids: Sequence[int]) -> str:
+        """Returns the text, with its special tokens."""
+        return str(self.backend.decode(ids, skip_special_tokens=False))
+
     def encode_with_offsets(self, texts: list[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Returns each text's ids, and the start and end of each id's characters."""
         return [
@@ -113,6 +117,10 @@ class ByteTokenizer(TextTokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(self.decode_stream(ids))
 
+    def spell_out(self, ids: Sequence[int]) -> str:
+        end = _USUAL_ENDS[0].encode()
+        return b"".join(bytes([n]) if n < 256 else end for n in ids).decode(errors="replace")
+
     def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         pieces = (bytes([token]) for token in ids if token < 256)
         return codecs.iterdecode(pieces, "utf-8", errors="replace")
@@ -147,6 +155,7 @@ class HubTokenizer(TextTokenizer):
 
         special = self.special_tokens
         self.declared_end_token = first_of(config.special_tokens.get("eos_token"))
+        self.pad_token = first_of(config.special_tokens.get("pad_token"))
         self.usual_end_token = first_of(*sorted(_USUAL_ENDS, key=lambda end: end not in special))
         declared = self.declared_end_token
         self.end_token = self.usual_end_token if declared is None else declared

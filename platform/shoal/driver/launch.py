@@ -5,7 +5,8 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
+from functools import cached_property
 
 from shoal.checkpoint import commits
 from shoal.compilation import cache
@@ -13,8 +14,11 @@ from shoal.control.policy.messages import TookOver
 from shoal.control.policy.rules import Rules
 from shoal.control.policy.state import State
 from shoal.control.ray.address import checked_address
+from shoal.data.cache import store
 from shoal.driver import resume
 from shoal.driver.preflight import CheckedJob, check_job
+from shoal.driver.preparation import Preparation, Stopped
+from shoal.driver.resume import StartingPoint
 from shoal.driver.rollback import check_is_another_run
 from shoal.driver.stop_signals import StopSignals
 from shoal.errors import JobError
@@ -22,7 +26,7 @@ from shoal.job.path_keys import is_temporary
 from shoal.job.schema import Job
 from shoal.planning.hardware import capacity
 from shoal.pretrained.pins import Pins
-from shoal.rundir.directory import RunDirectory
+from shoal.rundir.directory import RunDirectory, why_unusable
 from shoal.rundir.lease import Lease, hold, latest_number, wait_until_free
 from shoal.storage import paths
 from shoal.storage.redaction import without_credentials
@@ -50,12 +54,16 @@ class Launch:
         runs += [RunDirectory(job.start_from.run)] if job.start_from else []
         self._pins = Pins(*runs, recheck=True)
         self._uri = tracking_uri(job)
-        self._console = Console()
+        self._console, self._ray = Console(), ExitStack()
         self.signals = StopSignals(self._console.say)
 
     def run(self) -> History:
-        with self.signals, self._pins:
-            history = self._launch()
+        try:
+            with self.signals, self._pins:
+                history = self._launch()
+        except Stopped:
+            self._console.say("Stopped while preparing data. The same command resumes.", "bold")
+            return History()
         self._print_summary(history)
         return history
 
@@ -64,8 +72,8 @@ class Launch:
         self._check_storage()
         cache.limit_bytes()  # raises for a bad setting
         anew = self._fresh or not commits.committed_steps(directory.checkpoints)
-        checked = check_job(self._job, anew=anew)
-        rules, skipped_sizes = self._admit(checked)
+        checked = check_job(self._job, anew=anew, defer=True)
+        too_small = _sizes_too_small(checked)
         if self._fresh and self._job.start_from:
             resume.roll_back(checked)  # a refusal must come before the old run is moved
         number, history = self._wait_for_lease()
@@ -73,47 +81,56 @@ class Launch:
 
         self.signals.defer()
         directory.create()  # the first write: a launch that is refused changes nothing
-        with hold(directory.lease, number) as lease:
-            if start.adopted:
-                commits.adopt(start.adopted, directory.checkpoints)
-            earlier = _takeover_from_last_launch(history)
-            journal = JournalWriter(directory.journal, lease.check)
-            recorder = Recorder(journal, history, self._console)
-            notices = map(events.Notice, [*self._pins.notices(), *start.notices, *skipped_sizes])
-            recorder.record(start.launched(number, self._uri), *notices)
-            recorder.flush()
-            state = State(rules, start.checkpoints, len(history.incidents))
-            with tracking(directory, number, self._uri, self._console) as catch_up, recorder:
-                if state.committed_step < state.rules.total_steps:
-                    self._coordinate(start.checked, state, earlier, lease, recorder, catch_up)
-                else:
-                    recorder.record(events.StateChanged("finished"))
+        with hold(directory.lease, number) as lease, self._ray:
+            while checked.sources.unprepared:  # again only if a file has changed meanwhile
+                with Preparation(checked, lease, self._console, history) as preparation:
+                    variables = self._variables
+                    with self.signals.at_once():
+                        preparation.run(variables)
+                        checked = check_job(self._job, anew=anew, defer=True)
+                        start = resume.starting_point(checked, history, directory)
+            self._train(start, Rules.of(checked.job, too_small), history, lease)
         return history
 
-    def _admit(self, checked: CheckedJob) -> tuple[Rules, list[str]]:
-        """Returns the rules without the sizes that cannot hold the job, and a notice a stage."""
-        if not capacity(self._job.cluster).device:
-            return Rules.of(checked.job), []
-        from shoal.driver.admission import sizes_too_small  # imports JAX
+    def _train(self, start: StartingPoint, rules: Rules, history: History, lease: Lease) -> None:
+        directory = self._directory
+        if start.adopted:
+            commits.adopt(start.adopted, directory.checkpoints)
+        earlier = _takeover_from_last_launch(history)
+        recorder = Recorder(JournalWriter(directory.journal, lease.check), history, self._console)
+        notices = [*self._pins.notices(), *start.notices, *_skipped_sizes(start.checked, rules)]
+        recorder.record(start.launched(lease.number, self._uri), *map(events.Notice, notices))
+        recorder.flush()
+        directory.preparation.unlink(missing_ok=True)
+        state = State(rules, start.checkpoints, len(history.incidents))
+        with tracking(directory, lease.number, self._uri, self._console) as catch_up, recorder:
+            if state.committed_step < state.rules.total_steps:
+                self._coordinate(start.checked, state, earlier, lease, recorder, catch_up)
+            else:
+                recorder.record(events.StateChanged("finished"))
 
-        too_small = sizes_too_small(checked)
-        return Rules.of(checked.job, too_small), [
-            f"stage {spec.name} does not fit on {' or '.join(map(str, sorted(sizes)))} slices, so "
-            "it takes the largest other size that the cluster offers"
-            for spec, sizes in zip(checked.specs, too_small, strict=True)
-            if sizes
-        ]
+    @cached_property
+    def _variables(self) -> dict[str, str]:
+        """Connects to Ray on first use, until `_ray` is closed."""
+        from shoal.control.ray.cluster import connected  # Ray takes a second to import
+
+        job, connect = self._job, self._connect
+        return self._ray.enter_context(connect(job) if connect else connected(job, self._address))
 
     def _check_storage(self) -> None:
         self._directory.check_usable()
         check_is_another_run(self._job)
         lasting = {"run_dir": self._directory.root, "tracking.uri": local_database(self._uri)}
-        for key, place in lasting.items():
+        caches = {stage.data.cache for stage in self._job.stages if stage.data.cache}
+        for key, place in [*lasting.items(), *(("data.cache", paths.as_path(c)) for c in caches)]:
             if is_temporary(place):
                 raise JobError(
                     f"{key} = {str(place)!r} is inside this Ray job's temporary working directory, "
                     f"and would vanish with it; set {key} to an absolute path on lasting storage"
                 )
+        for name in caches:
+            if problem := why_unusable(paths.as_path(name) / f"v{store.FORMAT}"):
+                raise JobError(f"data.cache = {name!r}: {problem}")
 
     def _wait_for_lease(self) -> tuple[int, History]:
         """Waits for the lease to be free. Returns this launch's number, and the run so far."""
@@ -141,7 +158,6 @@ class Launch:
     ) -> None:
         # Only now, since Ray takes a second to import.
         from shoal.control.coordinator import Coordinator
-        from shoal.control.ray.cluster import connected
         from shoal.control.ray.host import WorkerSetup
         from shoal.control.ray.parallel_map import parallel_map
         from shoal.control.ray.pool import SlicePool
@@ -151,9 +167,10 @@ class Launch:
         checked.store_tokenizer_files()
         with self.signals.at_once():
             self._pins.store(directory, with_weights=not state.checkpoints)
-        connection = self._connect(job) if self._connect else connected(job, self._address)
-        with connection as variables:
-            stop = self.signals.stop
+        for summary in checked.sources.summaries():
+            self._console.say(summary)
+        with self._ray:
+            variables, stop = self._variables, self.signals.stop
             with self.signals.at_once():
                 checked.prepare_data(parallel_map)
             setup = WorkerSetup(job, checked.import_root, variables, lease)
@@ -173,6 +190,23 @@ class Launch:
             say(f"To open MLflow:  {shlex.join([*program, 'ui', self._job.run_dir])}")
         else:
             say(f"The run is in MLflow at {without_credentials(self._uri)}")
+
+
+def _sizes_too_small(checked: CheckedJob) -> list[frozenset[int]]:
+    if not capacity(checked.job.cluster).device:
+        return []
+    from shoal.driver.admission import sizes_too_small  # imports JAX
+
+    return sizes_too_small(checked)
+
+
+def _skipped_sizes(checked: CheckedJob, rules: Rules) -> list[str]:
+    return [
+        f"stage {spec.name} does not fit on {' or '.join(map(str, sorted(sizes.too_small)))} "
+        "slices, so it takes the largest other size that the cluster offers"
+        for spec, (_, sizes) in zip(checked.specs, rules.stages, strict=True)
+        if sizes.too_small
+    ]
 
 
 def _takeover_from_last_launch(history: History) -> list[TookOver]:

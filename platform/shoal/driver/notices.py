@@ -3,9 +3,10 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shoal.data.ingest.file_source import FileSource
-from shoal.data.ingest.files import RANDOM_TOKENS, kind_of
+from shoal.data.ingest.files import kind_of
 from shoal.data.mixture import Mixture, parts_of
+from shoal.data.prepare.source import FileSource
+from shoal.data.random_tokens import RandomSource
 from shoal.job.memory import Memory, MemoryPolicy
 from shoal.job.optimizer import Optimizer
 from shoal.job.schema import Job, StageConfig
@@ -15,6 +16,14 @@ from shoal.trainer import ChecksSettings, CountsFlops, IdleSetting, Source, Stag
 
 _COMPILER_SETTINGS = ("gradient_bucket_mb", "prefetch_weights")
 _ALL_GATHER_SETTINGS = ("reshard_after_forward", "prefetch_weights")
+_KEYS_OF_VERSION_2 = (
+    "cache",
+    "in_place",
+    "check_mtime",
+    "pad_token",
+    "column_names",
+    "skip_bad_records",
+)
 _JOB_WIDE_BLOCKS = ("model.", "cluster.")
 
 
@@ -47,6 +56,7 @@ def advise(specs: Sequence[StageSpec], steps_done: int) -> Iterator[str]:
         if spec.last_step > steps_done:
             yield from _schedule_notices(spec)
             yield from _held_out_notices(spec, specs)
+            yield from _order_notices(spec, specs[: spec.index])
 
 
 def idle_memory_settings(
@@ -137,16 +147,35 @@ def _idle_data_settings(built: BuiltStage) -> Iterator[IdleSetting]:
         if isinstance(sources, tuple) and len(sources) == 1:
             yield IdleSetting(f"data.{split}.0.weight", "in a mixture of one source")
     parts = [part for source in built.sources.values() for part in parts_of(source)]
-    files = [file for part in parts if isinstance(part, FileSource) for file in part.files]
+    if data.tokenization_version == 1:
+        for key in _KEYS_OF_VERSION_2:
+            yield IdleSetting(f"data.{key}", "with data.tokenization_version: 1")
+    elif parts and not any(isinstance(part, FileSource) for part in parts):
+        for key in ("cache", "in_place", "check_mtime", "pad_token"):
+            yield IdleSetting(f"data.{key}", "without files of text or of token ids")
     # A trainer with its own kind of source may give these keys another meaning.
-    if files or (parts and data.train == RANDOM_TOKENS):
-        kinds = set(map(kind_of, files))
-        if kinds.isdisjoint(("json", "parquet")):
-            yield IdleSetting("data.column", "without JSON Lines or Parquet files")
-        if not any(isinstance(part, FileSource) and part.has_chats for part in parts):
-            yield IdleSetting("data.chat_date", "without chats")
-        if "bin" not in kinds:
-            yield IdleSetting("data.token_dtype", "without .bin files")
+    if parts and all(isinstance(part, FileSource | RandomSource) for part in parts):
+        yield from _idle_file_settings([part for part in parts if isinstance(part, FileSource)])
+
+
+def _idle_file_settings(sources: Sequence[FileSource]) -> Iterator[IdleSetting]:
+    formats = {kind_of(file) for source in sources for file in source.files}
+    records = {kind for source in sources for kind in source.prepared.report.kinds}
+    token_files = [survey.file for source in sources for survey in source.token_files.surveys]
+    if formats <= {"text", "npy", "bin"}:
+        yield IdleSetting("data.column", "without files of records, such as JSON Lines")
+        yield IdleSetting("data.skip_bad_records", "without files of records, such as JSON Lines")
+    if "csv" not in formats:
+        yield IdleSetting("data.column_names", "without CSV or TSV files")
+    if "chat" not in records:
+        yield IdleSetting("data.chat_date", "without chats")
+    if "ids" not in records and not any(file.row_length for file in token_files):
+        yield IdleSetting("data.pad_token", "without records or rows of token ids")
+    if not token_files:
+        yield IdleSetting("data.in_place", "without token files")
+        yield IdleSetting("data.check_mtime", "without token files")
+    if all(file.offset or file.index for file in token_files):
+        yield IdleSetting("data.token_dtype", "without token files that lack a header or an index")
 
 
 def _idle_mesh_settings(config: StageConfig, layout: Layout) -> Iterator[IdleSetting]:
@@ -174,13 +203,31 @@ def _schedule_notices(spec: StageSpec) -> Iterator[str]:
 
 
 def _held_out_notices(spec: StageSpec, specs: Sequence[StageSpec]) -> Iterator[str]:
-    sharing = [s for s in specs if s.fingerprints.get("train") == spec.fingerprints.get("train")]
-    widest = max(sharing, key=_held_out)
-    if _held_out(widest) > _held_out(spec):
-        yield (
-            f"stage {spec.name} trains on data that stage {widest.name} holds out; "
-            f"set {spec.key('data.eval')} to {widest.data.eval} too"
-        )
+    """Two fractions are two samples: only in version 1 is the smaller one part of the larger."""
+    for other in specs:
+        is_covered = spec.data.tokenization_version == 1 and _held_out(other) < _held_out(spec)
+        differs = _held_out(other) not in (0, _held_out(spec)) and not is_covered
+        if differs and _sources_of(spec) & _sources_of(other):
+            yield (
+                f"stage {spec.name} trains on data that stage {other.name} holds out; "
+                f"set {spec.key('data.eval')} to {other.data.eval} too"
+            )
+            return
+
+
+def _order_notices(spec: StageSpec, earlier: Sequence[StageSpec]) -> Iterator[str]:
+    files = {cursor.fingerprint for cursor in spec.draws.get("train", ()) if cursor.manifest}
+    for before in [stage for stage in earlier if files & _sources_of(stage)][-1:]:
+        keys = ("seq_len", "shuffle", "limit") if spec.data.shuffle or before.data.shuffle else ()
+        if changed := [k for k in keys if getattr(spec.data, k) != getattr(before.data, k)]:
+            yield (
+                f"stage {spec.name} has another data.{changed[0]} than stage {before.name}, so it "
+                "reads their source in a new order, and may repeat text within an epoch"
+            )
+
+
+def _sources_of(spec: StageSpec) -> set[object]:
+    return {cursor.fingerprint for cursor in spec.draws.get("train", ())} or {spec.data.train}
 
 
 def _held_out(spec: StageSpec) -> float:

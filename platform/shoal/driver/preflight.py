@@ -9,16 +9,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shoal.data.ingest.file_source import FileSource
-from shoal.data.mixture import Mixture, continue_from, cursors_of, parts_of
+from shoal.data.cursors import continue_from, cursors_of
+from shoal.data.mixture import Mixture
 from shoal.data.staging import Staging
+from shoal.driver.job_sources import JobSources
 from shoal.driver.notices import BuiltStage, setting_notices
-from shoal.driver.stage_length import steps_for_epochs, steps_for_tokens
+from shoal.driver.stage_length import steps_for_tokens
 from shoal.driver.tokenization import continued_launch, pinned_data
-from shoal.errors import JobError, MissingInput, ShoalError
-from shoal.job.data import Data
+from shoal.errors import JobError, ShoalError
 from shoal.job.schema import LENGTH_KEYS, Job, StageConfig
-from shoal.job.spec import Split, StageSpec
+from shoal.job.spec import StageSpec
 from shoal.parallel.layout import Layout
 from shoal.parallel.validate import check_mesh
 from shoal.rundir.directory import RunDirectory
@@ -29,7 +29,6 @@ from shoal.trainer import (
     LimitsMesh,
     LoadsWeights,
     ParallelMap,
-    ReadsData,
     Source,
     Trainer,
     find_trainer,
@@ -39,15 +38,14 @@ from shoal.trainer import (
 
 @dataclass(frozen=True)
 class CheckedJob:
-    job: Job  # with each stage's length in steps
+    job: Job  # with each stage's length in steps, once its data is prepared
     model: dict[str, Any]  # with every default filled in
     weights: str | None
     specs: list[StageSpec]
-    sources: dict[str, Source]  # by fingerprint
+    sources: JobSources
     import_root: str  # the entry of `sys.path` that has the trainer
     notices: list[str]
     companions: dict[str, bytes]
-    staging: Staging
 
     def store_tokenizer_files(self) -> None:
         folder = RunDirectory(self.job.run_dir).companions
@@ -60,19 +58,21 @@ class CheckedJob:
                 (folder / name).write_bytes(content)
 
     def prepare_data(self, parallel_map: ParallelMap = map) -> None:
-        directory = RunDirectory(self.job.run_dir)
-        for fingerprint, source in self.sources.items():
-            if not directory.has_data(fingerprint):
-                (folder := directory.data / fingerprint).mkdir(parents=True, exist_ok=True)
-                if not self.staging.hand_over(source, folder):
-                    source.prepare(folder, parallel_map)
-                directory.commit_data(fingerprint)
+        self.sources.store(RunDirectory(self.job.run_dir), parallel_map)
 
 
 def check_job(
-    job: Job, with_weights: bool = True, anew: bool = True, with_data: bool = True
+    job: Job,
+    with_weights: bool = True,
+    anew: bool = True,
+    with_data: bool = True,
+    defer: bool = False,
 ) -> CheckedJob:
-    """`anew` is false for a run that has a checkpoint to resume from."""
+    """`anew` is false for a run that has a checkpoint to resume from.
+
+    With `defer`, large sources are not read, and the result is provisional while it has any in
+    `sources.unprepared`.
+    """
     # What needs no trainer goes first: importing one takes seconds.
     for index, stage in enumerate(job.stages):
         _check_schedule(index, stage)
@@ -86,7 +86,8 @@ def check_job(
         configs = [parse_config(kind, job, index) for index in range(len(job.stages))]
         trainer = kind(configs[0].model)
         layouts = [_layout(job, index, trainer) for index in range(len(job.stages))]
-        sources = _Sources(trainer, Staging(None if anew else RunDirectory(job.run_dir)), with_data)
+        staging = Staging(None if anew else RunDirectory(job.run_dir))
+        sources = JobSources(trainer, staging, with_data, defer)
         specs: list[StageSpec] = []
         built: list[BuiltStage] = []
         for stage, data, config, layout in zip(job.stages, pinned, configs, layouts, strict=True):
@@ -101,7 +102,8 @@ def check_job(
             specs.append(spec_of(steps))
             built.append(BuiltStage(stage, layout, trainer.stage(specs[-1], layout), own))
         idle = [*sources.notices(), *setting_notices(job, built)]
-        _check_skips(specs)
+        if not sources.unprepared:
+            _check_skips(specs)
         weights, notices, companions = None, [], {}
         if with_weights:  # last: it may be a long download
             weights = trainer.weights_fingerprint() if isinstance(trainer, LoadsWeights) else None
@@ -109,10 +111,8 @@ def check_job(
                 notices = trainer.check_weights()
             companions = trainer.companions(specs[-1].data) if isinstance(trainer, Exports) else {}
     model, notices = _dumped(configs[0])["model"], [*notices, *idle]
-    job, found = _in_steps(job, specs) if with_data else job, sources.by_fingerprint()
-    return CheckedJob(
-        job, model, weights, specs, found, _import_root(job), notices, companions, sources.staging
-    )
+    job = _in_steps(job, specs) if with_data and not sources.unprepared else job
+    return CheckedJob(job, model, weights, specs, sources, _import_root(job), notices, companions)
 
 
 def _in_steps(job: Job, specs: list[StageSpec]) -> Job:
@@ -133,49 +133,6 @@ def _layout(job: Job, index: int, trainer: Trainer) -> Layout:
     return Layout.of(stage, job.cluster, stage.cluster.slices.min)
 
 
-class _Sources:
-    """Asks the trainer about each source once, however many stages share it."""
-
-    def __init__(self, trainer: Trainer, staging: Staging, with_data: bool) -> None:
-        self._trainer, self.staging, self._with_data = trainer, staging, with_data
-        self._known: dict[tuple[Split, str], Source | Mixture] = {}
-        self._uncounted: list[str] = []
-
-    def of(self, data: Data) -> dict[str, Source | Mixture]:
-        """Returns the sources by split, or by `eval/<name>` for a named set."""
-        if not (self._with_data and isinstance(self._trainer, ReadsData)):
-            return {}
-        sets = {} if isinstance(data.eval, float) else data.eval_sets
-        wanted: dict[str, tuple[Data, Split]] = {"train": (data, "train")}
-        wanted |= {name: (own, "eval") for name, own in sets.items()}
-        for own, split in wanted.values():
-            if (key := (split, repr(own))) not in self._known:
-                self._known[key] = self._trainer.source(own, split)
-        return {name: self._known[split, repr(own)] for name, (own, split) in wanted.items()}
-
-    def steps_for_epochs(self, index: int, stage: StageConfig) -> int:
-        """A plan needs no data, but it counts any that is here."""
-        source = self.of(stage.data).get("train")
-        if not self._with_data and isinstance(self._trainer, ReadsData):
-            try:
-                source = self._trainer.source(stage.data, "train")
-            except MissingInput as error:
-                self._uncounted.append(f"stage {stage.name} is planned as one step: {error}")
-                return 1
-        return steps_for_epochs(index, stage, source, self.staging)
-
-    def notices(self) -> list[str]:
-        files = [part for part in self._parts() if isinstance(part, FileSource)]
-        found = (notice for source in files for notice in source.notices(self.staging.prepared))
-        return [*self._uncounted, *dict.fromkeys(found)]
-
-    def by_fingerprint(self) -> dict[str, Source]:
-        return {part.fingerprint: part for part in self._parts()}
-
-    def _parts(self) -> list[Source]:
-        return [part for source in self._known.values() for part in parts_of(source)]
-
-
 def _spec(
     job: Job,
     stage: StageConfig,
@@ -194,11 +151,11 @@ def _spec(
         first_step=first_step,
         first_example=0,
         fingerprints={split: source.fingerprint for split, source in sources.items()},
-        draws={split: cursors_of(source) for split, source in sources.items()},
+        draws={split: cursors_of(source, stage.data) for split, source in sources.items()},
         data_root=RunDirectory(job.run_dir).data,
         skip_batches=tuple(s for s in job.skip_batches if 0 <= s[0] - first_step < steps),
     )
-    return continue_from(spec, earlier[-1]) if earlier else spec
+    return continue_from(spec, earlier)
 
 
 def _check_schedule(index: int, stage: StageConfig) -> None:

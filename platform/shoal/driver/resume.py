@@ -1,5 +1,6 @@
 """Where a launch starts. A job may continue a run if it rewrites no step that is trained."""
 
+import re
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from shoal.trainer import BUILT_IN
 _DATA = ("seq_len", "batch_size", "shuffle", "limit")
 _FIXED_OPTIMIZER = ("name", "moment_dtype", "reset")
 _START_ANEW = "choose another run_dir, or pass --fresh to move the old run aside"
+_AFTER_PREPARING = re.compile(r"\.steps$|\.optimizer\.|data\.train")
 Difference = tuple[str, Any, Any]  # key, before, now
 
 
@@ -82,6 +84,8 @@ def continued(
         if new["steps"] != done and not goes_on:
             refused.append((f"{prefix}steps", done, new["steps"]))
         refused += _differences(_stage_identity(old), _stage_identity(new), prefix)
+        if goes_on:
+            _check_token_files(old, specs[index])
         for key, was, now in _differences(old["optimizer"], new["optimizer"], ""):
             if goes_on and key not in _FIXED_OPTIMIZER:
                 notes.append(
@@ -89,6 +93,8 @@ def continued(
                 )
             else:
                 refused.append((f"{prefix}optimizer.{key}", was, now))
+    if checked.sources.unprepared:  # the data is not known yet, nor a length that depends on it
+        refused = [each for each in refused if not _AFTER_PREPARING.search(each[0])]
     if refused:
         lines = "".join(f"\n  {key} was {was!r} and is now {now!r}" for key, was, now in refused)
         origin = checked.job.start_from.run if of_another_run and checked.job.start_from else None
@@ -122,6 +128,18 @@ def _check_same_origin(checked: CheckedJob, before: Launched) -> None:
             f"start_from = {origin.model_dump()}, but {checked.job.run_dir} began from "
             f"{was or 'step 0'}; remove start_from to resume, {_START_ANEW}"
         )
+
+
+def _check_token_files(old: Mapping[str, Any], spec: StageSpec) -> None:
+    """A large token file's fingerprint covers only samples of it, so its time counts too."""
+    times = dict(c["mtimes"] for c in old.get("draws", {}).get("train", ()) if c.get("mtimes"))
+    for names, now in (cursor.mtimes for cursor in spec.draws.get("train", ()) if cursor.mtimes):
+        if times.get(names, now) != now:
+            raise JobError(
+                f"{spec.key('data.train')}: a token file was modified after the run began. If its "
+                f"content is the same, set data.check_mtime: false. Otherwise restore it, "
+                f"{_START_ANEW}"
+            )
 
 
 def _skip_differences(checked: CheckedJob, before: Launched, step: int) -> Iterator[Difference]:

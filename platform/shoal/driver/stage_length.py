@@ -3,9 +3,10 @@
 import math
 from fractions import Fraction
 
+from shoal.data.corpus import Corpus
 from shoal.data.mixture import Mixture, parts_of
 from shoal.data.staging import Staging
-from shoal.data.types import HasCorpus, Source
+from shoal.data.types import Source
 from shoal.errors import JobError
 from shoal.job.data import Data
 from shoal.job.schema import MAX_STEPS, StageConfig
@@ -27,16 +28,15 @@ def steps_for_epochs(
 ) -> int:
     """An epoch of a mixture has as many examples as its sources have together."""
     about, parts = f"stages.{index}.epochs = {config.epochs:g}", parts_of(source) if source else []
-    countable = [part for part in parts if isinstance(part, HasCorpus)]
-    if not parts or len(countable) < len(parts):
+    corpora = [corpus for corpus in map(staging.corpus, parts) if corpus is not None]
+    if not parts or len(corpora) < len(parts):
         raise JobError(f"{about}: the examples of data.train cannot be counted; give steps instead")
-    examples = sum(_training_examples(part, config.data, staging) for part in countable)
+    examples = sum(training_examples(corpus, config.data) for corpus in corpora)
     epochs = Fraction(str(config.epochs))  # in floating point, 0.1 * 30 would round up to 4
     return _rounded_up(about, epochs * examples / config.data.batch_size)
 
 
-def _training_examples(source: HasCorpus, data: Data, staging: Staging) -> int:
-    corpus = source.corpus(staging.prepared(source))
+def training_examples(corpus: Corpus, data: Data) -> int:
     count = len(corpus.split(data.eval)[0] if isinstance(data.eval, float) else corpus)
     return min(count, data.limit or count)
 

@@ -6,6 +6,7 @@ from datetime import date
 from shoal.checkpoint import commits
 from shoal.job.data import TOKENIZATION_VERSION, Data
 from shoal.job.schema import Job
+from shoal.rundir import preparation
 from shoal.rundir.directory import RunDirectory
 from shoal.tracking.events import Launched
 from shoal.tracking.history import History
@@ -25,7 +26,9 @@ def continued_launch(job: Job, anew: bool) -> Launched | None:
 
 def pinned_data(job: Job, before: Launched | None) -> list[Data]:
     """Returns each stage's `data`, with the settings that the job leaves to the run filled in."""
-    today, pinned = date.today(), []
+    directory, pinned = RunDirectory(job.run_dir), []
+    begun = preparation.read(directory.preparation)
+    today = date.fromisoformat(begun.chat_date) if begun else date.today()
     for index, stage in enumerate(job.stages):
         version, day = TOKENIZATION_VERSION, today
         if before:
@@ -33,6 +36,7 @@ def pinned_data(job: Job, before: Launched | None) -> list[Data]:
             version = was.get("tokenization_version") or 1  # Shoal 0.1 stored neither
             day = date.fromisoformat(was.get("chat_date") or today.isoformat())
         settings = {
+            "cache": stage.data.cache or str(directory.token_cache),
             "tokenization_version": stage.data.tokenization_version or version,
             "chat_date": stage.data.chat_date or day,
         }

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from shoal.checkpoint.reader import StoredModel
-    from shoal.data.ingest.file_source import Vocabulary
+    from shoal.data.ingest.conventions import Vocabulary
     from shoal.data.mixture import Mixture
     from shoal.job.data import Data
     from shoal.job.spec import Split, StageSpec

@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any
 
 from shoal.data.chat_template import Message
-from shoal.data.ingest.file_source import Vocabulary
+from shoal.data.ingest.conventions import Vocabulary
 from shoal.data.tokenizer_config import load_chat_templates
 from shoal.data.tokenizers import load_tokenizer
 from shoal.errors import JobError

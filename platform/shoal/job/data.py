@@ -13,7 +13,9 @@ from pydantic import (
     field_validator,
 )
 
+from shoal.job.path_keys import is_url
 from shoal.job.section import Section, problem
+from shoal.storage.bucket import SCHEMES
 
 TOKENIZATION_VERSION: Final = 2
 Paths = str | tuple[str, ...]
@@ -111,8 +113,8 @@ class Data(Section):
     """With `true`, a large token file whose modification time changes during a run counts as
     changed. With `false`, only its size and samples of its content are compared."""
     token_dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
-    """The token ids in `.bin` files are `uint16`, `uint32`, `int32` or `int64`. The default is the
-    widest type under which most ids are in the vocabulary."""
+    """The token ids in files with no header are `uint16`, `uint32`, `int32` or `int64`. The default
+    is the widest type under which most ids are in the vocabulary."""
     tokenizer: str | None = None
     """The tokenizer is `bytes`, a `tokenizer.json`, a folder on a disk or in a bucket that holds
     one, or a Hugging Face hub id, as `owner/name` or `owner/name@revision`. The default is the
@@ -121,8 +123,8 @@ class Data(Section):
     """This token id ends each document (EOS). The default is the tokenizer's, or else the model's;
     see [Special tokens](data.md#special-tokens)."""
     pad_token: NonNegativeInt | None = None
-    """This token id pads rows of token ids, and is not trained on at either end of one. The default
-    is the tokenizer's, or else the model's; see [Padded rows](data.md#padded-rows)."""
+    """This token id [pads rows](data-formats.md#padded-rows) of token ids, and is not trained on at
+    either end of one. The default is the tokenizer's, or else the model's."""
     chat_template: str | None = None
     """[Chats](data.md#chats) are rendered by the template in this `.jinja` file, or by that of the
     tokenizer in this folder or hub id. The default is the template of `data.tokenizer`."""
@@ -161,6 +163,13 @@ class Data(Section):
         if not (is_pair or isinstance(given, str | None)):
             raise ValueError("should be a column's name, or two, as in [prompt, completion]")
         return given
+
+    @field_validator("cache")
+    @classmethod
+    def _check_cache(cls, cache: str | None) -> str | None:
+        if cache and is_url(cache) and not cache.startswith(SCHEMES):
+            raise ValueError(f"should be a folder, or begin with {' or '.join(SCHEMES)}")
+        return cache
 
     @field_validator("chat_date", mode="before")
     @classmethod

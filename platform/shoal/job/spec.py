@@ -18,6 +18,8 @@ class SourceCursor(Section):
     share: float  # its fraction of the mixture's examples
     order: int  # added to the job's seed, so that each source has its own shuffle
     start: int = 0  # the number of examples that it supplied to earlier mixtures
+    manifest: str | None = None  # its key in the token cache, if it has no folder of its own
+    mtimes: tuple[str, str] | None = None  # hashes of its large token files' names, and times
 
 
 class StageSpec(StageConfig):

@@ -33,6 +33,8 @@ class RunDirectory:
         self.pins = self.root / "pins"
         self.initial_weights = self.root / "cache/weights"
         self.executables = self.root / "cache/executables"
+        self.token_cache = self.root / "token-cache"  # `move_aside` leaves it, for the next run
+        self.preparation = self.root / "cache/preparation.json"
         self.in_bucket = isinstance(self.root, BucketPath)
         self.on_disk = self.root if isinstance(self.root, Path) else _local_copy_of(self.root)
         self.logs, self.data = self.on_disk / "logs", self.on_disk / "cache/data"
@@ -54,7 +56,7 @@ class RunDirectory:
 
     def check_usable(self) -> None:
         about = f"run_dir = {str(self.root)!r}"
-        if problem := _why_unusable(self.root):
+        if problem := why_unusable(self.root):
             raise JobError(f"{about}: {problem}")
         foreign = [name for name in _FOLDERS[:-1] if paths.entries(self.root / name)]
         if foreign and not self.exists():
@@ -123,7 +125,7 @@ def _local_copy_of(root: BucketPath) -> Path:
     return paths.machine_cache() / "runs" / f"{root.name[:40]}-{digest}"
 
 
-def _why_unusable(root: AnyPath) -> str | None:
+def why_unusable(root: AnyPath) -> str | None:
     if isinstance(root, BucketPath):
         return _why_no_bucket(root)
     try:

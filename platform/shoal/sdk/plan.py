@@ -51,7 +51,7 @@ def plan(
     with pins, tempfile.TemporaryDirectory() as folder:  # for a trainer that must read its data
         job = job.model_copy(update={"run_dir": folder})
         with_data = not hasattr(find_trainer(job.trainer), HasBlankExamples.blank_example.__name__)
-        checked = check_job(job, with_weights=False, with_data=with_data)
+        checked = check_job(job, with_weights=False, with_data=with_data, defer=not with_data)
         compiler = TpuCompiler(job, checked.import_root) if compile else None
         checked.prepare_data()
         with blamed_on_trainer(job):

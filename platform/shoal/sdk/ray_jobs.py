@@ -38,7 +38,7 @@ def submit(
     """
     job = as_job(job)
     with suppress(MissingInput):  # the cluster may have it, and checks again
-        check_job(job, with_weights=False)
+        check_job(job, with_weights=False, defer=True)
     with nullcontext(working_dir) if working_dir else _trainers_code(job) as folder:
         return SubmittedRun(job, address, fresh, folder)
 

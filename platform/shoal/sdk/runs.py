@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from shoal.errors import JobError, RunFailed
 from shoal.job.loading import JobOrPath, Overrides, as_job
-from shoal.rundir import lease, requests
+from shoal.rundir import lease, preparation, requests
 from shoal.rundir.directory import RunDirectory
 from shoal.storage.paths import AnyPathLike
 from shoal.tracking import events
@@ -60,8 +60,17 @@ class Run:
         # Read the lease first: a coordinator writes its last events before it releases it.
         live, history = self._is_live(), self._history()
         status = history.status()
-        if live and (not history.launch or history.launch.launch != self._launch_number()):
-            return status | {"state": "starting", "detail": "", "hosts": []}
+        if not history.launch or history.launch.launch != self._launch_number():
+            early = preparation.read(self._directory.preparation)
+            early = early if early and early.launch == self._launch_number() else None
+            if live:
+                detail = early.detail if early else ""
+                return status | {"state": "starting", "detail": detail, "hosts": []}
+            if early and early.state == "failed":
+                return status | {"state": "failed", "detail": early.detail}
+            if early:
+                detail = "it ended while it was preparing data"
+                return status | {"state": "stopped", "detail": detail, "hosts": []}
         began = history.launch or self._launch_number()
         if began and not live and history.state not in events.ENDED and not self._is_live():
             return status | {"state": "stopped", "detail": "its coordinator died", "hosts": []}

@@ -20,7 +20,11 @@ _REFUSALS = {
     FileExistsError: errno.EEXIST,
     PermissionError: errno.EACCES,
 }
-_S3_OPTIONS = {"config_kwargs": {"retries": {"total_max_attempts": 1}, "connect_timeout": 3}}
+_S3_CONFIG = {
+    "retries": {"total_max_attempts": 1},
+    "connect_timeout": 3,
+    "max_pool_connections": 32,
+}
 _reached: set[str] = set()  # the buckets that have replied to this process
 
 
@@ -87,8 +91,11 @@ class BucketPath:
         return self._paths([name for name in self._request("find") if not name.endswith("/")])
 
     def matches(self) -> list["BucketPath"]:
-        """Returns the paths that match this one as a glob pattern."""
-        return self._paths(self._request("glob"))
+        """Returns the objects that match this path as a glob pattern, or are in such a folder."""
+        found = self._request("glob", detail=True)
+        objects = [n for n, info in found.items() if info["type"] == "file" and n[-1] != "/"]
+        folders = self._paths([*found.keys() - {*objects}])
+        return [*self._paths(objects), *(file for folder in folders for file in folder.files())]
 
     def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
         """Does nothing, since folders in a bucket are implicit."""
@@ -171,7 +178,7 @@ class BucketPath:
     def _filesystem(self) -> Any:
         import fsspec
 
-        options = _S3_OPTIONS if self.scheme == "s3" else {}
+        options = {"config_kwargs": _S3_CONFIG} if self.scheme == "s3" else {}
         filesystem = fsspec.filesystem(self.scheme, use_listings_cache=False, **options)
         filesystem.retries = 2
         return filesystem

@@ -28,6 +28,16 @@ def machine_cache() -> Path:
     return Path(os.environ.get("SHOAL_CACHE") or usual).absolute()
 
 
+def read_range(file: AnyPath, start: int, stop: int) -> bytes:
+    """Returns the bytes from `start` to `stop`, or to the file's end. It reads no others."""
+    if start >= stop:
+        return b""
+    if isinstance(file, BucketPath):
+        return file.read_bytes(start, stop)
+    with file.open("rb", buffering=0) as opened:
+        return os.pread(opened.fileno(), stop - start, start)
+
+
 def entries(folder: AnyPath) -> list[AnyPath]:
     """Returns a folder's children sorted by name, or none if there is no such folder."""
     try:

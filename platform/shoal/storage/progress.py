@@ -12,13 +12,13 @@ _BAR_AFTER_S, _LINE_EVERY_S = 1.0, 10.0
 
 
 @contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(title: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yields the function that advances it. Quick work shows nothing."""
     console = Console(stderr=True)
     bar = Progress(console=console, transient=True)
     task, shown_at = bar.add_task(title, total=total), time.monotonic()
 
-    def advance(amount: int) -> None:
+    def advance(amount: float) -> None:
         nonlocal shown_at
         bar.advance(task, amount)
         waited_s = time.monotonic() - shown_at

@@ -58,6 +58,7 @@ def open_text(path: AnyPath, errors: str = "strict") -> Iterator[io.TextIOWrappe
 @contextmanager
 def open_bytes(path: AnyPath) -> Iterator[io.BufferedReader]:
     """Opens the file decompressed. A missing or damaged file raises `JobError`."""
+    stored: Any  # both kinds of path give a buffered reader
     with _faults(path), path.open("rb") as stored:
         decompress = _codec(stored.peek(10))
         yield io.BufferedReader(decompress(stored) if decompress else stored, _HEAD_BYTES)

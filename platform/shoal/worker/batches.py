@@ -1,6 +1,7 @@
 """Global batches on the mesh. Each host reads only the examples of its own devices."""
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Iterator
 
@@ -8,7 +9,9 @@ import jax
 import numpy as np
 
 from shoal.job.spec import Split, StageSpec
-from shoal.trainer import Batch, Stage
+from shoal.trainer import Batch, ReadsAhead, Stage
+
+_STEPS_READ_AHEAD = 4
 
 
 class Batches:
@@ -18,18 +21,20 @@ class Batches:
         self._sharding, size = first.sharding, first.shape[0]
         held = self._sharding.addressable_devices_indices_map((size,)).values()
         self._held = {range(size)[index[0]] for index in held if index}
+        self._read_ahead = stage.read_ahead if isinstance(stage, ReadsAhead) else None
+        self.waited_s = 0.0  # for the examples of the latest batch
 
     def train(self, step: int) -> Batch:
-        past_the_end = step > self._spec.last_step
-        return self._assemble(
-            "train", range(0) if past_the_end else self._spec.example_indices(step)
-        )
+        return self._assemble("train", self._indices(step))
 
     def windows(self, first: int) -> Iterator[tuple[Batch, ...]]:
         """Yields, for each step from `first` on, its batch and those of its lookahead."""
         window = deque[Batch](maxlen=1 + self._stage.lookahead)
+        for step in range(first, first + _STEPS_READ_AHEAD):
+            self._fetch("train", self._indices(step))
         for step in itertools.count(first):
             window.append(self.train(step))
+            self._fetch("train", self._indices(step + _STEPS_READ_AHEAD))
             if len(window) == window.maxlen:
                 yield tuple(window)
 
@@ -37,8 +42,17 @@ class Batches:
         size = self._spec.data.batch_size
         return self._assemble("eval", range(number * size, (number + 1) * size))
 
+    def _indices(self, step: int) -> range:
+        return range(0) if step > self._spec.last_step else self._spec.example_indices(step)
+
+    def _fetch(self, split: Split, indices: range) -> None:
+        if self._read_ahead:
+            for held in self._held:
+                self._read_ahead(split, np.array(indices[held.start : held.stop], np.int64))
+
     def _assemble(self, split: Split, indices: range) -> Batch:
-        shards = {}
+        shards, began = {}, time.perf_counter()
+        self._fetch(split, indices)  # any that are not under way yet, all at once
         for held in self._held:
             mine = np.array(indices[held.start : held.stop], np.int64)
             examples = self._stage.examples(split, mine) if len(mine) else {}
@@ -48,6 +62,7 @@ class Batches:
             }
             for name, values in examples.items():
                 shard[name][: len(values)] = values
+        self.waited_s = time.perf_counter() - began
 
         def array(name: str) -> jax.Array:
             return jax.make_array_from_callback(

@@ -19,7 +19,7 @@ _STEPS_AHEAD = 1  # enough to keep the devices busy; more would only delay a sto
 class StepReporter:
     def __init__(self, stage: CompiledStage, channel: Channel, peak_flops: float | None) -> None:
         self._spec, self._devices, self._channel = stage.spec, stage.layout.devices, channel
-        self._stage, self._peak_flops = stage.stage, peak_flops
+        self._stage, self._batches, self._peak_flops = stage.stage, stage.batches, peak_flops
         self._thread = ThreadPoolExecutor(1)
         self._pending: deque[Future[None]] = deque()
         self._finished_at = 0.0
@@ -32,6 +32,7 @@ class StepReporter:
 
     def add(self, step: int, metrics: Metrics, started_at: float) -> None:
         scalars = {name: value for name, value in metrics.items() if value.ndim != 2}
+        scalars["data_wait_s"] = self._batches.waited_s
         self._pending.append(self._thread.submit(self._report, step, scalars, started_at))
         self.drain(_STEPS_AHEAD)
 

@@ -93,7 +93,8 @@ class Stages:
     def _memory_settings(self, spec: StageSpec, peers: Peers) -> list[StageSpec]:
         """Returns the stage as it runs now, and as it would after each out-of-memory failure."""
         for cursor in (cursor for cursors in spec.draws.values() for cursor in cursors):
-            self._directory.download_data(cursor.fingerprint)  # tracing may read an example
+            if not cursor.manifest:
+                self._directory.download_data(cursor.fingerprint)  # tracing may read an example
         if spec.memory.mode != "auto":
             return [spec]
         given, cluster = self._assignment, self._assignment.job.cluster

@@ -79,7 +79,7 @@ def test_text_beside_messages_is_read_as_in_shoal_0_1_with_a_notice(folder, scor
     assert notices_of(folder, column="text") == []
     assert scored(record) == ["plain<|im_end|>"]
     [notice] = notices_of(folder)
-    assert "set data.column to messages" in notice
+    assert "only the text is read" in notice
 
 
 def test_a_chat_is_its_rendering_and_no_token_more(folder):
@@ -181,7 +181,11 @@ def test_a_chat_that_fits_is_never_cut_and_a_longer_one_is_counted(folder):
     short, long = [user("q"), reply("a")], [user("q" * 70), reply("b" * 30)]  # 23 and 121 tokens
     write_chats(folder / "chats.jsonl", short, short, long)
     batch = first_batch(folder, 9, "eval", eval="chats.jsonl", tokenizer=tokenizer, seq_len=30)
-    assert scored_texts(batch, tokenizer) == [*["a<|im_end|>"] * 2, "bb", "b" * 28 + "<|im_end|>"]
+    assert scored_texts(batch, tokenizer) == [
+        *["a<|im_end|>"] * 2,
+        "b" * 16,
+        "b" * 14 + "<|im_end|>",
+    ]
     assert batch["loss_mask"].any(1).all()
     [notice] = notices_of(folder, seq_len=30)
     assert re.search("1 of its 3 chats do not fit in data.seq_len = 30 .* needs 120", notice)
@@ -217,7 +221,7 @@ def test_what_a_template_leaves_out_is_counted(folder, template, pattern):
         ([user(7), reply("a")], "content of message 1 is 7"),
         ([user([{"type": "image"}]), reply("a")], "content of message 1 .* where text belongs"),
         ([user("\ud800"), reply("a")], "not valid Unicode"),
-        ([{"from": "human", "value": "q"}], r"message 1 has no role, only \['from', 'value'\]"),
+        ([{"who": "human", "value": "q"}], r"message 1 has no role, only \['who', 'value'\]"),
         (["q", "a"], "message 1 is 'q'"),
         ([user("q"), reply("a", tool_calls="add")], "tool_calls of message 2"),
         ({"messages": None}, "'messages' is null"),

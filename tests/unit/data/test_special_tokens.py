@@ -12,6 +12,7 @@ from shoal.data.examples import TokenExamples
 from shoal.data.ingest.documents import BLOCK
 from shoal.driver.preflight import check_job
 from support.chats import write_tokenizer
+from support.examples import tokens_of
 from support.jobs import ROOT
 
 END_OF_TEXT, END_OF_TURN = 256, 258
@@ -105,8 +106,7 @@ def test_a_prompt_gets_the_start_token_and_a_text_gets_none_twice(folder):
 def test_a_long_document_gets_one_start_token(folder):
     (folder / "a.txt").write_text("the ferry left " * (BLOCK // 4))
     spec = Prepared(folder, "bos-never-added", {"data.train": "a.txt"}).spec
-    tokens = np.fromfile(spec.data_folder("train") / "tokens.bin", "<u2")
-    assert tokens.tolist() == [0, *[3, 4, 5] * (BLOCK // 4), 1]
+    assert tokens_of(spec) == [0, *[3, 4, 5] * (BLOCK // 4), 1]
 
 
 def test_only_the_completion_of_a_joined_text_carries_loss(folder):

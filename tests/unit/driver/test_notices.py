@@ -24,7 +24,8 @@ SHIPPED = [
 
 
 def idle_keys(job):
-    return [notice.partition(" has no effect ")[0] for notice in check_job(job).notices]
+    notices = [notice for notice in check_job(job).notices if "values are missing" not in notice]
+    return [notice.partition(" has no effect ")[0] for notice in notices]
 
 
 def stages(*changes):

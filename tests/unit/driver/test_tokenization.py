@@ -12,6 +12,7 @@ from shoal.driver.preflight import check_job
 from shoal.rundir.directory import RunDirectory
 from shoal.tracking.history import History
 from shoal.tracking.journal import read_journal
+from support import examples
 from support.chats import CHATML, reply, user, write_chats, write_tokenizer
 from support.hub_folders import run_holding
 from support.jobs import ROOT, moe_job
@@ -25,7 +26,7 @@ def resumed(job):
 
 def tokens_of(checked):
     checked.prepare_data()
-    return np.fromfile(checked.specs[0].data_folder("train") / "tokens.bin", "<u2").tolist()
+    return examples.tokens_of(checked.specs[0])
 
 
 def test_a_run_keeps_the_date_with_which_it_began(tmp_path):

@@ -11,6 +11,7 @@ import tokenizers
 import shoal
 from shoal_trainers.lm.config import LmConfig
 from shoal_trainers.lm.hf import export
+from support.conformance import in_tiers
 from support.hub_folders import (
     CASES,
     assert_bit_identical,
@@ -39,7 +40,7 @@ def run(tmp_path):
     return run_holding(job, *(random_model(programs_of(job)[0], seed) for seed in range(2)))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", in_tiers(CASES))
 def test_import_then_export_is_bit_identical_and_means_the_same(tmp_path, case):
     job = case_job(tmp_path, case)
     out = imported(job).export(tmp_path / "out")

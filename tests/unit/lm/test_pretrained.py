@@ -11,6 +11,7 @@ from shoal.checkpoint import safetensors
 from shoal.driver.preflight import check_job
 from shoal_trainers.lm.config import LmConfig
 from support import dense_reference
+from support.conformance import in_tiers
 from support.hub_folders import (
     CASES,
     assert_bit_identical,
@@ -23,7 +24,6 @@ from support.hub_folders import (
 )
 from support.in_process import programs_of, random_model
 from support.jobs import CONFORMANCE, DENSE
-from support.tiers import long
 
 UP = "model.layers.1.mlp.experts.3.up_proj.weight"
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
@@ -43,9 +43,7 @@ def loaded(job):
     return dense_reference.by_hub_name(model, config_of(job))
 
 
-@pytest.mark.parametrize(
-    "case", [long(case) if case.endswith(("-options", "-mixed")) else case for case in CASES]
-)
+@pytest.mark.parametrize("case", in_tiers(CASES))
 def test_logits_equal_pytorchs(tmp_path, case):
     programs = programs_of(case_job(tmp_path, case, data__batch_size=2))[-1]
     got = logits_of(programs, programs.initial_model())

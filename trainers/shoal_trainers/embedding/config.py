@@ -95,6 +95,7 @@ class ClicksConfig(ModelConfig):
     features: Annotated[list[Column], Field(min_length=1)]
     numeric: tuple[str, ...] = ()
     separator: Annotated[str, Field(min_length=1)] = "|"
+    decimal: Literal[".", ","] | None = None
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shoal.data.ingest.sources import text_files
+from shoal.data.sources import text_files
 from shoal.job.spec import StageSpec
 from shoal.parallel.layout import Layout
 from shoal_trainers.lm.architecture import ModelConfig

@@ -1,10 +1,10 @@
 """One training stage of a language model: its forward pass, losses and router-bias update."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,9 @@ from shoal_trainers.lm.parallel.sharding import WeightSharding
 from shoal_trainers.lm.roles import Role
 from shoal_trainers.lm.trainable import trainable_parameters
 
+if TYPE_CHECKING:
+    from shoal.data.examples import TokenExamples
+
 
 class LmStage(GradientStage):
     honours = GradientStage.honours | {"remat", "offload_activations", "reshard_after_forward"}
@@ -58,7 +61,7 @@ class LmStage(GradientStage):
         seq_len = spec.data.seq_len
         per_token = flops_per_token(self.config, self._objective, decoder.shapes, trained, seq_len)
         self.flops_per_step = per_token * spec.data.batch_size * seq_len
-        self._examples: dict[Split, Callable[[np.ndarray], Batch]] = {}
+        self._examples = cache(partial(_token_examples, spec))
 
     @property
     def frozen_arrays(self) -> set[str]:
@@ -73,11 +76,10 @@ class LmStage(GradientStage):
         yield from notices.sequences(self.spec, self.config)
 
     def examples(self, split: Split, indices: np.ndarray) -> Batch:
-        from shoal.data.examples import TokenExamples  # checking a job need not wait for Grain
+        return self._examples(split)(indices)
 
-        if split not in self._examples:
-            self._examples[split] = TokenExamples(self.spec, split)
-        return self._examples[split](indices)
+    def read_ahead(self, split: Split, indices: np.ndarray) -> None:
+        self._examples(split).read_ahead(indices)
 
     def counts(self, batch: Batch) -> Arrays:
         token_mask = batch["segment_ids"] > 0
@@ -209,6 +211,12 @@ class LmStage(GradientStage):
         """Keeps float32 exact. By default accelerators round its operands to TF32 or bfloat16."""
         rounds = self.layout.accelerator != "cpu" and self.config.dtype == "float32"
         return jax.default_matmul_precision("highest") if rounds else nullcontext()
+
+
+def _token_examples(spec: StageSpec, split: Split) -> "TokenExamples":
+    from shoal.data.examples import TokenExamples  # checking a job need not wait for Grain
+
+    return TokenExamples(spec, split)
 
 
 def _check_length(spec: StageSpec, model: ModelConfig) -> None:

@@ -9,10 +9,10 @@ from flax import nnx
 
 from shoal.checkpoint.reader import StoredModel
 from shoal.data import tokenizers
-from shoal.data.ingest.file_source import Vocabulary
-from shoal.data.ingest.sources import end_token_of, text_files, token_source, tokenizer_files
+from shoal.data.ingest.conventions import Vocabulary
 from shoal.data.mixture import Mixture
 from shoal.data.packing import pack
+from shoal.data.sources import end_token_of, text_files, token_source, tokenizer_files
 from shoal.errors import JobError
 from shoal.inference.protocol import Jit
 from shoal.job.data import Data
@@ -112,7 +112,9 @@ class LmTrainer:
     def vocabulary(self) -> Vocabulary:
         config = self.config
         start_token = config.bos_token_id if config.is_set_by_job("bos_token_id") else None
-        return Vocabulary(config.vocab_size, self._tokenizer, config.end_tokens, start_token)
+        pad_token = None if config.pad_token_id is None else config.pad_token_id % config.vocab_size
+        special = config.end_tokens, start_token, pad_token
+        return Vocabulary(config.vocab_size, self._tokenizer, *special)
 
     def export_adapter(
         self, stored: StoredModel, folder: Path, dtype: str | None, base: str | None

@@ -22,7 +22,9 @@ from shoal.control.ray.placement import host_resources
 from shoal.errors import JobError
 from shoal.job.schema import Job
 
+CORE = "shoal-core"  # a private cluster's CPUs count its hosts, so its cores need another name
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+_TASK_BYTES = 1 << 30
 _HOST_BYTES = 2 << 30  # an actor, its fork server, and a worker with a small model
 
 
@@ -82,6 +84,7 @@ class PrivateCluster:
             _init(
                 address="local",
                 num_cpus=cpus,
+                resources={CORE: usable_cores()},
                 include_dashboard=False,
                 object_store_memory=OBJECT_STORE_BYTES,
                 **internals.loopback_head_options(self.home),
@@ -128,6 +131,10 @@ def private_hosts(job: Job) -> int:
     sizes, per_slice = [stage.cluster.slices for stage in job.stages], job.cluster.hosts_per_slice
     room = psutil.virtual_memory().total // _HOST_BYTES // per_slice
     return per_slice * max(max(size.min, min(size.max, room)) for size in sizes)
+
+
+def usable_cores() -> int:
+    return min(internals.cpus_of_container(), psutil.virtual_memory().total // _TASK_BYTES) or 1
 
 
 def _init(**options: Any) -> None:

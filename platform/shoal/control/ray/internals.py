@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from ray._private import ray_constants, services, state, worker
+from ray._private import ray_constants, services, state, utils, worker
 from ray._private.accelerators import tpu
 from ray._private.node import Node
 from ray._private.parameter import RayParams
@@ -67,6 +67,11 @@ def forget_auth_token() -> None:
 def loopback_head_options(temp_dir: str) -> dict[str, Any]:
     """Returns the private arguments of `ray.init` for a head with its files in `temp_dir`."""
     return {"_node_ip_address": "127.0.0.1", "_temp_dir": temp_dir}
+
+
+def cpus_of_container() -> int:
+    """Returns the CPUs that Ray would offer on this machine, within its cgroup's quota."""
+    return int(utils.get_num_cpus(override_docker_cpu_warning=True))
 
 
 def start_node(gcs_address: str, resources: Mapping[str, float], object_store_bytes: int) -> str:

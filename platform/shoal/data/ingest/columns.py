@@ -3,7 +3,6 @@
 import difflib
 import reprlib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from shoal.data.chat_template import ChatError
@@ -22,6 +21,7 @@ from shoal.data.ingest.records import (
 Record = Document | Chat | TokenRecord
 _TEXT, _PAIR, _CHAT = ("text",), ("prompt", "completion"), ("messages",)
 _IDS, _SHAREGPT = (token_records.INPUT_IDS,), ("conversations",)
+_MAY_BE_JSON = {_CHAT, _IDS, _SHAREGPT}  # lists, which a CSV file holds as text
 _COLUMNS_SHOWN = 20
 
 
@@ -29,11 +29,13 @@ class NoColumn(BadRecord):
     """A record lacks the column to read, or has several that could be meant."""
 
 
-@dataclass(frozen=True)
 class RecordParser:
-    reading: Reading
-    tally: Tally
-    is_legacy: bool = False  # a stored run must get the records with which it began
+    def __init__(self, reading: Reading, tally: Tally, is_legacy: bool) -> None:
+        """With `is_legacy`, a stored run gets the records with which it began."""
+        self.reading, self.tally, self.is_legacy = reading, tally, is_legacy
+        self._keys: tuple[str, ...] | None = None  # most records have those of the one before
+        self._names: tuple[str, ...] = ()
+        self._of_table: Collection[str] = ()  # its columns, with those that are not read
 
     def candidates(self) -> tuple[str, ...]:
         """Returns the names of the columns that may be read."""
@@ -50,20 +52,22 @@ class RecordParser:
 
     def needed(self, present: Collection[str]) -> list[str]:
         """Returns the columns that `parse` looks at, so that a table's others need not be read."""
-        names = self.columns(present)
-        wanted = {*names, *_CHAT, *chats.VARIABLE_COLUMNS, *token_records.companions(names[-1])}
+        names, self._of_table = self.columns(present), set(present)
+        wanted = {*names, *chats.VARIABLE_COLUMNS, *token_records.companions(names[-1])}
         return [name for name in dict.fromkeys(present) if name in wanted]
 
     def parse(self, row: Mapping[str, Any], where: Where) -> Record | None:
         """Returns `None` for an empty record, and raises `BadRecord`."""
-        names = self.columns(row)
-        value = row[names[-1]]
-        if self._is_chat(names, value):
+        if (keys := tuple(row)) != self._keys:
+            self._names, self._keys = self.columns(row), keys
+        names, value = self._names, row[self._names[-1]]
+        is_text = isinstance(value, str) and names not in _MAY_BE_JSON
+        if not is_text and self._is_chat(names, value):
             try:
                 return chats.parse_chat(row, names, where)
             except ChatError as error:
                 raise BadRecord(str(error)) from None
-        if token_records.is_ids(value) or (names == _IDS and not self.is_legacy):
+        if not is_text and (token_records.is_ids(value) or (names == _IDS and not self.is_legacy)):
             record, padding = token_records.parse_ids(row, names, where)
             self.tally.padding += padding
             if len(record.ids):
@@ -72,7 +76,9 @@ class RecordParser:
             prompt = _string(names[0], row[names[0]]) if len(names) > 1 else ""
             if (text := _string(names[-1], value)) or prompt:
                 by_default = self.reading.with_chats and not self.reading.column
-                return Document(in_blocks(text), prompt, by_default and _CHAT[0] in row)
+                present = self._of_table or row
+                has_more = _CHAT[0] in present or (_IDS[0] in present and not self.is_legacy)
+                return Document(in_blocks(text), prompt, by_default and has_more)
         self.tally.empty += 1
         return None
 
@@ -89,8 +95,8 @@ class RecordParser:
         found: list[tuple[str, ...]] = [_TEXT] if _TEXT[0] in present else []
         if _PAIR[0] in present and _PAIR[1] in present:
             found.append(_PAIR)
-        if self.reading.with_chats:
-            if not found and _CHAT[0] in present:
+        if self.reading.with_chats and not found:  # Shoal 0.1 read the text beside these
+            if _CHAT[0] in present:
                 found.append(_CHAT)
             if _IDS[0] in present and not self.is_legacy:
                 found.append(_IDS)
@@ -107,6 +113,8 @@ def _missing(name: str, present: list[str]) -> str:
         return f"{lacks}, but {by_folded[close[0]]!r}; set data.column"
     if _SHAREGPT[0] in present:
         return f"{lacks}; for these ShareGPT chats, set data.column = conversations"
+    if {"role", "content"}.issubset(present):
+        return f'{lacks}, but those of one message; write each chat as {{"messages": [...]}}'
     if {"instruction", "input", "output"}.issubset(present):
         return (
             f"{lacks}, but Alpaca's; join 'instruction' and 'input' into a new column 'prompt', "
@@ -129,4 +137,7 @@ def _string(name: str, value: Any) -> str:
     except UnicodeError:
         raise BadRecord(f"{name!r} is not valid Unicode; fix or remove it") from None
     found = "null" if value is None else reprlib.repr(value)
-    raise BadRecord(f"{name!r} is {found}, where text belongs; fix or remove it")
+    remedy = "fix or remove it"
+    if isinstance(value, list | dict):
+        remedy = "give each record one text, as pandas' to_json does with orient='records'"
+    raise BadRecord(f"{name!r} is {found}, where text belongs; {remedy}")

@@ -7,8 +7,6 @@ from shoal.data.ingest.columns import Record, RecordParser
 from shoal.data.ingest.formats import kind_by_content, not_text
 from shoal.data.ingest.json_records import read_json
 from shoal.data.ingest.records import BLOCK, Document, Part, Reading, Tally, TokenRecord, in_blocks
-from shoal.errors import JobError
-from shoal.job.data import Columns
 from shoal.storage.paths import AnyPath
 from shoal.storage.text_io import open_text, read_head
 
@@ -46,16 +44,6 @@ def read_records(
         yield Document(_blocks(file), is_file=True)
     elif part[0] == 0:
         tally.empty += 1
-
-
-def read_documents(
-    file: AnyPath, column: Columns | None, with_chats: bool
-) -> Iterator[Document | Chat]:
-    """Yields the documents and chats of a file that holds no token ids."""
-    for record in read_records(file, Reading(column, with_chats=with_chats), Tally()):
-        if isinstance(record, TokenRecord):
-            raise JobError(f"{record.where}: it holds token ids; give text")
-        yield record
 
 
 def _blocks(file: AnyPath) -> Iterator[str]:

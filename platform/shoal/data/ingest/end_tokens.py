@@ -2,10 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from shoal.data.ingest.scan import Scan
 from shoal.data.tokenizers import ByteTokenizer, HubTokenizer, Tokenizer
 from shoal.job.data import Data
+
+
+class SeenIds(Protocol):
+    """What a look at a token file found."""
+
+    @property
+    def highest_id(self) -> int: ...
+
+    @property
+    def last_id(self) -> int | None: ...
+
+    @property
+    def end_tokens(self) -> Sequence[int]:
+        """Those of the candidates that occur."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +47,7 @@ class EndTokens:
         known = (*self._declared, self._usual, ByteTokenizer.end_token)
         return tuple(sorted({token for token in known if token is not None}))
 
-    def in_token_files(self, scans: Sequence[Scan]) -> tuple[int, ...]:
+    def in_token_files(self, scans: Sequence[SeenIds]) -> tuple[int, ...]:
         """Returns the tokens after which a document in these files ends."""
         if (end := self.for_text) is None and not self.tokenizer:
             # 256 ends a document only if the ids can all be bytes.
@@ -65,7 +79,7 @@ class EndTokens:
                 f"eos_token_id ({self.of_model[0]}); set data.end_token to choose"
             )
 
-    def token_file_notices(self, about: str, scans: Sequence[Scan]) -> Iterator[str]:
+    def token_file_notices(self, about: str, scans: Sequence[SeenIds]) -> Iterator[str]:
         found = {token for scan in scans for token in scan.end_tokens}
         ends, expected = self.in_token_files(scans), self.for_text
         if expected is not None and found.isdisjoint(ends):

@@ -81,7 +81,7 @@ def _on_disk(path: Path) -> Sequence[AnyPath]:
 
 def _in_bucket(path: BucketPath) -> Sequence[AnyPath]:
     """Returns the matching objects in the order that a copy on a disk would have."""
-    found = {f for match in ([path] if path.exists() else path.matches()) for f in match.files()}
+    found = set(path.files() if path.exists() else path.matches())
     visible = (file for file in found if file.url.count("/.") == path.url.count("/."))
     return sorted(visible, key=lambda file: file.url.split("/"))
 

@@ -39,6 +39,7 @@ _FOREIGN = {
     "safetensors": (".safetensors", None, _SAVE_IDS),
     "a database": (".sqlite .sqlite3 .db .duckdb .mdb", rb"SQLite format 3\0", _EXPORT),
     "Avro, ORC or Lance": (".avro .orc .lance", rb"Obj\x01", _EXPORT),
+    "a web archive (WARC or WET)": ("", rb"WARC/1\.\d\r?\n", _EXPORT),
     "a NumPy array": ("", rb"\x93NUMPY", "end its name with .npy"),
     "Megatron's index": (".idx", rb"MMIDIDX\0", "name the .bin file that belongs to it"),
     MEDIA: (

@@ -41,7 +41,7 @@ Where = str | Line
 class Document(NamedTuple):
     blocks: Iterable[str]  # lazy: consume them before the next document
     prompt: str = ""  # it comes first, and carries no loss
-    beside_chat: bool = False  # its record has `messages` too, and no `column` says which is meant
+    has_alternative: bool = False  # its record has a chat or ids too, and no `column` chooses
     is_file: bool = False  # it is a whole file of plain text
 
 
@@ -71,6 +71,7 @@ class Tally:
     skipped: int = 0
     first_skipped: str | None = None  # its file, line and reason
     padding: int = 0  # tokens
+    title_rows: int = 0  # above a CSV file's header
 
     def bad_record(self, reading: Reading, where: Where, reason: object) -> None:
         """Counts the record if the job allows skipping it, and otherwise raises `JobError`."""
@@ -86,6 +87,8 @@ class Tally:
 
 
 def in_blocks(text: str) -> list[str]:
+    if 0 < len(text) <= BLOCK:
+        return [text]
     return [text[start : start + BLOCK] for start in range(0, len(text), BLOCK)]
 
 

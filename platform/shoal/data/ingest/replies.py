@@ -16,8 +16,7 @@ from shoal.data.chat_template import ChatError, ChatTemplate, Message
 from shoal.data.ingest.chats import ASSISTANT, Chat
 
 ROLES = ("system", "user", ASSISTANT, "tool")
-LEFT_OUT = "the chat template leaves out {} of its messages"
-UNENDED = "the chat template puts no end-of-turn token after {} of its replies"
+LEFT_OUT, UNENDED = "left_out_messages", "unended_replies"
 _NONCE = secrets.randbelow(10**12)  # so that no text holds a mark already
 _MARK = re.compile(rf"⟦{_NONCE}\.(\d+)\.(\d)⟧")  # a message's index, and which of its fields
 _OPEN_TAG = re.compile(r"<[^<>\s]*\Z")

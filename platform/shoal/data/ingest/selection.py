@@ -1,15 +1,16 @@
 """Chooses which of the files that `data.train` or `data.eval` names are its data."""
 
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
 from shoal.data.ingest import splits
-from shoal.data.ingest.files import find_files, sibling
+from shoal.data.ingest.files import find_files, holds_ids, sibling
 from shoal.data.ingest.formats import is_corpus_name, kind_of, split_name
 from shoal.data.ingest.sidecars import Listing, without_sidecars
-from shoal.errors import JobError
+from shoal.errors import JobError, MissingInput
 from shoal.job.data import Paths
 from shoal.job.path_keys import SAMPLE
 from shoal.storage.paths import AnyPath, as_path
@@ -17,6 +18,8 @@ from shoal.storage.paths import AnyPath, as_path
 _NAMES_SHOWN = 3
 _KIND_NAMES = {"json": "JSON", "parquet": "Parquet", "arrow": "Arrow", "csv": "CSV"}
 _KIND_NAMES |= {"text": "text", "npy": "tokens", "bin": "tokens"}
+_HUB_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}")
+_MASK = re.compile(r"(^|[\W_])(masks?|labels)([\W_]|$)")
 
 
 class Selection(NamedTuple):
@@ -50,6 +53,7 @@ def _select(key: str, name: str) -> Selection:
         return Selection(_without_indices(found), [])
     root = _root(str(path), str(found[0]))
     listing = {str(file)[len(root) + 1 :]: file for file in _without_indices(found)}
+    _check_pairs(found, listing)
     if not (data := without_sidecars(listing)):
         if root == str(path):
             raise JobError(
@@ -64,7 +68,9 @@ def _select(key: str, name: str) -> Selection:
             "always read"
         )
     data, split_notices = _one_split(about, data, is_training=key.startswith("data.train"))
-    return Selection(list(data.values()), notices + split_notices + _mix(about, root, data))
+    _check_no_masks(about, data)
+    notices += split_notices + _subsets(about, data) + _mix(about, root, data)
+    return Selection(list(data.values()), notices)
 
 
 def _root(pattern: str, file: str) -> str:
@@ -87,20 +93,59 @@ def _without_indices(files: list[AnyPath]) -> list[AnyPath]:
     return list(dict.fromkeys(map(data_file, files)))
 
 
+def _check_pairs(found: list[AnyPath], listing: Listing) -> None:
+    """Beside Megatron's whole pairs, an index without its tokens means an unfinished copy."""
+    lone = [file for file in listing.values() if file.name.endswith(".idx")]
+    if lone and len(lone) < sum(file.name.endswith(".idx") for file in found):
+        raise MissingInput(f"{lone[0]}: its .bin file is missing; copy it too, or remove the index")
+
+
+def _check_no_masks(about: str, data: Listing) -> None:
+    """A mask would pass for token ids."""
+    tokens = [name for name, file in data.items() if holds_ids(file)]
+    masks = [name for name in tokens if _MASK.search(split_name(data[name])[0])]
+    if 0 < len(masks) < len(tokens):
+        raise JobError(
+            f"{about}: Shoal reads no masks or labels from files of their own, and it has "
+            f"{_some(masks)}; write Parquet with input_ids and its masks as columns, or name only "
+            "the files of token ids to train on every token"
+        )
+
+
 def _one_split(about: str, data: Listing, is_training: bool) -> tuple[Listing, list[str]]:
     split = {name: splits.split_of(name) for name in data}
-    text = [name for name, file in data.items() if kind_of(file) == "text"]
     # Neither `train.py` beside `test.py` nor `night_train.txt` among other stories is a split.
-    if len(text) == len(data) and not all(split[n] and is_corpus_name(data[n]) for n in text):
-        return data, []
+    if all(kind_of(file) == "text" for file in data.values()):
+        has_plain_name = any(map(splits.names_split_alone, data))
+        if not (
+            all(map(is_corpus_name, data.values())) and (has_plain_name or all(split.values()))
+        ):
+            return data, []
     wanted = splits.wanted_splits(is_training, set(split.values()))
     if not (others := [name for name in data if split[name] not in wanted]):
-        return data, []
+        held_out = [name for name in data if split[name] in (splits.VALIDATION, splits.TEST)]
+        if len(wanted) == 1 or not held_out:
+            return data, []
+        return data, [
+            f"{about}: no file is named as the train split, so all are read, with "
+            f"{_some(held_out)} named for validation or testing; name the files to choose"
+        ]
     reads = f"the {next(filter(None, wanted))} split"
     if unnamed := [name for name in data if split[name] is None and None in wanted]:
         reads += f" and {_some(unnamed)} of no split"
     notice = f"{about}: it holds several splits, so this reads {reads}, not {_some(others)}"
     return {name: file for name, file in data.items() if split[name] in wanted}, [notice]
+
+
+def _subsets(about: str, data: Listing) -> list[str]:
+    """A hub dataset's subsets often overlap, as wikitext's raw and tokenized ones do."""
+    found = dict.fromkeys(shard[1] for name in data if (shard := _HUB_SHARD.match(name)))
+    if len(found) < 2:
+        return []
+    return [
+        f"{about}: it holds {_some(found, 'subset')}, and all are read. If they overlap, choose "
+        "with a folder or a glob"
+    ]
 
 
 def _mix(about: str, root: str, data: Listing) -> list[str]:
@@ -145,6 +190,6 @@ def _glob(root: str, file: AnyPath) -> str:
     return repr(f"{root}/**/*{ending}")
 
 
-def _some(names: Collection[str]) -> str:
+def _some(names: Collection[str], noun: str = "file") -> str:
     shown = ", ".join(list(names)[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
-    return f"{len(names):,} file{'s' * (len(names) != 1)} ({shown})"
+    return f"{len(names):,} {noun}{'s' * (len(names) != 1)} ({shown})"

@@ -52,12 +52,14 @@ def read_csv(file: AnyPath, head: Head, parser: RecordParser, part: Part) -> Ite
     if part[0] > 0:
         return
     given = parser.reading.column_names
-    with _faults(file, "CSV"), open_csv(file, given, parser.candidates()) as table:
+    hint = "" if given else ". If the file has no header, name its columns in data.column_names"
+    with _faults(file, "CSV", hint), open_csv(file, given, parser.candidates()) as table:
         if table.title_rows and not given:
             # A first row as wide as the table is no title: a cell below it just says "text".
             with open_csv(file, given) as untitled:
                 if len(untitled.header) >= len(table.header) > 1:
                     parser.columns(untitled.header)
+        parser.tally.title_rows += table.title_rows
         if table.header:
             for batch in table.batches(parser.needed(table.header), parser.reject):
                 yield from _parsed(batch, (f"{file}, line {n}" for n in table.lines), parser)
@@ -112,11 +114,11 @@ def _cells(column: Any) -> Iterable[Any]:
 
 
 @contextmanager
-def _faults(file: AnyPath, format_name: str) -> Iterator[None]:
+def _faults(file: AnyPath, format_name: str, column_hint: str = "") -> Iterator[None]:
     try:
         yield
     except NoColumn as error:
-        raise JobError(f"{file}: {error}") from None
+        raise JobError(f"{file}: {error}{column_hint}") from None
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         if getattr(error, "errno", None) is not None:  # the storage's fault, not the file's
             raise

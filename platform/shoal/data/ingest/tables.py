@@ -63,7 +63,7 @@ class CsvTable:
         """Yields the named columns as strings, without empty rows."""
         if not self.header:
             return
-        numbers = [self._find(name) for name in names]
+        numbers = [self._find(name, names) for name in names]
         while block := self._lines.take(_BLOCK):
             done = self._lines.done
             if (columns := self._in_bulk(block, numbers)) is not None:
@@ -74,14 +74,14 @@ class CsvTable:
             if self.lines:
                 yield pa.record_batch(columns, names=list(names))
 
-    def _find(self, name: str) -> int:
+    def _find(self, name: str, names: Sequence[str]) -> int:
         try:
             return find_column(self.header, name)
         except BadHeader as error:
             reason = str(error)
         if _UNDECODED.search("".join(self.header)):
             reason = _NOT_UTF8
-        elif self._layout.header_line and not matching(self.header, name):
+        elif self._layout.header_line and not any(matching(self.header, n) for n in names):
             reason += " If the file has no header, name its columns in data.column_names"
         raise JobError(f"{self._file}: {reason}")
 
@@ -146,7 +146,8 @@ class CsvTable:
         if has_more or not len(self.header) <= count <= max(self._width, self._first_width):
             source = "the header" if self._layout.header_line else "data.column_names"
             remedy = "quote a cell that holds the delimiter" if has_more else "mend the row"
-            return f"it has {count} cells, and {source} has {len(self.header)}; {remedy}"
+            cells = f"{count} cell{'s' * (count != 1)}"
+            return f"it has {cells}, and {source} has {len(self.header)}; {remedy}"
         if any(not row.cells[n].isascii() and _UNDECODED.search(row.cells[n]) for n in numbers):
             return _NOT_UTF8
         return None

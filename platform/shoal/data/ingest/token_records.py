@@ -11,7 +11,8 @@ from shoal.data.ingest.records import BadRecord, TokenRecord, Where
 
 INPUT_IDS = "input_ids"
 _IGNORE_INDEX = -100
-_COMPANIONS = ("attention_mask", "labels", "loss_mask", "completion_mask", "assistant_masks")
+_LOSS_MASKS = ("loss_mask", "label_mask", "completion_mask", "assistant_masks")
+_COMPANIONS = ("attention_mask", "labels", *_LOSS_MASKS)
 
 
 def is_ids(value: Any) -> bool:
@@ -79,4 +80,6 @@ def _integers(name: str, given: Any, dtype_kinds: str) -> np.ndarray:
         return values if values.dtype.kind == "f" and values.size else values.astype(np.int64)
     shown = given.tolist() if isinstance(given, np.ndarray) else given
     found = "null" if given is None else reprlib.repr(shown)
-    raise BadRecord(f"{name!r} is {found}, where a list of integers belongs; fix or remove it")
+    # In CSV, pandas and `datasets` print an array without commas, and shorten a long one.
+    remedy = "save lists as Parquet or JSON" if isinstance(given, str) else "fix or remove it"
+    raise BadRecord(f"{name!r} is {found}, where a list of integers belongs; {remedy}")

@@ -74,6 +74,10 @@ def test_init_reads_the_private_options():
     assert all(f'"{name}"' in source for name in internals.loopback_head_options("/"))
 
 
+def test_the_containers_cpus_are_counted():
+    assert 0 < internals.cpus_of_container() <= os.cpu_count()
+
+
 def test_a_node_takes_our_settings(monkeypatch):
     def node(*arguments, **options):
         bound = inspect.signature(Node).bind(*arguments, **options)

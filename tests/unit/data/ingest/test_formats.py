@@ -12,10 +12,11 @@ import pytest
 import tokenizers
 
 import shoal
-from shoal.data.ingest import scan, tokenize
+from shoal.data.ingest import tokenize
 from shoal.data.ingest.documents import BLOCK, Document, in_blocks
 from shoal.data.tokenizers import HubTokenizer
 from support.examples import read, specs_of
+from support.jobs import moe_job
 
 END = 256
 TEXTS = ["Café\nau lait", "二", "three\u2028lines"]
@@ -42,6 +43,12 @@ FORMS = {
     "a.jsonl.bz2": bz2.compress(LINES.encode()),
     "a.jsonl.xz": lzma.compress(LINES.encode()),
     "a.Parquet": parquet(id=[1, 2, 3, 4], text=[*TEXTS, ""]),
+    "a.jsonl-00001": LINES.encode(),
+    "array.json": json.dumps([{"text": text} for text in TEXTS], indent=2).encode(),
+    "ids.parquet": parquet(input_ids=[[*text.encode(), END] for text in TEXTS]),
+    "dolma.npy": np.array(IDS, "<u4").tobytes(),
+    "llmc.bin": np.pad(np.array([20240520, 1, len(IDS)], "<i4"), (0, 253)).tobytes()
+    + np.array(IDS, "<u2").tobytes(),
     "narrow.bin": np.array(IDS, "<u2").tobytes(),
     "wide.bin": np.array(IDS, "<u4").tobytes(),
     "widest.BIN": np.array(IDS, "<i8").tobytes(),
@@ -56,6 +63,13 @@ def test_every_form_gives_the_examples_of_the_text_files(folder, name):
     found = read(folder, range(9), train=name)
     assert found == read(folder, range(9), train="*.txt")
     assert np.ravel(found["inputs"])[: len(IDS) - 1].tolist() == IDS[:-1]
+
+
+def test_text_beside_its_token_ids_is_read_as_in_shoal_0_1_with_a_notice(folder):
+    (folder / "a.parquet").write_bytes(parquet(text=["yes"], input_ids=[[1, 2]]))
+    found = shoal.preview(moe_job(folder, data={"train": "a.parquet"}))
+    assert found["examples"][0]["inputs"][:4] == [*b"yes", END]
+    assert "input_ids beside their text" in found["notices"][0]
 
 
 def test_a_column_can_be_chosen(folder):
@@ -75,8 +89,9 @@ def test_only_completions_carry_loss_and_a_record_that_fits_is_never_cut(folder)
         return ["".join(chr(token) if token < END else "." for token in row) for row in kinds]
 
     assert examples() == ["-c.--", "ef.--", "---kl", "m.---"]
-    assert examples(eval=0.4)[:3] == ["-c.--", "ef.--", "-c.--"]
-    assert examples("eval", eval=0.4) == ["---kl", "m.---"]
+    trained, held_out = set(examples(eval=0.4)), set(examples("eval", eval=0.4))
+    assert (trained | held_out, trained & held_out) == (set(examples()), set())
+    assert ("---kl" in held_out) == ("m.---" in held_out)
 
 
 @pytest.mark.parametrize(
@@ -88,14 +103,11 @@ def test_only_completions_carry_loss_and_a_record_that_fits_is_never_cut(folder)
         ("a.jsonl", b'{"text": "\\ud800"}', "not valid Unicode"),
         ("a.jsonl", b'{"Text": "a"}', "no column 'text', but 'Text'; set data.column"),
         ("a.jsonl", b'{"text": "", "prompt": "", "completion": ""}', "choose by data.column"),
-        ("a.json", b'[{"text": "a"}]', "one object on each line"),
-        ("a.json", b'[\n  {"text": "a"}\n]', "line 1: it is a JSON array"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n\xe9'), "line 2: not UTF-8"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "damaged or cut short"),
         ("a.jsonl.zst", zstd(LINES)[:-9], "damaged or cut short"),
         ("a.parquet", parquet(text=["a", None]), "a.parquet, row 2: 'text' is null"),
         ("a.parquet", parquet(text=["a"])[:-9], "not readable as Parquet"),
-        ("a.jsonl-00001", LINES.encode(), "holds JSON records; end its name with .jsonl"),
         ("a.bin", np.array([1, 65537, 2], "<u4").tobytes(), "token id 65537.*read as uint32"),
         ("a.npy.gz", b"", "unpack or convert it"),
         ("a.bin", b"\1\0\2", "its size fits no array of uint16"),
@@ -118,20 +130,7 @@ def test_a_long_document_is_cut_where_no_token_changes(tmp_path, style):
     made.train_from_iterator([text[:9999]], tokenizers.trainers.BpeTrainer(vocab_size=99))
     made.save(str(tmp_path / "tokenizer.json"))
     tokenizer = HubTokenizer(str(tmp_path))
-    encoder = tokenize.Encoder(tokenizer, 99, version=2)
+    encoder = tokenize.Encoder(tokenizer, 99, version=2, vocab_size=100)
     [batch] = encoder.batches([Document(in_blocks(text))])
     assert len(batch) > 2
-    assert encoder.encode(batch).ids.tolist() == [*made.encode(text).ids, 99]
-
-
-def test_a_large_file_is_read_again_only_when_it_has_changed(folder, monkeypatch):
-    def fingerprint():
-        return specs_of(folder, train="a.txt")[0].fingerprints["train"]
-
-    monkeypatch.setattr(scan, "_CACHE_ABOVE_BYTES", 0)
-    (folder / "a.txt").write_text("one")
-    first = fingerprint()
-    (folder / "a.txt").write_text("other")
-    second = fingerprint()
-    monkeypatch.setattr(scan, "read_documents", None)
-    assert first != second == fingerprint()
+    assert encoder.encode(batch).tokens.ids.tolist() == [*made.encode(text).ids, 99]

@@ -14,10 +14,16 @@ import pyarrow.csv
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from shoal.data.ingest import json_records, records
-from shoal.data.ingest.documents import Chat, Document, Reading, Tally, read_records
+from shoal.data.ingest.documents import Chat, Document, Reading, Tally, TokenRecord, read_records
+from shoal.data.ingest.selection import select_files
+from shoal.data.ingest.tokenize import Encoder
+from shoal.data.tokenizers import ByteTokenizer
 from shoal.errors import JobError
+from shoal.storage import range_reader, text_io
+from shoal.storage.bucket import BucketPath
 
 INPUTS = Path(__file__).parents[3] / "inputs"
 TEXTS = ["Café\nau lait", '二, "quoted" ]}', "three\u2028lines", "four", "😀" * 9]
@@ -124,7 +130,8 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_records_in_any_number_of_parts(read, name):
     for parts in (1, 2, 7):
-        assert read(name, FORMS[name], parts=parts) == (TEXTS, Tally())
+        expected = TEXTS, Tally(title_rows=name.count("titled"))
+        assert read(name, FORMS[name], parts=parts) == expected
 
 
 def test_a_part_may_begin_at_any_byte(read):
@@ -136,6 +143,33 @@ def test_a_part_may_begin_at_any_byte(read):
 def test_parts_share_the_work(tmp_path, name):
     (file := tmp_path / name).write_bytes(FORMS[name])
     assert all(list(read_records(file, Reading(), Tally(), (index, 2))) for index in (0, 1))
+
+
+class Store(MemoryFileSystem):
+    cachable, fetched = False, 0
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return path.removeprefix("s3:/")
+
+    def cat_file(self, *arguments, **options):
+        self.fetched += len(content := super().cat_file(*arguments, **options))
+        return content
+
+
+def test_a_part_of_an_object_fetches_little_more_than_its_range(monkeypatch):
+    (store := Store()).store = {}
+    monkeypatch.setattr(BucketPath, "_filesystem", lambda self: store)
+    monkeypatch.setattr(range_reader, "_RANGE_BYTES", 200)
+    monkeypatch.setattr(text_io, "_HEAD_BYTES", 200)
+    for name in ("a.jsonl", "a.parquet", "stream.arrow", "a.feather", "a.csv", "array.json.gz"):
+        (file := BucketPath(f"s3://bucket/{name}")).write_bytes(FORMS[name])
+        assert [each.name for each in select_files("data.train", file.url).files] == [name]
+        assert read_file(file, parts=3)[0] == TEXTS
+    (file := BucketPath("s3://bucket/long.jsonl")).write_bytes(LINES * 100)
+    store.fetched = 0
+    assert [*map(plain, read_records(file, Reading(), Tally(), (7, 10)))] == TEXTS * 10
+    assert store.fetched < len(LINES) * 10 + 500
 
 
 def test_an_array_is_read_across_any_block_boundary(read, monkeypatch):
@@ -236,6 +270,9 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\
         ("a.jsonl", b"Just some prose.\n", "line 1: not JSON"),
         ("a.jsonl", archive("zip"), "a zip archive"),
         ("a.gz", archive("tar"), "a tar archive"),
+        ("a.warc.wet.gz", gzip.compress(b"WARC/1.0\r\nWARC-Type: warcinfo"), "a web archive"),
+        ("a.csv", b"1,one\n2,two\n", "no header, name its columns in data.column_names"),
+        ("a.jsonl", lines([CHAT, CHAT]), 'write each chat as {"messages"'),
         ("a.txt", pickle.dumps(TEXTS), "a pickle"),
         ("a.txt", np.arange(9, dtype="<u2").tobytes(), "NUL bytes.*end its name with .bin"),
         ("a.tfrecord-00000-of-01024", b"", "TFRecord, which Shoal does not read; write its"),
@@ -250,7 +287,7 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\
         ("a.jsonl", lines([{"TEXT": "a"}] * 9), "line 1: there is no column 'text', but 'TEXT'"),
         ("a.parquet", parquet([{"body": "a"}]), r"but \['body'\]; set data.column"),
         ("a.csv", b"type,body\nimage,a\ntext,b\n", r"but \['type', 'body'\]; set data.column"),
-        ("a.jsonl", lines([{"text": "a", "input_ids": [1]}]), "choose by data.column"),
+        ("a.jsonl", lines([{"messages": [], "input_ids": [1]}]), "choose by data.column"),
         ("a.jsonl", lines([dict.fromkeys(["instruction", "input", "output"], "a")]), "Alpaca"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -273,6 +310,20 @@ def test_the_remedy_for_sharegpt_works(read):
     with pytest.raises(JobError, match=r"set data\.column = conversations"):
         read("a.json", content)
     assert read("a.json", content, column="conversations")[0] == [CHAT]
+
+
+def test_the_default_exports_of_pandas_get_a_remedy(read):
+    with pytest.raises(JobError, match="orient='records'"):
+        read("a.json", b'{"text": {"0": "a", "1": "b"}}')
+    with pytest.raises(JobError, match="save lists as Parquet or JSON"):
+        read("a.csv", b"input_ids\n[5 6 7]\n")
+
+
+def test_records_that_are_padded_with_another_token_are_counted():
+    rows = [[3, 4, 0, 0, 0, 0], [0, 0, 0, 0, 3, 4], [3, 4, 9, 9, 9, 9], [3, 4, 4, 5, 6, 7]]
+    encoder = Encoder(ByteTokenizer(), 256, 2, 257, pad_token=9)
+    encoded = encoder.encode([TokenRecord(np.array(ids), None, "") for ids in rows])
+    assert (encoded.counts["other_padding"], encoded.counts["padding"]) == (2, 4)
 
 
 def test_a_csv_holds_pairs_chats_or_ids_and_may_lack_a_header(read):

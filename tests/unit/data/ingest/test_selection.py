@@ -60,7 +60,7 @@ def test_what_is_not_data_is_left_out_with_one_notice(select, data, others):
         "LICENSE README.md a.c a.h setup.py tests/a.c train/a.c",
         "Makefile README.md a.py requirements.txt",
         "a_test.txt night_train.txt other.txt",
-        "test.jsonl validation.jsonl",
+        "test-0.jsonl test-1.jsonl",
         "contest.jsonl train.jsonl",
         "a.jsonl b.jsonl.gz",
     ],
@@ -99,6 +99,8 @@ def test_a_saved_dataset_is_read_in_the_order_of_its_state(select, tmp_path):
         ("train/dev_tools.jsonl", "test/train_times.jsonl", ""),
         ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
         ("Train.csv books.csv", "Dev.csv", ""),
+        ("extra.txt train.txt", "valid.txt", "test.txt"),
+        ("MedQATrain.jsonl", "MedQATest.jsonl", ""),
     ],
 )
 def test_each_key_takes_its_own_split(select, train, evaluation, neither):
@@ -111,8 +113,25 @@ def test_each_key_takes_its_own_split(select, train, evaluation, neither):
     assert re.search("reads the (validation|test) split", notice)
 
 
+@pytest.mark.parametrize("files", ["data.jsonl test.jsonl", "0.txt test/0.txt", "test.csv val.csv"])
+def test_held_out_files_beside_no_train_split_are_read_with_a_notice(select, files):
+    found, [notice] = select(files)
+    assert found == files
+    assert re.search(r"all are read, with \d files? \(test", notice)
+
+
+def test_evaluation_takes_validation_alone_even_with_no_train_split(select):
+    assert select("test.jsonl validation.jsonl", key="data.eval")[0] == "validation.jsonl"
+
+
+@pytest.mark.parametrize("subsets", [("raw/train", "v1/train"), ("train_gen", "train_sft")])
+def test_a_hub_dataset_s_subsets_are_named(select, subsets):
+    _, [notice] = select(" ".join(f"{each}-00000-of-00001.parquet" for each in subsets))
+    assert f"2 subsets ({', '.join(subsets)}), and all are read" in notice
+
+
 def test_only_names_below_the_folder_make_a_split(select):
-    assert select("train/a.csv train/test.csv", "train") == ("train/a.csv train/test.csv", [])
+    assert select("train/a.csv train/test.csv", "train")[0] == "train/a.csv train/test.csv"
 
 
 def test_records_in_several_formats_are_read_with_a_notice(select):
@@ -133,6 +152,8 @@ def test_records_in_several_formats_are_read_with_a_notice(select):
         ("index.json shard.00000.mds.zstd", "MosaicML"),
         ("README.md load.py 0.tar 1.tar", "WebDataset"),
         ("a.idx", "Megatron's index"),
+        ("a.idx b.bin b.idx", r"a\.idx: its \.bin file is missing"),
+        ("input_ids.npy attention_mask.npy", r"no masks.*\(attention_mask\.npy\)"),
     ],
 )
 def test_a_folder_that_is_unclear_or_unreadable_is_refused(select, files, message):

@@ -1,8 +1,10 @@
+import pickle
+
 import numpy as np
 import pytest
 
 import shoal
-from support.examples import read, specs_of
+from support.examples import read, shards_in, specs_of
 
 END = 256
 
@@ -12,7 +14,7 @@ def test_how_a_text_was_saved_changes_neither_tokens_nor_fingerprint(folder, enc
     (folder / "clean.txt").write_text("é\nb\n")
     (folder / "Windows.TXT").write_text("é\nb\n", encoding, newline="\r\n")
     assert read(folder, [0, 1], train="Windows.TXT") == read(folder, [0, 1], train="clean.txt")
-    assert len(list((folder / "run/cache/data").iterdir())) == 1
+    assert len(shards_in(folder / "run/token-cache")) == 1
 
 
 def test_the_samples(folder):
@@ -29,8 +31,10 @@ def test_the_samples(folder):
         ("a.txt", b"", "there is nothing in it"),
         ("a.txt", b"fine\ncaf\xe9\n", "a.txt, line 2: not UTF-8"),
         ("a.txt", "text".encode("utf-16-le"), "holds NUL bytes"),
-        ("a.zip", b"PK", "unpack or convert it"),
-        ("a.npy", b"not numpy", "not a readable .npy array"),
+        ("a.bin", "Café au lait. ".encode() * 4, "it holds text, not token ids"),
+        ("a.bin", pickle.dumps([3, 4, 5]), "but is a pickle"),
+        ("a.zip", b"PK", "it is a zip archive.* unpack it"),
+        ("a.npy", b"\x93NUMPY\1\0 and no more", "not a readable .npy array"),
         ("a.npy", np.zeros(9), "holds float64"),
         ("a.npy", np.array([3, -100]), "token id -100"),
         ("a.npy", np.zeros((2, 8), int), "rows of 8 tokens.* set data.seq_len to 7"),

@@ -29,9 +29,11 @@ _PLAIN_ID = r"^[0-9]{1,15}(\.0{1,15})?$"
 
 
 class BadCell(Exception):
-    def __init__(self, row: int, complaint: str) -> None:
+    """The complaint is about the first of `rows`, which all have a bad cell."""
+
+    def __init__(self, rows: np.ndarray, complaint: str) -> None:
         super().__init__(complaint)
-        self.row = row
+        self.rows, self.row = rows, int(rows[0])
 
 
 class _Converter(NamedTuple):
@@ -45,9 +47,9 @@ def labels(cells: pa.Array) -> np.ndarray:
 
 
 def numbers(cells: pa.Array) -> np.ndarray:
-    """Returns the cells as float32, with 0 for the missing ones."""
+    """Returns the cells as float32, with NaN for the missing ones."""
     converter = _Converter(np.float32, _parse_number, _cast_numbers)
-    return np.nan_to_num(_convert(cells, np.arange(len(cells)), converter))
+    return _convert(cells, np.arange(len(cells)), converter)
 
 
 def ids(cells: pa.Array, column: Column, table: TableConfig, separator: str) -> np.ndarray:
@@ -62,11 +64,11 @@ def weights(cells: pa.Array, column: Column, separator: str, ids: np.ndarray) ->
     converter = _Converter(np.float32, _parse_number, _cast_numbers)
     found = _bags(cells, column, separator, converter, np.nan)
     if (lacking := np.isnan(found) & (ids >= 0)).any():
-        raise BadCell(int(lacking.any(1).argmax()), f"an id of {column.column!r} has no weight")
+        raise BadCell(np.flatnonzero(lacking.any(1)), f"an id of {column.column!r} has no weight")
     if column.padding_id is None and (spare := ~np.isnan(found) & (found != 0) & (ids < 0)).any():
-        raise BadCell(int(spare.any(1).argmax()), f"a weight has no id in {column.column!r}")
+        raise BadCell(np.flatnonzero(spare.any(1)), f"a weight has no id in {column.column!r}")
     if (found < 0).any() and column.combiner == "mean":
-        raise BadCell(int((found < 0).any(1).argmax()), "a mean takes no negative weight")
+        raise BadCell(np.flatnonzero((found < 0).any(1)), "a mean takes no negative weight")
     return np.where(ids >= 0, found, 0)
 
 
@@ -77,8 +79,8 @@ def _bags(
     cells = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
     if cells.type in _TEXT_TYPES and column.max_ids > 1:
         bracketed = pc.match_substring_regex(cells, r"^\s*\[.*\]\s*$")
-        if (row := pc.index(bracketed, True).as_py()) >= 0:
-            raise BadCell(row, f"write a list without brackets, as in 3{separator}7")
+        if len(rows := pc.indices_nonzero(bracketed).to_numpy()):
+            raise BadCell(rows, f"write a list without brackets, as in 3{separator}7")
         cells = pc.split_pattern(cells, separator)
     values, rows = cells, np.arange(len(cells))
     if hasattr(cells.type, "value_type"):
@@ -87,10 +89,10 @@ def _bags(
     found = _convert(values, rows, converter)
     positions = np.arange(len(rows)) - np.searchsorted(rows, rows)
     present = (found != padding) & ~np.isnan(found)
-    if (present & (positions >= column.max_ids)).any():
+    if (beyond := present & (positions >= column.max_ids)).any():
         longest = np.where(present, positions, 0).argmax()
         raise BadCell(
-            int(rows[longest]),
+            np.append(rows[longest], rows[beyond]),
             f"it has {positions[longest] + 1} values, and max_ids = {column.max_ids}; raise that",
         )
     bags = np.full((len(cells), column.max_ids), padding, converter.dtype)
@@ -100,8 +102,10 @@ def _bags(
 
 def _convert(values: pa.Array, rows: np.ndarray, converter: _Converter) -> np.ndarray:
     """Converts single values. `rows` has each one's row in the file's batch, for errors."""
+    if not len(values):
+        return np.zeros(0, converter.dtype)
     if pa.types.is_nested(values.type):
-        raise BadCell(0, f"it holds {values.type}, where single values belong")
+        raise BadCell(rows, f"it holds {values.type}, where single values belong")
     if converter.cast is None or (unparsed := np.isnan(plain := converter.cast(values))).all():
         return _parse_distinct(values, rows, converter)
     found = np.where(unparsed, 0, plain).astype(converter.dtype)
@@ -136,11 +140,15 @@ def _parse_distinct(values: pa.Array, rows: np.ndarray, converter: _Converter) -
     codes = encoded.indices.fill_null(len(encoded.dictionary)).to_numpy()
     distinct = [*encoded.dictionary.to_pylist(), None]
     found = np.zeros(len(distinct), converter.dtype)
-    for code, first in zip(*np.unique(codes, return_index=True), strict=True):
+    complaints = {}
+    for code in np.unique(codes):
         try:
             found[code] = converter.parse(_text(distinct[code]))
         except ValueError as error:
-            raise BadCell(int(rows[first]), str(error)) from None
+            complaints[code] = str(error)
+    if complaints:
+        is_bad = np.isin(codes, list(complaints))
+        raise BadCell(rows[is_bad], complaints[codes[is_bad][0]])
     return found[codes]
 
 

@@ -1,81 +1,82 @@
-"""Parquet and CSV files, read as batches of the columns that are asked for."""
+"""Parquet, Arrow and CSV files, read as batches of the columns that are asked for."""
 
-import csv
-import difflib
-import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.csv
+import pyarrow.ipc
 import pyarrow.parquet
 
+from shoal.data.ingest.csv_header import BadHeader, find_column
+from shoal.data.ingest.formats import kind_by_content
+from shoal.data.ingest.tables import OnBadRow, open_csv
 from shoal.errors import JobError, first_line
+from shoal.job.data import Data
 from shoal.storage.paths import AnyPath
-from shoal.storage.text_io import encoding_of, open_bytes
+from shoal.storage.text_io import read_head
+from shoal_trainers.embedding.clicks import csv_v1
 
 _BATCH_ROWS = 1 << 16
-_BLOCK_BYTES = 16 << 20  # also the longest row
-_DELIMITERS = ",\t;"
 
 
-def read_columns(key: str, file: AnyPath, names: Sequence[str]) -> Iterator[list[pa.Array]]:
-    """Yields the named columns in batches. CSV needs a header, and its cells stay text."""
+class Rows(NamedTuple):
+    columns: list[pa.Array]
+    places: Sequence[int]  # each row's number in the file, counted in `unit`
+    unit: str = "row"
+    delimiter: str | None = None
+    title_rows: int = 0
+
+
+def read_columns(
+    file: AnyPath, names: Sequence[str], data: Data, on_bad_row: OnBadRow
+) -> Iterator[Rows]:
+    """Yields the named columns in batches. The cells of CSV stay text."""
+    head = read_head(file)
+    if data.tokenization_version == 1 and not data.column_names:
+        kind = "parquet" if head.content.startswith(b"PAR1") else "csv_v1"
+    else:
+        kind = kind_by_content(file, head)
     try:
-        with file.open("rb") as start:
-            is_parquet = start.read(4) == b"PAR1" or file.name.lower().endswith(".parquet")
-        yield from (_parquet if is_parquet else _csv)(file, names)
-    except (_BadHeader, pa.ArrowException, OSError, UnicodeError, csv.Error) as error:
-        reason = first_line(error)
-        remedy = "" if isinstance(error, _BadHeader) else "; give Parquet, or CSV in UTF-8"
-        raise JobError(f"{key} = {str(file)!r}: {reason}{remedy}") from None
+        match kind:
+            case "parquet":
+                yield from _parquet(file, names)
+            case "arrow":
+                yield from _arrow(file, names, is_stream=not head.content.startswith(b"ARROW1"))
+            case "json":
+                raise JobError(f"{file}: model.task = clicks reads no JSON; give Parquet or CSV")
+            case "csv_v1":
+                yield from _numbered(csv_v1.read_batches(file, names), range(len(names)))
+            case _:
+                with open_csv(file, data.column_names, names) as table:
+                    for batch in table.batches(names, on_bad_row):
+                        yield Rows(
+                            batch.columns, table.lines, "line", table.delimiter, table.title_rows
+                        )
+    except BadHeader as error:
+        raise JobError(f"{file}: {error}") from None
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise JobError(f"{file}: not readable ({first_line(error)}); copy it again") from None
 
 
-class _BadHeader(Exception):
-    pass
-
-
-def _parquet(file: AnyPath, names: Sequence[str]) -> Iterator[list[pa.Array]]:
+def _parquet(file: AnyPath, names: Sequence[str]) -> Iterator[Rows]:
     with file.open("rb") as stored, pyarrow.parquet.ParquetFile(stored) as table:
-        _check_header(table.schema_arrow.names, names)
-        for batch in table.iter_batches(_BATCH_ROWS, columns=names):
-            yield [batch.column(name) for name in names]
+        header = table.schema_arrow.names
+        as_written = [header[find_column(header, name)] for name in names]
+        yield from _numbered(table.iter_batches(_BATCH_ROWS, columns=as_written), as_written)
 
 
-def _csv(file: AnyPath, names: Sequence[str]) -> Iterator[list[pa.Array]]:
-    with open_bytes(file) as stream:
-        start = stream.read(_BLOCK_BYTES)
-    encoding = encoding_of(start)
-    if not (text := start.decode(encoding, "replace").lstrip("\r\n")):
-        return
-    delimiter = max(_DELIMITERS, key=text.splitlines()[0].count)
-    header = next(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter))
-    _check_header(tidy := [name.strip() for name in header], names)
-    as_written = [header[tidy.index(name)] for name in names]
-    with open_bytes(file) as stream:
-        reader = pyarrow.csv.open_csv(
-            stream,
-            # With threads, an error would not say which row it is about.
-            pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=_BLOCK_BYTES, encoding=encoding.removesuffix("-sig")
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=delimiter,
-                newlines_in_values=True,
-                invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
-            ),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(as_written, pa.string()), include_columns=as_written
-            ),
-        )
-        yield from (batch.columns for batch in reader)
+def _arrow(file: AnyPath, names: Sequence[str], is_stream: bool) -> Iterator[Rows]:
+    with file.open("rb") as stored:
+        if is_stream:
+            batches = reader = pyarrow.ipc.open_stream(stored)
+        else:
+            reader = pyarrow.ipc.open_file(stored)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        yield from _numbered(batches, [find_column(reader.schema.names, name) for name in names])
 
 
-def _check_header(header: list[str], names: Sequence[str]) -> None:
-    for name in names:
-        if header.count(name) > 1:
-            raise _BadHeader(f"two columns are called {name!r}; rename one")
-        if name not in header:
-            close = [other for other in header if other.lower() == name.lower()]
-            close += difflib.get_close_matches(name, header, 1)
-            hint = f"did you mean {close[0]!r}?" if close else f"it has {str(header)[:300]}"
-            raise _BadHeader(f"there is no column {name!r}; {hint}")
+def _numbered(batches: Iterable[pa.RecordBatch], columns: Sequence[Any]) -> Iterator[Rows]:
+    first = 1
+    for batch in batches:
+        yield Rows([batch.column(key) for key in columns], range(first, first + len(batch)))
+        first += len(batch)

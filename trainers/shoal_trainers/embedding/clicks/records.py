@@ -6,7 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from shoal.data.token_cache import held_out_start
+from shoal.data.corpus import Corpus, Stratified, held_out_start
+from shoal.job.data import Data
 from shoal_trainers.embedding.config import ClicksConfig
 
 FORMAT = 1  # part of every source's fingerprint
@@ -32,10 +33,6 @@ def feature_name(number: int) -> str:
 class Records:
     records: np.ndarray
 
-    @classmethod
-    def open(cls, kind: np.dtype, folder: Path) -> Self:
-        return cls(np.asarray(np.memmap(folder / FILE, kind, mode="r")))
-
     def __len__(self) -> int:
         return len(self.records)
 
@@ -45,3 +42,8 @@ class Records:
     def split(self, fraction: float) -> tuple[Self, Self]:
         cut = held_out_start(len(self), fraction)
         return type(self)(self.records[:cut]), type(self)(self.records[cut:])
+
+
+def open_records(kind: np.dtype, folder: Path, data: Data) -> Corpus:
+    records = Records(np.asarray(np.memmap(folder / FILE, kind, mode="r")))
+    return records if data.tokenization_version == 1 else Stratified(records)

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from shoal.data.ingest.sources import source_or_mixture
+from shoal.data.corpus import Corpus
 from shoal.data.mixture import Mixture
+from shoal.data.sources import source_or_mixture
 from shoal.errors import JobError
 from shoal.job.data import Data
-from shoal.job.spec import Split, StageSpec
+from shoal.job.spec import SourceCursor, Split, StageSpec
 from shoal.trainer import Batch, Source
-from shoal_trainers.embedding.clicks.records import Records, feature_name, record_type
+from shoal_trainers.embedding.clicks.records import feature_name, open_records, record_type
 from shoal_trainers.embedding.config import ClicksConfig
 from shoal_trainers.embedding.layers.features import Feature
 
@@ -51,7 +52,7 @@ class Clicks:
         if (sources := getattr(data, split)) is None:
             raise JobError(f"data.{split} is missing: give Parquet or CSV files")
         min_examples = 1 + isinstance(data.eval, float)
-        single = partial(ClickSource, self._config, f"data.{split}", min_examples)
+        single = partial(ClickSource, self._config, data, f"data.{split}", min_examples)
         return source_or_mixture(sources, single)
 
     def tokenizer_files(self) -> dict[str, bytes]:
@@ -63,7 +64,10 @@ class Clicks:
     def examples(self, spec: StageSpec, split: Split) -> Callable[[np.ndarray], Batch]:
         from shoal.data.sampler import Sampler  # checking a job need not wait for Grain
 
-        records = Sampler(spec, split, partial(Records.open, self._kind))
+        def open_corpus(cursor: SourceCursor) -> Corpus:
+            return open_records(self._kind, spec.data_root / cursor.fingerprint, spec.data)
+
+        records = Sampler(spec, split, open_corpus)
         return lambda indices: self._batch(records(indices))
 
     def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from shoal.data import tokenizers
-from shoal.data.ingest.file_source import Vocabulary
-from shoal.data.ingest.sources import text_files, token_source
+from shoal.data.corpus import Window
+from shoal.data.ingest.conventions import Vocabulary
 from shoal.data.mixture import Mixture
-from shoal.data.token_cache import Window, open_tokens
+from shoal.data.sources import text_files, token_source
 from shoal.errors import JobError
 from shoal.job.data import Data
 from shoal.job.spec import Split, StageSpec
+from shoal.storage.bucket import SCHEMES
 from shoal.trainer import Batch, Source
 from shoal_trainers.embedding.config import NextWordConfig, TableConfig
 from shoal_trainers.embedding.layers.features import Feature
@@ -45,7 +46,7 @@ class NextWord:
         """Returns the split's tokens. The first text that is read fixes the vocabulary."""
         self._tokenizer = data.tokenizer
         if not (data.tokenizer or self._words) and (files := text_files(data, split)):
-            self._words = WordTokenizer(files, data.column, self.outputs)
+            self._words = WordTokenizer(files, data, self.outputs)
         windows = data.model_copy(update={"seq_len": self._context})
         return token_source(windows, split, Vocabulary(self.outputs, self._words), stride=1)
 
@@ -58,10 +59,18 @@ class NextWord:
         return self._batch([Window(np.zeros(1, int), np.zeros(1, int))])
 
     def examples(self, spec: StageSpec, split: Split) -> Callable[[np.ndarray], Batch]:
-        from shoal.data.sampler import Sampler  # checking a job need not wait for Grain
+        from shoal.data.examples import open_corpus  # checking a job need not wait for Grain
+        from shoal.data.sampler import Sampler
 
-        windows = Sampler(spec, split, partial(open_tokens, seq_len=self._context, stride=1))
-        return lambda indices: self._batch(windows(indices))
+        windows = Sampler(spec, split, partial(open_corpus, spec, self._context, 1))
+        in_bucket = any(scheme in repr(spec.data) for scheme in SCHEMES)
+
+        def examples(indices: np.ndarray) -> Batch:
+            if in_bucket:  # on a disk, threads would cost more than the reads
+                windows.read_ahead(indices)
+            return self._batch(windows(indices))
+
+        return examples
 
     def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
         is_label = labels[:, None] == jnp.arange(self.outputs)

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shoal.data.ingest.documents import Document, read_documents
+from shoal.data.ingest.documents import Document, Reading, Tally, read_records
+from shoal.data.legacy.scan import kind_in_0_1
 from shoal.errors import JobError
-from shoal.job.data import Columns
+from shoal.job.data import Data
 from shoal.storage.paths import AnyPath
 
 _WORD = re.compile(r"\w+(?:'\w+)*|[^\w\s]")
@@ -22,14 +23,14 @@ _SPECIAL = ("<unknown>", "<end>")  # `_WORD` never finds these
 class WordTokenizer:
     end_token: int | None = 1
 
-    def __init__(self, files: Sequence[AnyPath], column: Columns | None, max_size: int) -> None:
+    def __init__(self, files: Sequence[AnyPath], data: Data, max_size: int) -> None:
         counts = Counter[str]()
+        reading = Reading(data.column, data.column_names, data.skip_bad_records, with_chats=False)
         for file in files:
-            for record in read_documents(file, column, with_chats=False):
+            kind = kind_in_0_1(file) if data.tokenization_version == 1 else None
+            for record in read_records(file, reading, Tally(), kind=kind):
                 if not isinstance(record, Document):
-                    raise JobError(
-                        f"{record.where}: it is a chat; set data.tokenizer, or give text"
-                    )
+                    raise JobError(f"{record.where}: it is not text; set data.tokenizer")
                 for text in itertools.chain([record.prompt], record.blocks):
                     counts.update(_words(text))
         common = heapq.nsmallest(

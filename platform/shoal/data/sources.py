@@ -1,18 +1,23 @@
 """Builds the source that `data.train` or `data.eval` names: files, random tokens, or a mixture."""
 
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import closing
 from typing import Any
 
-from shoal.data import token_cache
 from shoal.data.chat_template import DEFAULT
+from shoal.data.ingest.conventions import Vocabulary
+from shoal.data.ingest.documents import Reading, Tally, TokenRecord, read_records
 from shoal.data.ingest.end_tokens import EndTokens
-from shoal.data.ingest.file_source import FileSource, Vocabulary
-from shoal.data.ingest.files import RANDOM_TOKENS, find_files, holds_ids
+from shoal.data.ingest.files import RANDOM_TOKENS, find_files, holds_ids, kind_of
+from shoal.data.ingest.selection import select_files
+from shoal.data.legacy.scan import kind_in_0_1
+from shoal.data.legacy.source import LegacySource
 from shoal.data.mixture import Mixture
+from shoal.data.prepare.source import FileSource
+from shoal.data.random_tokens import RandomSource
 from shoal.data.tokenizer_config import TEMPLATE, load_chat_templates
 from shoal.data.tokenizers import files_of, load_tokenizer
-from shoal.data.types import ParallelMap, Source
+from shoal.data.types import Source
 from shoal.errors import JobError
 from shoal.job.data import Data, Paths
 from shoal.job.spec import Split
@@ -29,8 +34,9 @@ def token_source(
 
     def single(paths: Paths) -> Source:
         if paths == RANDOM_TOKENS:
-            return _RandomSource(vocabulary.size)
-        return FileSource(key, paths, data, vocabulary, stride or data.seq_len)
+            return RandomSource(vocabulary.size)
+        kind = LegacySource if data.tokenization_version == 1 else FileSource
+        return kind(key, paths, data, vocabulary, stride or data.seq_len)
 
     return source_or_mixture(sources, single)
 
@@ -41,12 +47,31 @@ def source_or_mixture(sources: Any, single: Callable[[Paths], Source]) -> Source
     return Mixture([single(part.path) for part in sources], [part.weight for part in sources])
 
 
+def paths_of(given: Any) -> list[Paths]:
+    """Returns the paths of each source in a value of `data.train`."""
+    return [given] if isinstance(given[0], str) else [part.path for part in given]
+
+
 def text_files(data: Data, split: Split) -> list[AnyPath]:
-    if (given := getattr(data, split)) is None:
-        return []
-    sources = [given] if isinstance(given[0], str) else [part.path for part in given]
-    found = (find_files(f"data.{split}", paths) for paths in sources if paths != RANDOM_TOKENS)
-    return [file for files in found for file in files if not holds_ids(file)]
+    """Returns the split's files that need a tokenizer, as judged by each source's first record."""
+    given, key, found = getattr(data, split), f"data.{split}", []
+    for paths in paths_of(given) if given else ():
+        if paths == RANDOM_TOKENS:
+            continue
+        if data.tokenization_version == 1:
+            found += [f for f in find_files(key, paths) if kind_in_0_1(f) not in ("npy", "bin")]
+            continue
+        files = [file for file in select_files(key, paths).files if not holds_ids(file)]
+        found += files if files and not _has_id_records(files[0], data) else []
+    return found
+
+
+def _has_id_records(file: AnyPath, data: Data) -> bool:
+    if kind_of(file) in ("text", "csv"):
+        return False
+    reading = Reading(data.column, skip_bad_records=data.skip_bad_records)
+    with closing(read_records(file, reading, Tally())) as records:  # type: ignore[type-var]
+        return isinstance(next(records, None), TokenRecord)
 
 
 def end_token_of(tokenizer: str, data: Data, vocabulary: Vocabulary) -> int | None:
@@ -63,12 +88,3 @@ def tokenizer_files(tokenizer: str, data: Data, vocabulary: Vocabulary) -> dict[
     if data.chat_template:
         files[TEMPLATE] = load_chat_templates(data.chat_template)[DEFAULT].encode()
     return files
-
-
-class _RandomSource:
-    def __init__(self, vocab_size: int) -> None:
-        self._vocab_size = vocab_size
-        self.fingerprint = f"random-tokens-{vocab_size}"
-
-    def prepare(self, folder: Path, parallel_map: ParallelMap) -> None:
-        token_cache.write_random(folder, self._vocab_size)

@@ -1,35 +1,21 @@
-"""The token cache: a source's tokens in one memory-mapped file, and its windows by index."""
+"""A source's tokens in one memory-mapped file in the run directory, and its windows by index."""
 
 import array
 import json
 import math
 import os
-from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Self
 
 import numpy as np
 
-FORMAT = 2  # in format 1, a window that lies wholly in a prompt is an example too
+from shoal.data.cache.shards import Tokens
+from shoal.data.corpus import Corpus, Window, held_out_start
+
 _MANIFEST, _TOKENS, _ENDS = "corpus.json", "tokens.bin", "document-ends.npy"
 _PROMPTS = "is-prompt.bin"
-
-
-class Window(NamedTuple):
-    tokens: np.ndarray  # up to `seq_len + 1`
-    documents: np.ndarray  # each token's document number
-    is_prompt: np.ndarray | bool = False
-
-
-class Corpus(Protocol):
-    def __len__(self) -> int: ...
-
-    def example(self, index: int) -> Any: ...
-
-    def split(self, fraction: float) -> tuple[Self, Self]:
-        """Splits off the `fraction` at the end, to hold out. The parts share no target."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +50,6 @@ class Documents:
 class WholeDocuments(Documents):
     """Packs whole documents, so that completions see their prompts. Only longer ones are cut."""
 
-    skips_unscored: bool = True
-
     def __len__(self) -> int:
         return len(self._bounds)
 
@@ -79,14 +63,11 @@ class WholeDocuments(Documents):
 
     @cached_property
     def _bounds(self) -> np.ndarray:
-        assert self.is_prompt is not None
         bounds, start = array.array("q"), self.span.start
         while start < self.span.stop - 1:
             limit = min(start + self.seq_len + 1, self.span.stop)
             end = self._last_end(limit)
-            stop = end if end > start else limit
-            if not (self.skips_unscored and self.is_prompt[start + 1 : stop].all()):
-                bounds.extend((start, stop))
+            bounds.extend((start, end if end > start else limit))
             start = end if end > start else limit - 1
         first = self.span[: self.seq_len + 1]
         return np.reshape(bounds or (first.start, first.stop), (-1, 2))
@@ -113,33 +94,8 @@ class Rows:
         return replace(self, rows=self.rows[:cut]), replace(self, rows=self.rows[cut:])
 
 
-@dataclass(frozen=True)
-class RandomTokens:
-    vocab_size: int
-    seq_len: int
-    seeds: range = range(1 << 30)
-
-    def __len__(self) -> int:
-        return len(self.seeds)
-
-    def example(self, index: int) -> Window:
-        random = np.random.default_rng(self.seeds[index])
-        tokens = random.integers(self.vocab_size, size=self.seq_len + 1)
-        return Window(tokens, np.zeros_like(tokens))
-
-    def split(self, fraction: float) -> tuple[Self, Self]:
-        cut = held_out_start(len(self), fraction)
-        return replace(self, seeds=self.seeds[:cut]), replace(self, seeds=self.seeds[cut:])
-
-
-def held_out_start(length: int, fraction: float) -> int:
-    return max(1, length - max(1, round(length * fraction)))
-
-
 def open_tokens(folder: Path, seq_len: int, stride: int) -> Corpus:
     manifest = json.loads((folder / _MANIFEST).read_text())
-    if "random_below" in manifest:
-        return RandomTokens(manifest["random_below"], seq_len)
     tokens = np.memmap(folder / _TOKENS, manifest["dtype"], mode="r")
     if manifest["row_length"]:
         return Rows(tokens.reshape(-1, manifest["row_length"]))
@@ -147,37 +103,22 @@ def open_tokens(folder: Path, seq_len: int, stride: int) -> Corpus:
     is_prompt = np.memmap(folder / _PROMPTS, bool, mode="r") if manifest.get("prompts") else None
     fields = tokens, ends, range(len(tokens)), seq_len, stride, is_prompt
     if is_prompt is not None and stride == seq_len:
-        return WholeDocuments(*fields, skips_unscored=manifest["format"] > 1)
+        return WholeDocuments(*fields)
     return Documents(*fields)
-
-
-def document_lengths(folder: Path) -> np.ndarray:
-    return np.diff(np.load(folder / _ENDS), prepend=0)
-
-
-def remarks(folder: Path) -> dict[str, int]:
-    """Returns what was noticed during tokenization, and how often."""
-    return dict(json.loads((folder / _MANIFEST).read_text()).get("remarks", {}))
-
-
-def write_random(folder: Path, vocab_size: int) -> None:
-    (folder / _MANIFEST).write_text(json.dumps({"format": FORMAT, "random_below": vocab_size}))
 
 
 class Writer:
     """Writes a token cache in constant memory."""
 
     def __init__(
-        self, folder: Path, vocab_size: int, row_length: int | None, has_prompts: bool, format: int
+        self, folder: Path, vocab_size: int, row_length: int | None, has_prompts: bool
     ) -> None:
         self._folder, self._dtype = folder, "<u2" if vocab_size <= 1 << 16 else "<u4"
-        self.remarks = Counter[str]()
         self._manifest = {
-            "format": format,
+            "format": 1,
             "dtype": self._dtype,
             "row_length": row_length,
             "prompts": has_prompts,
-            "remarks": self.remarks,
         }
         self._names = [_TOKENS, _ENDS, *[_PROMPTS] * has_prompts]
         self._tokens = self._documents = self._last_end = 0
@@ -195,6 +136,11 @@ class Writer:
             file.write(bytes(len(ids)) if is_prompt is None else is_prompt.tobytes())
         self._last_end = self._tokens + ends[-1] if len(ends) else self._last_end
         self._tokens, self._documents = self._tokens + len(ids), self._documents + len(ends)
+
+    def add_documents(self, tokens: Tokens) -> None:
+        """Appends tokens, which may go on with the last document."""
+        ends = np.flatnonzero(tokens.starts)
+        self.add(tokens.ids, ends[self._tokens + ends > self._last_end], tokens.unscored)
 
     def end_document(self) -> None:
         if self._tokens > self._last_end:

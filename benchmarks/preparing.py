@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import signal
 import tempfile
 import time
 from contextlib import suppress
@@ -10,12 +11,13 @@ from pathlib import Path
 
 import psutil
 
-from harness import ShoalRun, small_moe
+from harness import ShoalRun, send, small_moe
 from shoal.data.ingest.files import PYTHON_STDLIB, find_files
 from shoal.data.tokenizers import TextTokenizer, load_tokenizer
 
 DOCUMENT_CHARACTERS = 4000  # as in web text
 BATCH_DOCUMENTS = 1000
+TURN_S = 3.0
 
 
 def documents() -> list[str]:
@@ -35,35 +37,54 @@ def write_corpus(path: Path, characters: int) -> None:
             )
 
 
-def library_rate(tokenizer: TextTokenizer) -> float:
-    """Megabytes a second from the library's fastest call, on texts in memory, with all cores."""
-    texts, began = documents() * 3, time.monotonic()
-    for start in range(0, len(texts), BATCH_DOCUMENTS):
-        batch = texts[start : start + BATCH_DOCUMENTS]
-        tokenizer.backend.encode_batch_fast(batch, add_special_tokens=False)
-    return sum(map(len, texts)) / 1e6 / (time.monotonic() - began)
+class Library:
+    """Times the library's fastest call, on texts in memory and with all cores."""
+
+    def __init__(self, tokenizer: TextTokenizer) -> None:
+        self._backend, self._texts = tokenizer.backend, itertools.cycle(documents())
+        self.megabytes = self.seconds = 0.0
+
+    def take_turn(self) -> None:
+        batch, began = [*itertools.islice(self._texts, BATCH_DOCUMENTS)], time.time()
+        self._backend.encode_batch_fast(batch, add_special_tokens=False)
+        self.seconds += time.time() - began
+        self.megabytes += sum(map(len, batch)) / 1e6
 
 
-def measure(megabytes: int, suffix: str, tokenizer: str) -> tuple[float, float, float]:
-    """Returns the seconds before preparing and in it, and the largest process's peak in MiB."""
+def measure(megabytes: int, suffix: str, tokenizer_name: str) -> None:
+    """The run is paused for each of the library's turns, so that both see the machine's drift."""
+    tokenizer = load_tokenizer(tokenizer_name)
+    Library(tokenizer).take_turn()  # fills its cache of words
+    library, peak = Library(tokenizer), 0
     with tempfile.TemporaryDirectory() as name:
         write_corpus(corpus := Path(name, f"corpus{suffix}"), megabytes * 10**6)
-        settings = {"data.train": corpus, "data.tokenizer": tokenizer, "cluster.slices": 1}
-        settings |= {"model.vocab_size": load_tokenizer(tokenizer).vocab_size}
-        job, peak, preparing_at = small_moe(Path(name), settings), 0, None
-        began, log = time.monotonic(), Path(name, "console.txt")
+        settings = {"data.train": corpus, "data.tokenizer": tokenizer_name, "cluster.slices": 1}
+        job = small_moe(Path(name), settings | {"model.vocab_size": tokenizer.vocab_size})
+        launched_at, log = time.time(), Path(name, "console.txt")
         with ShoalRun(job, {"SHOAL_CACHE": name}) as training:
-            coordinator = psutil.Process(training.process.pid)
-            while not any(training.directory.token_cache.glob("v1/manifests/*.json")):
+            while "Preparing" not in log.read_text():
                 assert training.process.poll() is None, log.read_text()
-                if not preparing_at and "Preparing" in log.read_text():
-                    preparing_at = time.monotonic()
-                with suppress(psutil.NoSuchProcess):
-                    tasks = [p for p in coordinator.children(True) if p.name().startswith("ray::_")]
-                    peak = max(peak, *(p.memory_info().rss for p in (coordinator, *tasks)))
-                time.sleep(0.25)
-            preparing_at = preparing_at or began
-            return preparing_at - began, time.monotonic() - preparing_at, peak / 2**20
+                time.sleep(0.02)
+            coordinator, began = psutil.Process(training.process.pid), time.time()
+            time.sleep(TURN_S)
+            while not (manifests := [*training.directory.token_cache.glob("v1/manifests/*.json")]):
+                family = [coordinator, *coordinator.children(recursive=True)]
+                for process in family:
+                    with suppress(psutil.NoSuchProcess):
+                        process.suspend()
+                        peak = max(peak, process.memory_info().rss)
+                library.take_turn()
+                for process in family:
+                    send(process.pid, signal.SIGCONT)
+                time.sleep(TURN_S)
+            seconds = manifests[0].stat().st_mtime - began - library.seconds
+    rate, own = megabytes / seconds, library.megabytes / library.seconds
+    print(
+        f"{megabytes:5} MB: launch {began - launched_at:.1f} s, preparing {seconds:.1f} s, "
+        f"{rate:.2f} MB/s, {rate / own:.0%} of the library's {own:.2f}; "
+        f"largest process {peak / 2**20:.0f} MiB",
+        flush=True,
+    )
 
 
 def main() -> None:
@@ -72,17 +93,8 @@ def main() -> None:
     parser.add_argument("--suffix", choices=(".txt", ".jsonl"), default=".jsonl")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     given = parser.parse_args()
-    tokenizer = load_tokenizer(given.tokenizer)
     for megabytes in given.megabytes:
-        before = library_rate(tokenizer)
-        launch_s, seconds, peak = measure(megabytes, given.suffix, given.tokenizer)
-        rate, library = megabytes / seconds, (before + library_rate(tokenizer)) / 2
-        print(
-            f"{megabytes:5} MB: launch {launch_s:.1f} s, preparing {seconds:.1f} s, "
-            f"{rate:.2f} MB/s, {rate / library:.0%} of the library's {library:.2f}; "
-            f"largest process {peak:.0f} MiB",
-            flush=True,
-        )
+        measure(megabytes, given.suffix, given.tokenizer)
 
 
 if __name__ == "__main__":

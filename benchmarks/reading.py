@@ -77,14 +77,16 @@ def report_reads(folder: Path, data: dict[str, Any], steps: int, proxy: SlowProx
         (path := folder / "job.yaml").write_text(job.model_dump_json())
         proxy.replies.clear()
         rows = finished(path, folder.parent / "cache").run.metrics()[1:]
-        fetched[count] = sum(proxy.replies)
+        fetched[count] = np.sum(proxy.replies, 0)
     assert job
     trained = steps * job.data.batch_size * job.data.seq_len * 2
     waited = sum(row["data_wait_s"] for row in rows) / sum(row["step_time_s"] for row in rows)
+    headers, content = (fetched[5 + steps] - fetched[5]) / trained
     print(
-        f"{folder.name}: {(fetched[5 + steps] - fetched[5]) / trained:.2f} bytes fetched for each "
-        f"one trained on, and {fetched[5] / 1e6:.2f} MB for 5 steps; waiting is {waited:.2%} of "
-        f"steps of {statistics.median(row['step_time_s'] for row in rows):.2f} s",
+        f"{folder.name}: {content:.2f} bytes fetched for each one trained on, "
+        f"{content + headers:.2f} with HTTP's headers; {fetched[5].sum() / 1e6:.2f} MB to step 5; "
+        f"waiting is {waited:.2%} of steps of "
+        f"{statistics.median(row['step_time_s'] for row in rows):.2f} s",
         flush=True,
     )
 

@@ -16,7 +16,7 @@ MINIO = Path(__file__).parents[1] / ".venv-minio/bin/minio"
 
 class SlowProxy:
     def __init__(self, port: int) -> None:
-        self.delay_s, self.replies = 0.0, list[int]()  # sizes, with HTTP's headers
+        self.delay_s, self.replies = 0.0, list[tuple[int, int]]()  # bytes of headers and of content
         self._listener, self._port = socket.create_server(("127.0.0.1", 0), backlog=256), port
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._serve, daemon=True).start()
@@ -29,16 +29,20 @@ class SlowProxy:
             )
             for arguments in (
                 (client, server, lambda _: time.sleep(self.delay_s)),
-                (server, client, self.replies.append),
+                (server, client, self._count),
             ):
                 threading.Thread(target=_forward, args=arguments, daemon=True).start()
 
+    def _count(self, chunk: bytes) -> None:
+        headers = chunk.index(b"\r\n\r\n") + 4 if chunk.startswith(b"HTTP/1.1 ") else 0
+        self.replies.append((headers, len(chunk) - headers))
 
-def _forward(source: socket.socket, target: socket.socket, before: Callable[[int], None]) -> None:
+
+def _forward(source: socket.socket, target: socket.socket, before: Callable[[bytes], None]) -> None:
     target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with suppress(OSError):
         while chunk := source.recv(1 << 20):
-            before(len(chunk))
+            before(chunk)
             target.sendall(chunk)
         target.shutdown(socket.SHUT_WR)
 

@@ -1,5 +1,6 @@
 """The byte tokenizer and Hugging Face tokenizers."""
 
+import array
 import codecs
 import hashlib
 import json
@@ -165,7 +166,8 @@ class HubTokenizer(TextTokenizer):
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         encoded = self.backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(each.ids, np.uint32) for each in encoded]
+        # `array` converts a list several times as fast as NumPy does.
+        return [np.frombuffer(array.array("I", each.ids), np.uint32) for each in encoded]
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(self.backend.decode([int(token) for token in ids]))

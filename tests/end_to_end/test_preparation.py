@@ -1,5 +1,6 @@
 """Preparing a corpus on a Ray cluster that loses a node, and then its coordinator."""
 
+import contextlib
 import json
 import uuid
 
@@ -18,6 +19,7 @@ from support.examples import shards_in
 from support.gated_tokenizer import FIRST_RECORD
 from support.jobs import save, toy_job
 from support.processes import NO_TRACKING, Running, metrics_of, shoal_command, training_values
+from support.ray_nodes import RayCluster
 
 
 def write_corpus(folder, files):
@@ -89,6 +91,38 @@ def test_finished_shards_outlast_a_node_a_coordinator_and_a_stop(tmp_path, nodes
     assert "Preparing" not in shoal_command("run", save(other), env=nodes.env).stdout
     assert started() == before
     assert training_values(metrics_of(other)) == training_values(metrics_of(job))
+
+
+@pytest.mark.extended
+def test_tasks_go_on_when_only_smaller_nodes_are_left(tmp_path, nodes):
+    expected = write_corpus(tmp_path / "corpus", 2)
+    for name in ("permits", "started"):
+        (tmp_path / name).mkdir()
+    data = {"train": tmp_path / "corpus", "seq_len": 8}
+    job = toy_job(tmp_path, trainer="support.gated_tokenizer:Gated", data=data)
+    large = nodes.add_node(CPU=2)
+    with Running(job, env=nodes.env) as running:
+        running.until(lambda _: any((tmp_path / "started").iterdir()))
+        large.kill()
+        nodes.add_node(CPU=1)
+        for name in "ab":
+            (tmp_path / "permits" / name).touch()
+        running.ends_with(0)
+    assert np.array_equal(stored_tokens(job), expected)
+
+
+@pytest.mark.extended
+def test_files_that_other_nodes_cannot_see_are_read_on_the_coordinators(tmp_path):
+    """Under /proc/self/cwd, each process sees the folder in which its node was started."""
+    expected = write_corpus(tmp_path / "corpus", 5)
+    data = {"train": "/proc/self/cwd/corpus", "seq_len": 8}
+    job = toy_job(tmp_path, trainer="support.trainers:Summing", data=data)
+    with contextlib.chdir(tmp_path), RayCluster(cpus=0, **NO_TRACKING) as cluster:
+        with contextlib.chdir("/"):
+            cluster.add_node()
+        output = shoal_command("run", save(job), env=cluster.env).stdout
+    assert output.count("only this node prepares data") == 1
+    assert np.array_equal(stored_tokens(job), expected)
 
 
 @pytest.mark.extended

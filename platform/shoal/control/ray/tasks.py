@@ -1,5 +1,6 @@
 """Runs independent tasks on a Ray cluster's free CPUs, before any host is reserved."""
 
+import math
 import os
 import pickle
 import sys
@@ -7,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -16,6 +17,7 @@ from shoal.control.ray.cluster import CORE, usable_cores
 from shoal.errors import MissingInput, RunFailed, ShoalError, first_line
 
 _POLL_S = 0.5
+_CORES_A_TASK = 4  # threads that share one tokenizer are a quarter faster than processes
 _RETRIES = 10  # of a task whose node or process dies
 _FEWEST_IN_FLIGHT = 64  # waiting tasks are what makes the autoscaler add nodes
 
@@ -35,17 +37,23 @@ class RayTasks:
         """Yields each item's index and result, as they finish."""
         setup = ray.put((dict(self.variables), self.import_root, pickle.dumps(function)))
         waiting, done, only_here = deque(range(len(items))), 0, False
-        running: dict[Any, tuple[int, bool]] = {}
+        running: dict[Any, tuple[int, _Placement]] = {}
+        is_shared = ray.available_resources().get("CPU") != ray.cluster_resources().get("CPU")
         try:
             while waiting or running:
-                options, limit = _here() if only_here else _anywhere()
-                while waiting and len(running) < limit:
+                place = _here() if only_here else _anywhere(is_shared)
+                for task in [t for t, (_, old) in running.items() if old.cpus > place.largest_node]:
+                    ray.cancel(task, force=True)  # the nodes that had room for it are gone
+                    waiting.appendleft(running.pop(task)[0])
+                while waiting and len(running) < place.in_flight:
                     index = waiting.popleft()
-                    running[_call.options(**options).remote(setup, items[index])] = index, only_here
+                    call = _call.options(num_cpus=place.cpus, **place.options)
+                    running[call.remote(setup, items[index])] = index, place
                 self.poll(done / len(items))
-                for finished in ray.wait([*running], timeout=_POLL_S)[0]:
-                    (index, ran_here), result = running.pop(finished), _result_of(finished)
-                    if isinstance(result, MissingInput) and not ran_here:
+                ray.wait([*running], timeout=_POLL_S)
+                for task in ray.wait([*running], num_returns=len(running), timeout=0)[0]:
+                    (index, where), result = running.pop(task), _result_of(task)
+                    if isinstance(result, MissingInput) and not where.is_here:
                         if not only_here:
                             self.warn(f"only this node prepares data, since on another {result}")
                         only_here = True
@@ -56,22 +64,34 @@ class RayTasks:
                         done += 1
                         yield index, result
         finally:
-            for unfinished in running:
-                ray.cancel(unfinished, force=True)
+            for task in running:
+                ray.cancel(task, force=True)
 
 
-def _anywhere() -> tuple[dict[str, Any], int]:
-    """Returns the tasks' options, and how many to submit at once."""
-    offered = ray.cluster_resources()
-    if CORE in offered:
-        return {"num_cpus": 0, "resources": {CORE: 1}}, _FEWEST_IN_FLIGHT
-    limit = max(_FEWEST_IN_FLIGHT, 2 * int(offered.get("CPU", 0)))
-    return {"num_cpus": 1, "scheduling_strategy": "SPREAD"}, limit
+class _Placement(NamedTuple):
+    cpus: float  # of each task
+    options: dict[str, Any]
+    in_flight: int
+    largest_node: float = math.inf  # in CPUs
+    is_here: bool = False
 
 
-def _here() -> tuple[dict[str, Any], int]:
+def _anywhere(is_shared: bool) -> _Placement:
+    """On a cluster that others use too, a task asks for one CPU, so that any gap will do."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if cores := sum(node.get(CORE, 0) for node in nodes):
+        return _Placement(0, {"resources": {CORE: min(cores, _CORES_A_TASK)}}, _FEWEST_IN_FLIGHT)
+    sizes = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1] or [1]
+    cpus = 1 if is_shared else min(_CORES_A_TASK, *sizes)
+    in_flight = max(_FEWEST_IN_FLIGHT, 2 * sum(sizes) // cpus)
+    return _Placement(cpus, {"scheduling_strategy": "SPREAD"}, in_flight, max(sizes))
+
+
+def _here() -> _Placement:
+    """These tasks reserve nothing, since a head may offer no CPU."""
     node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    return {"num_cpus": 0, "scheduling_strategy": node}, usable_cores()  # a head may offer no CPU
+    at_once = math.ceil(usable_cores() / _CORES_A_TASK)
+    return _Placement(0, {"scheduling_strategy": node}, at_once, is_here=True)
 
 
 def _result_of(finished: Any) -> Any:

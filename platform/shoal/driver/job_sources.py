@@ -1,5 +1,7 @@
 """The data sources of a job's stages, as its trainer makes them."""
 
+from collections.abc import Iterator
+
 from shoal.data.mixture import Mixture, parts_of
 from shoal.data.prepare.source import FileSource
 from shoal.data.staging import Staging
@@ -11,6 +13,16 @@ from shoal.job.schema import StageConfig
 from shoal.job.spec import Split
 from shoal.rundir.directory import RunDirectory
 from shoal.trainer import ReadsData, Trainer
+
+# No `FileSource` depends on these keys, and making one looks up each of its files.
+_FOR_STEPS = {
+    "batch_size",
+    "microbatch_size",
+    "shuffle",
+    "limit",
+    "eval_every_steps",
+    "eval_batches",
+}
 
 
 class JobSources:
@@ -53,7 +65,7 @@ class JobSources:
     def notices(self) -> list[str]:
         parts = [part for part in self._prepared() if isinstance(part, HasNotices)]
         found = (notice for part in parts for notice in part.notices())
-        return [*self._uncounted, *dict.fromkeys(found)]
+        return [*self._uncounted, *dict.fromkeys(found), *dict.fromkeys(self._overlaps())]
 
     def summaries(self) -> list[str]:
         files = [part for part in self._prepared() if isinstance(part, FileSource)]
@@ -71,11 +83,23 @@ class JobSources:
                 directory.commit_data(source.fingerprint)
 
     def _source(self, trainer: ReadsData, data: Data, split: Split) -> Source | Mixture:
-        if (key := (split, repr(data))) not in self._known:
-            source = self._known[key] = trainer.source(data, split)
-            files = [part for part in parts_of(source) if isinstance(part, FileSource)]
-            self.unprepared += [part for part in files if self._defer and not part.is_quick()]
-        return self._known[key]
+        own, of_files = (split, repr(data)), (split, repr(data.model_dump(exclude=_FOR_STEPS)))
+        if known := self._known.get(own) or self._known.get(of_files):
+            return known
+        files = _file_sources(source := trainer.source(data, split))
+        self._known[of_files if files == parts_of(source) else own] = source
+        self.unprepared += [part for part in files if self._defer and not part.is_quick()]
+        return source
+
+    def _overlaps(self) -> Iterator[str]:
+        def of(split: Split) -> list[FileSource]:
+            sources = (source for (own, _), source in self._known.items() if own == split)
+            return [part for source in sources for part in _file_sources(source)]
+
+        trained = {file for source in of("train") for file in source.files}
+        for source in of("eval"):
+            if shared := [file for file in source.files if file in trained]:
+                yield f"{source.about}: {shared[0].name} is trained on too, so it is not held out"
 
     def _is_ready(self, source: Source | Mixture) -> bool:
         return not any(part in self.unprepared for part in parts_of(source))
@@ -87,3 +111,7 @@ class JobSources:
     def _prepared(self) -> list[Source]:
         parts = [part for source in self._known.values() for part in parts_of(source)]
         return [part for part in parts if self._with_data and self._is_ready(part)]
+
+
+def _file_sources(source: Source | Mixture) -> list[FileSource]:
+    return [part for part in parts_of(source) if isinstance(part, FileSource)]

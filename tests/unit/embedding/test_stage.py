@@ -133,7 +133,7 @@ def test_a_stage_that_is_extended_goes_on_as_if_it_had_been_longer(tmp_path):
 
 
 def test_evaluation_gives_the_log_loss_and_auc_of_the_held_out_examples(tmp_path):
-    data = {"eval": 0.5, "batch_size": 64}
+    data = {"eval": 0.5, "batch_size": 64, "tokenization_version": 1}  # holds out the last half
     [programs] = programs_of(clicks_job(tmp_path, data=data, cluster={"devices_per_host": 2}))
     model = programs.initial_model()
     parts = [jax.device_get(programs.evaluate(model, programs.batches.eval(n))) for n in range(3)]

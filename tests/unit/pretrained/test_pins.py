@@ -34,7 +34,8 @@ def launch(job, anew=True, *other_runs):
     with Pins(run, *other_runs, recheck=True) as pins:
         checked = check_job(job, anew=anew)
         pins.store(run, with_weights=anew)
-    return (checked.model, checked.weights, [*checked.sources], checked.companions), pins.notices()
+    sources = [spec.fingerprints for spec in checked.specs]
+    return (checked.model, checked.weights, sources, checked.companions), pins.notices()
 
 
 def loaded_by_worker(job):

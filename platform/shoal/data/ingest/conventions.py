@@ -69,6 +69,7 @@ class Conventions:
             self._reply_finder(),
             self.for_ids.for_text,
             self.pad_token,
+            self.for_text.usual if self._data.end_token is None else None,
         )
 
     def for_display(self, has_text: bool) -> TextTokenizer | None:

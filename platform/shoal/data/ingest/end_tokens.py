@@ -44,7 +44,7 @@ class EndTokens:
     @property
     def candidates(self) -> tuple[int, ...]:
         """The tokens to look for in token files."""
-        known = (*self._declared, self._usual, ByteTokenizer.end_token)
+        known = (*self._declared, self.usual, ByteTokenizer.end_token)
         return tuple(sorted({token for token in known if token is not None}))
 
     def in_token_files(self, scans: Sequence[SeenIds]) -> tuple[int, ...]:
@@ -59,7 +59,7 @@ class EndTokens:
         found = {token for scan in scans for token in scan.end_tokens}
         declared = tuple(token for token in self._declared or [end] if token in found)
         # An instruct model's end token closes a turn. Corpora keep the base model's.
-        usual = self._usual
+        usual = self.usual
         if usual in found and (not declared or any(scan.last_id == usual for scan in scans)):
             return (usual,)
         return declared
@@ -85,7 +85,8 @@ class EndTokens:
         if expected is not None and found.isdisjoint(ends):
             yield (
                 f"{about}: the end token {self._named(expected)} never occurs in its token files, "
-                "so each is one document; if another token ends documents, set data.end_token"
+                "so each is one document; if another token ends documents, set data.end_token, "
+                "and if the files are Megatron's, put each .idx beside its .bin"
             )
         elif expected is not None and expected not in ends:
             yield (
@@ -99,7 +100,7 @@ class EndTokens:
         return tuple(dict.fromkeys([*own, *self.of_model]))
 
     @property
-    def _usual(self) -> int | None:
+    def usual(self) -> int | None:
         return self.tokenizer.usual_end_token if isinstance(self.tokenizer, HubTokenizer) else None
 
     def _named(self, token: int | None) -> str:

@@ -66,6 +66,7 @@ class Encoder:
     reply_finder: ReplyFinder | None = None
     end_token_of_ids: int | None = None
     pad_token: int | None = None
+    base_end_token: int | None = None  # corpora keep it, though an instruct model has another
 
     @property
     def start_tokens(self) -> tuple[int, ...]:
@@ -76,7 +77,8 @@ class Encoder:
     @property
     def recipe(self) -> tuple[object, ...]:
         """All that the tokens of a text depend on."""
-        return self.version, self.tokenizer.fingerprint, self.start_tokens, self.end_token
+        ends = self.end_token, self.base_end_token
+        return self.version, self.tokenizer.fingerprint, self.start_tokens, ends
 
     @property
     def recipe_for_ids(self) -> tuple[object, ...]:
@@ -123,7 +125,7 @@ class Encoder:
             yield piece._replace(starts=False) if prompt else piece
 
     def _add_ids(self, records: list[TokenRecord], out: Encoded) -> None:
-        end = self.end_token_of_ids
+        end, base = self.end_token_of_ids, self.base_end_token
         for ids, unscored, where in records:
             if not 0 <= ids.min() <= ids.max() < self.vocab_size:
                 bad = ids.min() if ids.min() < 0 else ids.max()
@@ -133,7 +135,8 @@ class Encoder:
             kept = without_padding(ids, self.pad_token, [] if end is None else [end])
             out.counts["padding"] += len(ids) - len(ids := ids[kept])
             # With labels it is a chat, in which the end token only closes a turn.
-            inner = np.flatnonzero(ids[1:-1] == end) + 2 if unscored is None else ()
+            separator = base if base is not None and base in ids[1:-1] else end
+            inner = np.flatnonzero(ids[1:-1] == separator) + 2 if unscored is None else ()
             out.counts.update(split_records=len(inner) > 0, prompts=unscored is not None)
             out.start_documents(0, *inner)
             out.add(ids, None if unscored is None else unscored[kept])
@@ -192,8 +195,8 @@ class Encoder:
             out.add(np.array(start), np.ones(len(start), bool))
             counts["start_tokens"] += len(start)
         is_new = self.version > 1
-        if piece.in_text_file and is_new and self.end_token in self._special_ids:
-            inner = np.flatnonzero(ids[: len(ids) - piece.ends] == self.end_token) + 1
+        if piece.in_text_file and is_new:
+            inner = np.flatnonzero(np.isin(ids[: len(ids) - piece.ends], self._separators)) + 1
             out.start_documents(*inner)
             counts["separators"] += len(inner)
         out.add(ids, unscored)
@@ -202,6 +205,10 @@ class Encoder:
             out.add(np.array([self.end_token]))
             counts["end_tokens"] += 1
         return len(start) + piece.ends
+
+    @cached_property
+    def _separators(self) -> list[int]:
+        return [n for n in self._special_ids if n in (self.end_token, self.base_end_token)]
 
     @cached_property
     def _special_ids(self) -> np.ndarray:

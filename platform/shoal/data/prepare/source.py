@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from shoal.data.cache.manifest import Manifest, manifest_name
-from shoal.data.cache.reader import TokenReader
 from shoal.data.cache.shards import Shard, Stored, TokenFile, joint_checksum
 from shoal.data.cache.store import TokenCache, in_threads, key_of
 from shoal.data.cache.windows import Windows, open_windows
@@ -17,8 +16,7 @@ from shoal.data.ingest.files import holds_ids
 from shoal.data.ingest.selection import select_files
 from shoal.data.ingest.token_files import as_stored
 from shoal.data.prepare import tasks
-from shoal.data.prepare.bin_packing import Pack, Unpacked
-from shoal.data.prepare.held_out import Split, hold_out
+from shoal.data.prepare.arrangement import Arrangement
 from shoal.data.prepare.in_place import TokenFiles
 from shoal.data.prepare.report import Report
 from shoal.data.prepare.tasks import Runner
@@ -30,7 +28,7 @@ from shoal.job.data import Data, Paths
 from shoal.storage.paths import AnyPath, as_path
 
 # Rough rates of one core, which only decide whether a cluster is worth starting.
-_BYTES_PER_S, _TOKENIZED_BYTES_PER_S, _PACKED_TOKENS_PER_S = 8e6, 1e6, 5e6
+_BYTES_PER_S, _TOKENIZED_BYTES_PER_S = 8e6, 1e6
 
 
 @dataclass(frozen=True)
@@ -93,13 +91,15 @@ class FileSource:
         is_packed = bool(report.counts["prompts"]) and self._stride == self._data.seq_len
         ends = manifest.end_tokens, manifest.pad_token
         fingerprint = key_of(self._contents(shards, is_packed), ends)[:20]
+        sizes = self._data.seq_len, self._stride, self._fraction
+        arrangement = Arrangement(self._key, self.about, self.cache, *sizes, report)
         if is_packed:
-            manifest = self._packed(manifest, versions, report, runner)
+            manifest = arrangement.packed(manifest, versions, runner)
         elif self._fraction:
-            manifest = self._split(manifest, key_of(versions, ends), report)
+            manifest = arrangement.split(manifest, key_of(versions, ends))
         name = manifest_name(key := key_of(manifest))
         self.cache.memoized(name, Manifest, lambda: manifest)
-        self._count_examples(manifest, key, report)
+        arrangement.count_examples(manifest, key)
         self._prepared = Prepared(fingerprint, key, report)
         return self._prepared
 
@@ -199,61 +199,6 @@ class FileSource:
                 "or a mixture"
             )
         return lengths.pop()
-
-    def _packed(
-        self, manifest: Manifest, versions: list[str], report: Report, runner: Runner | None
-    ) -> Manifest:
-        inputs = [
-            Unpacked(manifest.model_copy(update={"shards": [shard]}), version)
-            for shard, version in zip(manifest.shards, versions, strict=True)
-        ]
-        done = tasks.results(
-            f"Packing {self._key}",
-            Pack(self.cache, self._data.seq_len, self._fraction),
-            inputs,
-            lambda given: given.manifest.tokens / _PACKED_TOKENS_PER_S,
-            runner,
-        )
-        for each in done:
-            report.counts.update(each.counts)
-            report.longest = max(report.longest, each.longest)
-        train, held_out = [each.train for each in done], [each.held_out for each in done]
-        cut, rest = (sum(shard.tokens for shard in shards) for shards in (train, held_out))
-        if not cut:
-            raise JobError(f"{self.about}: no record has a token to score; name other files")
-        if self._fraction and not rest:
-            raise self._too_few("record")
-        return Manifest(
-            shards=[shard for shard in train + held_out if shard.tokens],
-            vocab_size=manifest.vocab_size,
-            row_length=self._data.seq_len + 1,
-            train=[(0, cut)],
-            held_out=[(cut, cut + rest)],
-        )
-
-    def _split(self, manifest: Manifest, version: str, report: Report) -> Manifest:
-        reader, documents = TokenReader(manifest, self.cache), report.counts["documents"]
-        if manifest.row_length and documents < 2:
-            raise self._too_few("row")
-        name = f"splits/{key_of(version, self._fraction)}.json"
-        split = self.cache.memoized(
-            name, Split, lambda: hold_out(reader, documents, self._fraction)
-        )
-        report.holds_out_tail = split.is_tail
-        return manifest.model_copy(update={"train": split.train, "held_out": split.held_out})
-
-    def _count_examples(self, manifest: Manifest, key: str, report: Report) -> None:
-        windows = open_windows(self.cache, key, self._data.seq_len, self._stride)
-        train, held_out = windows.split(self._fraction) if self._fraction else (windows, ())
-        report.counts.update(examples=len(train) + len(held_out), held_out_examples=len(held_out))
-        if not manifest.row_length and self._stride == self._data.seq_len:
-            targets = manifest.tokens - 1
-            report.counts["row_padding"] = max(
-                0, report.counts["examples"] * self._stride - targets
-            )
-
-    def _too_few(self, what: str) -> JobError:
-        return JobError(f"data.eval = {self._fraction}: data.train has only one {what}; add more")
 
 
 def _holds_ids(file: Stored) -> bool:

@@ -13,6 +13,7 @@ from shoal.data.ingest.conventions import Vocabulary
 from shoal.data.ingest.tokenize import Encoder
 from shoal.data.prepare import tasks, tokenizing
 from shoal.data.sources import token_source
+from shoal.data.tokenizers import load_tokenizer
 from shoal.driver import resume
 from shoal.driver.preflight import check_job
 from shoal.job.data import Data
@@ -160,6 +161,26 @@ def test_a_cache_that_cannot_be_written_is_refused_at_once(folder, tokens, cache
 def test_what_a_reader_counts_reaches_the_user(folder, name, content, notice):
     (folder / name).write_text(content)
     assert notice in check_job(moe_job(folder, data={"train": name})).notices[0]
+
+
+def test_stages_share_a_source_and_evaluating_on_it_gets_a_notice(folder, tokens):
+    stages = [{"name": str(n), "steps": 1, "data": {"batch_size": n}} for n in (1, 2)]
+    checked = check_job(
+        moe_job(folder, data={"train": "a.jsonl", "eval": "*.jsonl"}, stages=stages)
+    )
+    first, second = (checked.sources.of(spec.data) for spec in checked.specs)
+    assert first["train"] is second["train"]
+    assert "a.jsonl is trained on too" in checked.notices[0]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+def test_the_base_models_end_token_separates_documents_for_an_instruct_model(folder, name):
+    tokenizer = write_tokenizer(folder / "tok")
+    [ids] = load_tokenizer(str(tokenizer)).encode([text := "ab<|endoftext|>cd"])
+    (folder / "a.txt").write_text(text)
+    write(folder / "a.jsonl", [{"input_ids": ids.tolist()}])
+    job = moe_job(folder, data={"train": name, "tokenizer": tokenizer}, model={"vocab_size": 300})
+    assert shoal.preview(job)["sources"][0]["documents"] == 2
 
 
 def test_whole_records_are_packed_tightly_and_the_padding_is_reported(folder):

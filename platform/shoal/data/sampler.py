@@ -39,12 +39,12 @@ class Sampler:
         self._ahead: dict[int, Future[Any]] = {}
 
     def __call__(self, indices: np.ndarray) -> list[Any]:
-        reads = (self._take(index) for index in indices.tolist())
+        reads = (self._take(index) for index in map(int, indices))
         return [read() for read in reads if read]
 
     def read_ahead(self, indices: np.ndarray) -> None:
         """Starts to read these examples, and keeps each until it is asked for."""
-        for index in indices.tolist():
+        for index in map(int, indices):
             if index not in self._ahead and (read := self._locate(index)):
                 self._ahead[index] = _READERS.submit(read)
 

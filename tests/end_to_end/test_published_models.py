@@ -85,12 +85,10 @@ def test_peft_gets_the_loss_of_shoal_eval_from_a_lora_run(tmp_path, env):
 @pytest.mark.extended
 @needs_granite
 def test_lora_tunes_granites_experts_on_chats_and_saves_the_frozen_weights_once(tmp_path, env):
-    shorter = {
-        "stages.0.steps": 6,
-        "data": {"batch_size": 1, "eval_every_steps": 2, "eval_batches": 1},
-        "checkpoint.every_steps": 3,
-    }
-    job = recipe("granite-lora", tmp_path, shorter)
+    untrained = {"name": "untrained", "steps": 1, "optimizer": {"lr": 1e-20}}
+    optimizer = {"lr": 1e-3, "schedule": "cosine", "warmup_steps": 3}
+    tune = {"name": "tune", "steps": 9, "optimizer": optimizer}
+    job = recipe("granite-lora", tmp_path, {"stages": [untrained, tune]})
     with Running(job, env=env) as running:
         running.ends_with(0)
     first, *_, last = held_out_losses(job)

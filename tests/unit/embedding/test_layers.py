@@ -64,7 +64,9 @@ def mesh_of(kind, *shape):
     ("layer", "mesh", "shards"),
     [
         (PipelinedSparseCoreEmbed, None, 1),
-        (PipelinedSparseCoreEmbed, (AxisType.Explicit, 4, 2), 8),
+        pytest.param(
+            PipelinedSparseCoreEmbed, (AxisType.Explicit, 4, 2), 8, marks=pytest.mark.long
+        ),
         pytest.param(PipelinedSparseCoreEmbed, (AxisType.Auto, 6), 6, marks=pytest.mark.long),
         pytest.param(SparseCoreEmbed, (AxisType.Explicit, 5, 3), 3, marks=pytest.mark.extended),
     ],

@@ -33,7 +33,7 @@ MODELS = {
     "gqa-experts-lora": TINY_QWEN | LORA,
     "mla-lora": TINY_MODEL | LORA,
 }
-QUICK = ("sparse-gqa", "sparse-mla")
+QUICK = ("sparse-mla",)
 
 
 def both_passes(tmp_path, model, wrap=lambda jit: jit):

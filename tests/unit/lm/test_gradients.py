@@ -17,7 +17,7 @@ BIAS = "stacks.0.mlp.gate.e_score_correction_bias"
 
 @pytest.mark.parametrize(
     ("accumulation", "sparse"),
-    [extended(1, True), extended(2, True), (4, True), extended(4, False)],
+    [extended(1, True), extended(2, True), long(4, True), extended(4, False)],
 )
 def test_accumulation_equals_the_single_batch(tmp_path, accumulation, sparse):
     programs = programs_for(tmp_path, sparse, data={"microbatch_size": 4 // accumulation})
@@ -35,7 +35,7 @@ def test_dense_gradients_at_xlas_default_optimisation_level(tmp_path):
 @pytest.mark.parametrize(
     "changes",
     [
-        {},
+        long({}),
         extended(
             {
                 "cluster": {"devices_per_host": 2},

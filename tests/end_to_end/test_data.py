@@ -26,11 +26,13 @@ def test_a_step_gets_the_files_tokens_and_a_loss_mask_on_the_completions(tmp_pat
     def seen(name):
         return [[row[f"{name}/{position}"] for position in range(8)] for row in metrics_of(job)]
 
-    assert seen("inputs") == [[*b"abcd", END, *b"ef", END], [*"éxyz".encode(), END, 0, 0]]
-    assert seen("targets") == [[*sequence[1:], 0] for sequence in seen("inputs")]
-    assert seen("segment_ids") == [[1, 1, 1, 1, 1, 2, 2, 2], [1, 1, 1, 1, 1, 1, 0, 0]]
-    assert seen("positions") == [[0, 1, 2, 3, 4, 0, 1, 2], [0, 1, 2, 3, 4, 5, 0, 1]]
-    assert seen("loss_mask") == [[0, 1, 1, 1, 0, 1, 1, 0], [0, 1, 1, 1, 1, 0, 0, 0]]
+    # Best fit puts the records of 3 and 6 tokens together, since they fill a row of seq_len + 1.
+    rows = [[*b"abcd", END, 0, 0, 0, 0], [*b"ef", END, *"éxyz".encode(), END]]
+    assert seen("inputs") == [row[:-1] for row in rows]
+    assert seen("targets") == [row[1:] for row in rows]
+    assert seen("segment_ids") == [[1, 1, 1, 1, 1, 0, 0, 0], [1, 1, 1, 2, 2, 2, 2, 2]]
+    assert seen("positions") == [[0, 1, 2, 3, 4, 0, 1, 2], [0, 1, 2, 0, 1, 2, 3, 4]]
+    assert seen("loss_mask") == [[0, 1, 1, 1, 0, 0, 0, 0], [1, 1, 0, 0, 1, 1, 1, 1]]
 
 
 @pytest.mark.long

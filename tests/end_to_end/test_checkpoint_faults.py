@@ -101,6 +101,7 @@ def test_a_save_that_fails_is_reported_and_the_run_is_not_finished(
     assert training_values(metrics_of(job)) == toy_reference
 
 
+@pytest.mark.extended
 @pytest.mark.promise(1)
 def test_kills_around_stage_changes_and_evaluations_change_nothing(tmp_path, cluster, mlflow):
     def staged(folder, **more):

@@ -66,6 +66,7 @@ def test_launches_share_programs_and_never_run_a_damaged_or_foreign_one(tmp_path
     assert losses[0] == losses[1] == losses[2]
 
 
+@pytest.mark.extended
 def test_hosts_with_separate_caches_load_together_or_compile_together(tmp_path, nodes):
     """One host has a full cache, and the other has one that cannot be written."""
     (tmp_path / "a-file").touch()

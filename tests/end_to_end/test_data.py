@@ -35,7 +35,7 @@ def test_a_step_gets_the_files_tokens_and_a_loss_mask_on_the_completions(tmp_pat
     assert seen("loss_mask") == [[0, 1, 1, 1, 0, 0, 0, 0], [1, 1, 0, 0, 1, 1, 1, 1]]
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_run_on_chats_lasts_its_epochs_and_scores_each_named_set(tmp_path, cluster, mlflow):
     sets = {
         name: write_chats(tmp_path / f"{name}.jsonl", *[[user("q"), reply(text)]] * 6)

@@ -120,6 +120,7 @@ def test_a_drain_loses_no_step_and_workers_hear_of_the_live_slices_only(tmp_path
     assert stale.keys().isdisjoint(seen[2][0])
 
 
+@pytest.mark.extended
 @pytest.mark.promise(9)
 def test_a_new_host_that_cannot_start_is_named_and_holds_nothing_up(tmp_path, nodes):
     (tmp_path / "broken").mkdir()
@@ -138,6 +139,7 @@ def test_a_new_host_that_cannot_start_is_named_and_holds_nothing_up(tmp_path, no
         assert len(running.ends_with(75)["incidents"]) == 1
 
 
+@pytest.mark.extended
 def test_resizing_and_notice_lose_no_step(tmp_path, cluster):
     job = toy_job(tmp_path, stages=ENDLESS, cluster=ELASTIC | {"notice_s": 4}, checkpoint=RARELY)
     with Running(job, env=cluster.env) as running:
@@ -156,6 +158,7 @@ def test_resizing_and_notice_lose_no_step(tmp_path, cluster):
     assert status["replays"]["compared"] == sum(i["steps_lost"] for i in status["incidents"]) == 0
 
 
+@pytest.mark.extended
 @pytest.mark.promise(1)
 def test_a_stage_gets_its_own_size_and_mesh(tmp_path, cluster, toy_reference):
     wide = {"cluster": {"slices": 2}, "mesh": {"across_slices": "fsdp"}}

@@ -22,6 +22,7 @@ def size_of(folder):
     return sum(map(len, snapshot(folder).values()))
 
 
+@pytest.mark.extended
 @pytest.mark.promise(2)
 def test_kills_stages_and_a_rollback_keep_the_whole_model(tmp_path, cluster):
     def staged(folder, slices, **more):

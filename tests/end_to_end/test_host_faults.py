@@ -22,6 +22,7 @@ from support.processes import (
     training_values,
     until,
 )
+from support.tiers import extended
 
 pytestmark = pytest.mark.long
 HANG_S = 8
@@ -131,8 +132,8 @@ def test_a_killed_coordinator_is_replaced_at_once_and_a_paused_one_once_its_leas
     ("action", "point", "error", "tries"),
     [
         ("raise", 8, "rank 1: ZeroDivisionError: told to fail", 3),
-        pytest.param("exhaust", 8, "RESOURCE_EXHAUSTED", 1, marks=pytest.mark.extended),
-        ("raise", "compile", "ZeroDivisionError in step: told to fail", 1),
+        extended("exhaust", 8, "RESOURCE_EXHAUSTED", 1),
+        extended("raise", "compile", "ZeroDivisionError in step: told to fail", 1),
     ],
 )
 def test_an_error_that_would_keep_coming_back_ends_the_run(
@@ -148,6 +149,7 @@ def test_an_error_that_would_keep_coming_back_ends_the_run(
     assert ("model/weight" in status["detail"]) == (action == "exhaust")  # the memory's breakdown
 
 
+@pytest.mark.extended
 def test_under_auto_a_run_that_is_out_of_memory_retries_in_the_next_memory_mode(
     tmp_path, cluster, mlflow, toy_reference
 ):
@@ -168,6 +170,7 @@ def test_under_auto_a_run_that_is_out_of_memory_retries_in_the_next_memory_mode(
     assert memory["memory/host_1/active_bytes"] >= memory["memory/planned_state_bytes"] > 0
 
 
+@pytest.mark.extended
 def test_a_step_that_comes_out_differently_the_second_time_is_reported(tmp_path, cluster, mlflow):
     job = toy_job(tmp_path, tracking={"uri": mlflow})
     hold(job, 15), gate(job, "nudge", 13).touch()

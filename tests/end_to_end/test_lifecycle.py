@@ -81,6 +81,7 @@ def test_a_private_cluster_stays_on_loopback_and_a_signal_saves_and_leaves_nothi
     assert [line for line in running.output.splitlines() if not line.startswith(known)] == []
 
 
+@pytest.mark.extended
 def test_a_run_saves_by_the_clock_and_its_private_cluster_dies_with_a_killed_coordinator(tmp_path):
     saves = {"every_steps": 10**6, "every_seconds": 1.5, "keep": 9}
     job = toy_job(tmp_path, stages=ENDLESS, cluster={"slices": 2}, checkpoint=saves)

@@ -16,6 +16,7 @@ from support.stand_in_hub import REPOSITORY, StandInHub
 pytestmark = pytest.mark.long
 
 
+@pytest.mark.extended
 @pytest.mark.promise(1)
 def test_a_job_with_a_hub_id_recovers_and_resumes_while_the_hub_is_down(tmp_path):
     folder = shutil.copytree(CONFORMANCE / "llama/model", tmp_path / "model")

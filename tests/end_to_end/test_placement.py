@@ -32,6 +32,7 @@ def reason_for_failing(status):
     return raised[1]
 
 
+@pytest.mark.extended
 def test_gpu_hosts_get_the_type_that_they_ask_for_and_see_only_their_own_devices(tmp_path, nodes):
     nodes.add_node(CPU=2, GPU=4, **{"accelerator_type:A100": 1})
     nodes.add_node(

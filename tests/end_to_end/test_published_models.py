@@ -41,7 +41,7 @@ def test_losses_and_gradient_norms_are_pytorchs(tmp_path, env, case):
     assert_conforms(case, shoal.Run(tmp_path / "run").metrics(), PUBLISHED)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @needs_smollm2
 def test_the_sparse_recipe_teaches_fresh_indexers_and_survives_a_kill(tmp_path, env):
     shorter = {

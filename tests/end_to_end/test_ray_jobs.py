@@ -75,6 +75,7 @@ def test_the_submit_command_ships_code_and_passes_on_output_and_exit_codes(tmp_p
     assert shoal.Run(job.run_dir).status()["state"] == "finished"
 
 
+@pytest.mark.extended
 def test_submit_ships_the_example_and_it_learns(tmp_path, cluster):
     shutil.copytree(ROOT / "examples", tmp_path / "mine")
     program = f"""

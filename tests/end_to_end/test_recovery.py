@@ -104,7 +104,7 @@ def test_kills_in_every_stage_of_the_moe_leave_its_losses_bit_identical(
     assert [step for step, _ in tracked.points("loss", "warm-up")] == list(range(7, 13))
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.promise(1)
 def test_the_moes_first_step_on_half_the_hosts_agrees_to_rounding(tmp_path, cluster, moe_reference):
     smaller = {"slices": 1, "devices_per_host": 2}

@@ -7,12 +7,13 @@ import pytest
 import shoal
 from support.jobs import CONFORMANCE
 from support.processes import shoal_command
+from support.tiers import extended
 
 pytestmark = pytest.mark.long
 CASE = CONFORMANCE / "qwen3-moe"
 
 
-@pytest.mark.parametrize("kind", ["address", "url"])
+@pytest.mark.parametrize("kind", [extended("address"), "url"])
 def test_a_cluster_gives_this_machines_loss_and_its_errors(cluster_with_dashboard, kind):
     cluster = cluster_with_dashboard
     command = ["eval", "model", "tokens.npy", "--json", "--address", getattr(cluster, kind)]

@@ -34,6 +34,7 @@ def test_points_reach_a_server_that_was_down_for_the_whole_run(tmp_path, cluster
     assert Tracked(job, tracking_server).points("loss") == points_of(job)
 
 
+@pytest.mark.extended
 def test_training_goes_on_while_the_server_fails_in_each_way(tmp_path, cluster, tracking_server):
     troubles = {"403": "--allowed-hosts", "down": "closed connection", "silent": "timed out"}
     with Relay(tracking_server, "up") as relay:

@@ -10,8 +10,11 @@ import shoal
 from support.conformance import assert_conforms
 from support.in_process import programs_of
 from support.jobs import CONFORMANCE
+from support.tiers import extended
 
 CASES = sorted(folder.name for folder in CONFORMANCE.iterdir())
+# CI checks this family through `shoal run`, and with the case `deepseek-v32-options`.
+SLOWEST = ("deepseek-v32", "deepseek-v32-mixed")
 # The other cases train as their job files say.
 OVERRIDES = {
     "deepseek-v32": "cluster.devices_per_host=4 mesh.context=2 mesh.expert_axes=[fsdp,context] "
@@ -40,7 +43,7 @@ def trained_rows(job):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [extended(case) if case in SLOWEST else case for case in CASES])
 def test_losses_and_gradient_norms_are_pytorchs(tmp_path, case):
     overrides = [f"run_dir={tmp_path / 'run'}", *OVERRIDES.get(case, "").split()]
     assert_conforms(case, trained_rows(shoal.load_job(CONFORMANCE / case / "job.yaml", overrides)))

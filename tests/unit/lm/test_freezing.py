@@ -7,7 +7,6 @@ from support.batches import packed
 from support.dense_reference import by_hub_name
 from support.in_process import call, programs_of, random_model, train
 from support.jobs import DENSE, TINY_MODEL, WARMUP, moe_job
-from support.tiers import extended, long
 
 BATCHES = [packed([21], [9, 12], [21], [14], seed=seed) for seed in range(2)]
 
@@ -48,7 +47,8 @@ def test_the_warm_up_touches_the_indexer_alone_whatever_top_k_is(tmp_path):
     assert losses[0] == losses[1]
 
 
-@pytest.mark.parametrize("sparse", [long(True), extended(False)])
+@pytest.mark.extended
+@pytest.mark.parametrize("sparse", [True, False])
 def test_the_indexers_weight_leaves_the_main_models_update_bit_identical(tmp_path, sparse):
     results = {}
     for weight in (0, 1, 1000):

@@ -85,7 +85,7 @@ def test_masked_attention_in_several_tiles_over_three_slices(tmp_path, monkeypat
     assert_equals_reference(programs, random_model(programs))
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_for_qwen3_with_kv_heads_that_the_devices_do_not_divide(tmp_path):
     def gradients(mesh):
         model = {"model_type": "qwen3_moe", "use_sliding_window": True, "sliding_window": 40}

@@ -92,7 +92,7 @@ def test_it_starts_as_the_checkpoint_and_only_the_adapters_train(tmp_path):
     assert {after[path].dtype for path in adapters} == {np.dtype("float32")}
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_no_frozen_experts_gradient_is_computed(tmp_path):
     def multiplies_out_an_expert(lora):
         model = {"model_type": "qwen3_moe", "moe_intermediate_size": 22, "lora": lora}

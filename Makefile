@@ -14,9 +14,11 @@ SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 # Two workers take whole files, in the order that tests/conftest.py gives them: slowest first.
 PYTEST = $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder \
 	--durations=15 --junit-xml=reports/$@.xml
+# The families share their layers, so one for each kind of attention and of MLP is enough.
+COMPATIBILITY_CASES = deepseek-v32-options llama-options olmoe
 COMPATIBILITY_TESTS = \
 	tests/end_to_end/test_conformance.py \
-	tests/unit/test_conformance.py \
+	$(COMPATIBILITY_CASES:%='tests/unit/test_conformance.py::test_losses_and_gradient_norms_are_pytorchs[%]') \
 	tests/end_to_end/test_recovery.py::test_a_killed_worker_changes_no_loss \
 	tests/unit/worker/test_gloo.py \
 	tests/unit/compilation/test_options.py \

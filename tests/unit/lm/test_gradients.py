@@ -25,7 +25,7 @@ def test_accumulation_equals_the_single_batch(tmp_path, accumulation, sparse):
     assert_equals_reference(programs, random_model(programs))
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_dense_gradients_at_xlas_default_optimisation_level(tmp_path):
     """The other tests compile at level 0, which users do not."""
     programs = programs_for(tmp_path, sparse=False)

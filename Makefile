@@ -14,7 +14,7 @@ SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 # Two workers take whole files, in the order that tests/conftest.py gives them: slowest first.
 PYTEST = $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder \
 	--durations=15 --junit-xml=reports/$@.xml
-# The families share their layers, so one for each kind of attention and of MLP is enough.
+# The families share their layers. These have latent and plain attention, and dense and expert MLPs.
 COMPATIBILITY_CASES = deepseek-v32-options llama-options olmoe
 COMPATIBILITY_TESTS = \
 	tests/end_to_end/test_conformance.py \

@@ -24,6 +24,7 @@ from shoal_trainers.embedding import (
     TableState,
 )
 from support.embedding_reference import PlainEmbed, PlainTable
+from support.tiers import extended, long
 
 ROWS = 900
 TABLES = {"items": Table(ROWS, 3, RowwiseAdam(0.1))}
@@ -64,11 +65,9 @@ def mesh_of(kind, *shape):
     ("layer", "mesh", "shards"),
     [
         (PipelinedSparseCoreEmbed, None, 1),
-        pytest.param(
-            PipelinedSparseCoreEmbed, (AxisType.Explicit, 4, 2), 8, marks=pytest.mark.long
-        ),
-        pytest.param(PipelinedSparseCoreEmbed, (AxisType.Auto, 6), 6, marks=pytest.mark.long),
-        pytest.param(SparseCoreEmbed, (AxisType.Explicit, 5, 3), 3, marks=pytest.mark.extended),
+        long(PipelinedSparseCoreEmbed, (AxisType.Explicit, 4, 2), 8),
+        long(PipelinedSparseCoreEmbed, (AxisType.Auto, 6), 6),
+        extended(SparseCoreEmbed, (AxisType.Explicit, 5, 3), 3),
     ],
 )
 def test_ids_sequences_and_bags_on_any_mesh_train_as_a_plain_loop(layer, mesh, shards):

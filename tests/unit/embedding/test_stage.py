@@ -108,7 +108,6 @@ def test_every_step_is_the_plain_loops(tmp_path, optimizer, pipelined, stages):
 
 
 @pytest.mark.extended
-@long
 def test_stages_freeze_tables_or_the_dense_part_on_a_mesh_that_divides_no_batch(tmp_path):
     masks = [["dense"], ["users"]]
     stages = [{"name": m[0], "steps": 3, "trainable_parameters_mask": m} for m in masks]

@@ -108,7 +108,7 @@ class Data(Section):
     in_place: bool | None = None
     """With `true`, hosts read token files where they are. With `false`, they read copies in the
     token cache. [By default](data.md#token-files) only files on a disk are copied, if they are
-    small or the run is in a bucket."""
+    small, if the token cache is in a bucket, or if they are in a Ray job's working directory."""
     check_mtime: bool = True
     """With `true`, a large token file whose modification time changes during a run counts as
     changed. With `false`, only its size and samples of its content are compared."""

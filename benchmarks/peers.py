@@ -54,7 +54,7 @@ def train(job_file: str, with_checkpoints: bool) -> None:
         model = stage.initial_model()
         carry = stage.begin(model, None)
 
-    workers, batch = peers.all_gather(os.getpid()), stage.batches.train(done + 1)
+    workers, batch = peers.gather(os.getpid()), stage.batches.train(done + 1)
     with (folder / "steps.jsonl").open("a") as record:
         for step in range(done + 1, spec.last_step + 1):
             model, carry, metrics = stage.step(model, carry, (batch,), np.int32(step))

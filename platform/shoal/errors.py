@@ -21,6 +21,10 @@ class RunFailed(ShoalError):
     """The run ended with an error that retrying did not cure."""
 
 
+class StorageError(OSError):
+    """The run's storage failed in a way that may pass, as a full disk or an outage does."""
+
+
 class LeaseLost(ShoalError):
     """Another coordinator took the run over, so this one must write nothing more."""
 

@@ -88,6 +88,5 @@ def run_holding(job, *models):
         folder = directory.checkpoints / str(step)
         items = ocp.args.Composite(model=ocp.args.StandardSave(jax.device_get(model)))
         ocp.Checkpointer(ocp.CompositeCheckpointHandler()).save(folder, args=items)
-        commits.record_checksums(folder, 0)
-        commits.commit(directory.checkpoints, step, 1)
+        commits.commit(directory.checkpoints, step, [commits.record_checksums(folder, 0)])
     return shoal.Run(job.run_dir)

@@ -161,7 +161,7 @@ class Simulation:
             torn = self.dice.random() < 0.05 and self.spend("hang")  # one rank never finishes
             workers.stuck |= torn
             self.report(
-                protocol.Saved(step, last), self.dice.sample(everyone, workers.ranks - torn)
+                protocol.Saved(step, last, 0), self.dice.sample(everyone, workers.ranks - torn)
             )
             if not torn:
                 self.written.add((workers.launch.generation, step))
@@ -208,9 +208,9 @@ class Simulation:
                 self.report(protocol.Noticed(), [0])
             case messages.Kill():
                 self.workers = None
-            case messages.Commit(step, hosts, kept):
+            case messages.Commit(step, manifests, kept):
                 assert (workers.launch.generation, step) in self.written
-                assert (hosts, kept[-1]) == (workers.ranks, step)
+                assert (len(manifests), kept[-1]) == (workers.ranks, step)
                 assert step > max(self.committed, default=0)
                 assert set(self.ends) & set(self.committed) <= set(kept) <= {*self.committed, step}
                 self.committed = list(kept)

@@ -35,9 +35,9 @@ def record_checksums(folder: AnyPath, host: int) -> int:
     return _checksum(_manifest(folder, host))
 
 
-def commit(checkpoints: AnyPath, step: int, hosts: int) -> None:
+def commit(checkpoints: AnyPath, step: int, manifests: Sequence[int]) -> None:
+    """`manifests` has what `record_checksums` returned on each host."""
     folder = checkpoints / str(step)
-    manifests = [_checksum(_manifest(folder, host)) for host in range(hosts)]
     version = _WITH_FROZEN_PARTS if (folder / frozen.REFERENCES).exists() else _WHOLE
     json_files.write(folder / _MARKER, {"format": version, "step": step, "manifests": manifests})
 

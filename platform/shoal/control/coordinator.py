@@ -120,7 +120,7 @@ class Coordinator:
         self._recorder.flush()
         self._lease.check()
         checkpoints = self._directory.checkpoints
-        commits.commit(checkpoints, commit.step, commit.hosts)
+        commits.commit(checkpoints, commit.step, commit.manifests)
         self._recorder.record(events.Committed(commit.step, list(commit.kept)))
         self._recorder.flush()
         self._pruner.submit(commits.delete, commits.withdraw(checkpoints, commit.kept))

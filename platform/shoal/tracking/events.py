@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 RunState = Literal["starting", "running", "waiting", "stopped", "finished", "failed"]
-IncidentCategory = Literal["preemption", "failure", "resize"]
+IncidentCategory = Literal["preemption", "failure", "resize", "storage"]
+RestoredFrom = Literal["memory", "peer", "storage"]
 Number = float | int  # a plain `float` would turn counts into floats when the journal is read
 ENDED = ("stopped", "finished", "failed")
 
@@ -101,6 +102,14 @@ class Incident:
     downtime_s: Number
     phases_s: dict[str, Number]
     over: bool = False
+    restored_from: RestoredFrom | None = None  # None until it is over, or if nothing was restored
+
+
+@dataclass(frozen=True)
+class Cordoned:
+    """The nodes that are left out from now on, each with its `node_id`, `node` and `reason`."""
+
+    nodes: list[dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -119,5 +128,6 @@ Event = (
     | Profiled
     | Committed
     | Incident
+    | Cordoned
     | Notice
 )

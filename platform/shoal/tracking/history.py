@@ -21,6 +21,7 @@ class History:
         self.checkpoints: list[int] = []
         self.hosts: list[dict[str, Any]] = []
         self.incidents: list[events.Incident] = []
+        self.cordoned: list[dict[str, str]] = []
         self.replays = Replays()
         self.latest: dict[str, float] = {}  # each metric's last value
         self.latest_time = 0.0
@@ -59,6 +60,8 @@ class History:
                 self.checkpoints = kept
             case events.Incident(number) as incident:
                 self.incidents[number - 1 :] = [incident]
+            case events.Cordoned(nodes):
+                self.cordoned = nodes
 
     def has_ended(self, launch: int) -> bool:
         return bool(self.launch and self.launch.launch == launch and self.state in events.ENDED)
@@ -85,6 +88,7 @@ class History:
             "goodput": round(self.goodput, 4),
             "hosts": self.hosts,
             "incidents": [asdict(incident) for incident in self.incidents],
+            "cordoned": self.cordoned,
             "replays": {"compared": self.replays.compared, "differences": self.replays.differences},
         }
 

@@ -40,7 +40,7 @@ class Checkpointer:
         damage = commits.find_damage(folder, jax.process_index(), jax.process_count())
         if damage:
             self._channel.send(Damaged(step, damage))
-        return not any(self._peers.all_gather(damage))
+        return not self._peers.first(damage)
 
     def restore(self, step: int, model: Model, carry: Carry) -> tuple[Model, Carry]:
         """Restores onto the shardings of the abstract `model` and `carry`."""
@@ -50,7 +50,7 @@ class Checkpointer:
         for part in self._parts:
             wanted = {"model": {path: model[path] for path in part.arrays}}
             arrays |= self._orbax.restore(self._parts_folder / part.name, wanted)["model"]
-        self._peers.all_gather("restored")
+        self._peers.barrier()
         return arrays, restored.get("carry", carry)
 
     def freeze(self, arrays: Collection[str]) -> None:
@@ -81,8 +81,8 @@ class Checkpointer:
                 self._check_fence()
                 if parts and jax.process_index() == 0:
                     frozen.write_references(folder, parts)
-                commits.record_checksums(folder, jax.process_index())
-                self._channel.send(Saved(step, last))
+                checksum = commits.record_checksums(folder, jax.process_index())
+                self._channel.send(Saved(step, last, checksum))
 
         self._completion = threading.Thread(target=complete, daemon=True)
         self._completion.start()
@@ -105,14 +105,14 @@ class Checkpointer:
         folder = self._parts_folder / self._part_name(step)
         self._orbax.start_saving(folder, {"model": arrays})
         self._orbax.wait_until_saved()
-        manifests = self._peers.all_gather(commits.record_checksums(folder, jax.process_index()))
+        manifests = self._peers.reduce(commits.record_checksums(folder, jax.process_index()), list)
         self._parts = [*self._parts, frozen.FrozenPart(folder.name, sorted(arrays), manifests)]
 
     def _is_intact(self, part: frozen.FrozenPart) -> bool:
         """Checks the sizes of a part's files, while the devices still hold what would be lost."""
         share = jax.process_index(), jax.process_count()
         found = commits.find_part_damage(self._folder, part, *share, limit=0)
-        damage = next(filter(None, self._peers.all_gather(found)), None)
+        damage = self._peers.first(found)
         if damage and jax.process_index() == 0:
             self._channel.send(Notice(f"{damage}, so they are written again"))
         return not damage

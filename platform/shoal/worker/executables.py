@@ -31,12 +31,13 @@ class Executables:
         for program in programs:
             if _owner(program) == jax.process_index():
                 self._publish(program)
-        self._peers.all_gather("published")
+        self._peers.barrier()
         loaded = [self._load(program) for program in programs]
-        votes = self._peers.all_gather([executable is not None for executable in loaded])
+        votes = [executable is not None for executable in loaded]
+        agreed = self._peers.reduce(votes, lambda ranks: [*map(all, zip(*ranks, strict=True))])
         return [
-            executable if executable and all(everywhere) else self._compile(program)
-            for program, executable, *everywhere in zip(programs, loaded, *votes, strict=True)
+            executable if executable and everywhere else self._compile(program)
+            for program, executable, everywhere in zip(programs, loaded, agreed, strict=True)
         ]
 
     def _publish(self, program: Program) -> None:

@@ -55,6 +55,7 @@ class Saved:
 
     step: int
     last: bool  # the generation trains no further
+    checksum: int  # of this rank's list of files
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,7 @@ def commit(checkpoints, step):
     for name in ("_METADATA", "ocdbt.process_0/d/a", "ocdbt.process_1/d/b"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(name)
-    for host in range(2):
-        commits.record_checksums(folder, host)
-    commits.commit(checkpoints, step, 2)
+    commits.commit(checkpoints, step, [commits.record_checksums(folder, host) for host in range(2)])
     return folder
 
 

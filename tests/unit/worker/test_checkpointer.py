@@ -18,7 +18,9 @@ from shoal.worker.channel import Channel
 from shoal.worker.checkpointer import Checkpointer
 from support.hub_folders import assert_bit_identical
 
-ALONE = SimpleNamespace(all_gather=lambda value: [value])
+ALONE = SimpleNamespace(
+    reduce=lambda value, combine: combine([value]), first=lambda value: value, barrier=lambda: None
+)
 SIZES = {"a": 1 << 14, "b": 1 << 14, "small": 8, "trained": 8}
 RANDOM = np.random.default_rng(0)
 MODEL = {name: RANDOM.normal(size=size).astype(np.float32) for name, size in SIZES.items()}
@@ -41,7 +43,8 @@ class Run:
         worker.save(step, jax.device_put(model), {}, False, lambda: None)
         worker.wait()
         if commit:
-            commits.commit(self.checkpoints, step, 1)
+            saved = json.loads(self.reports.getvalue().splitlines()[-1])
+            commits.commit(self.checkpoints, step, [saved["checksum"]])
         return self.checkpoints / str(step)
 
     def parts(self, kept=None):

@@ -18,7 +18,7 @@ jax.distributed.initialize(
     sys.argv[1], 1, 0, cluster_detection_method="deactivate", coordinator_bind_address=sys.argv[1]
 )
 use_gloo("127.0.0.1")
-print(Peers("a").all_gather({"rank": 0}), Peers("b").broadcast(7))
+print(Peers("a").gather({"rank": 0}), Peers("b").broadcast(7))
 
 mesh = jax.make_mesh((2,), ("x",), devices=jax.devices()[:2])
 scatter = lambda: jax.lax.psum_scatter(jax.numpy.arange(2.0), "x", tiled=True)

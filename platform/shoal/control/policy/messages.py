@@ -122,7 +122,7 @@ class Commit:
     """Mark a checkpoint as complete, and delete those that are not in `kept`."""
 
     step: int
-    hosts: int
+    manifests: tuple[int, ...]  # each rank's checksum
     kept: tuple[int, ...]
 
 

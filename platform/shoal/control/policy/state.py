@@ -25,7 +25,7 @@ class Generation:
     step: int  # the latest finished
     stepped_at: float | None = None
     skipped_steps: int = 0  # in a row
-    saved: frozenset[tuple[int, int]] = frozenset()  # (step, rank), until all ranks have the step
+    saved: frozenset[tuple[int, int, int]] = frozenset()  # (step, rank, checksum)
     interrupted: bool = False  # a graceful stop has begun
     preemption: str | None = None  # the cause, once one of its slices has had a notice
     suspected: Fault | None = None  # possibly secondary, so it waits briefly for a root cause

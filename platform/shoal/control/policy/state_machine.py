@@ -174,8 +174,8 @@ class _Transition:
                 state.generation = replace(generation, fallback_stage=fallback_stage)
             case events.Stepped():
                 self._on_step(generation, report)
-            case protocol.Saved(step, last):
-                self._on_save(generation, rank, step, last)
+            case protocol.Saved():
+                self._on_save(generation, rank, report)
             case protocol.Damaged(step, reason):
                 self._on_damaged_checkpoint(step, reason)
             # `Interrupt` reaches rank 0 as a notice too, and that one is no preemption.
@@ -206,17 +206,20 @@ class _Transition:
             text = f"step {step} was not finite, so its update was skipped"
             self.commands.append(events.Notice(text))
 
-    def _on_save(self, generation: Generation, rank: int, step: int, last: bool) -> None:
+    def _on_save(self, generation: Generation, rank: int, report: protocol.Saved) -> None:
         """Commits a checkpoint once every rank has saved its part."""
         state, hosts = self.state, len(generation.watchdog.ranks)
-        saved = generation.saved | {(step, rank)}
+        step, last = report.step, report.last
+        saved = generation.saved | {(step, rank, report.checksum)}
         done = {pair for pair in saved if pair[0] == step}
         if len(done) < hosts:
             state.generation = replace(generation, saved=saved)
             return
         state.generation = replace(generation, saved=saved - done)
         state.checkpoints = state.rules.retained([*state.checkpoints, step])
-        self.commands.append(messages.Commit(step, hosts, state.checkpoints))
+        self.commands.append(
+            messages.Commit(step, tuple(c for *_, c in sorted(done)), state.checkpoints)
+        )
         if last:
             self._finish_graceful_stop(generation)
 

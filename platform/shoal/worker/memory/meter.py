@@ -4,6 +4,7 @@ import ctypes
 import os
 import resource
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -44,11 +45,14 @@ def as_metrics(hosts: Sequence[dict[str, int]], by_host: bool) -> dict[str, floa
 def smallest_capacity(cluster: Cluster, node: str, peers: Peers) -> Capacity:
     """Returns the job's figures, else the smallest host's. Hosts on a machine share its memory."""
     given, stats = capacity(cluster), jax.local_devices()[0].memory_stats() or {}
-    hosts = peers.all_gather([node, machine_bytes(), stats.get("bytes_limit", 0)])
-    nodes = [name for name, _, _ in hosts]
-    host = min(total // nodes.count(name) for name, total, _ in hosts)
-    devices = [size for size in (given.device, *(limit for _, _, limit in hosts)) if size]
-    return Capacity(min(devices, default=None), given.host or host)
+
+    def smallest(hosts: list[tuple[str, int, int]]) -> Capacity:
+        sharing = Counter(name for name, _, _ in hosts)
+        host = min(total // sharing[name] for name, total, _ in hosts)
+        devices = [size for size in (given.device, *(limit for _, _, limit in hosts)) if size]
+        return Capacity(min(devices, default=None), given.host or host)
+
+    return Capacity(*peers.reduce([node, machine_bytes(), stats.get("bytes_limit", 0)], smallest))
 
 
 def release_freed() -> None:

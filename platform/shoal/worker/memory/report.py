@@ -38,7 +38,7 @@ class StageMemory:
         spec, compiled = self._stage.spec, self._stage.step.memory_analysis()
         by_host = "step" not in self._phases or step == spec.last_step
         self.note("step", model)
-        hosts = self._peers.all_gather(self._meter.sample())
+        hosts = self._peers.gather(self._meter.sample())
         same_on_all = {
             "planned": self._planned.device,
             "planned_state": self._planned.weights + self._planned.optimizer_state,

@@ -74,7 +74,7 @@ class Script:
         return self.report(Stepped(step, "only", {"step_time_s": 1.0} | values), after=1)
 
     def save(self, step, last=False):
-        return self.report(Saved(step, last), self.ranks)
+        return self.report(Saved(step, last, 0), self.ranks)
 
     def last(self, kind):
         return [command for command in self.log if isinstance(command, kind)][-1]
@@ -83,8 +83,8 @@ class Script:
 def test_a_checkpoint_counts_only_when_every_rank_has_saved_it():
     run = Script()
     run.step(5)
-    assert run.report(Saved(5, False), [1]) == []
-    assert run.report(Saved(5, False), [0]) == [Commit(5, 2, (5,))]
+    assert run.report(Saved(5, False, 0), [1]) == []
+    assert run.report(Saved(5, False, 0), [0]) == [Commit(5, (0, 0), (5,))]
 
 
 def test_a_killed_worker_restarts_all_from_the_checkpoint_and_is_accounted_for():
@@ -92,7 +92,7 @@ def test_a_killed_worker_restarts_all_from_the_checkpoint_and_is_accounted_for()
     run.step(5), run.save(5), run.step(7)
     commands = run.report(Exited(-9), [1])
     assert commands.index(Kill()) < commands.index(Launch(2, (0, 1), 5, 20))
-    assert run.tell(Reported(1, 0, Exited(-6)), Reported(1, 0, Saved(7, True))) == []  # stale
+    assert run.tell(Reported(1, 0, Exited(-6)), Reported(1, 0, Saved(7, True, 0))) == []  # stale
     run.report(Progress("restore"), after=0.5)
     run.step(6)
     incident = run.last(Incident)

@@ -29,6 +29,6 @@ class LeaseLost(ShoalError):
     """Another coordinator took the run over, so this one must write nothing more."""
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """Of a library's error, to quote in one of ours."""
     return str(error).strip().partition("\n")[0][:300]

@@ -44,7 +44,15 @@ def commit(checkpoints: AnyPath, step: int, manifests: Sequence[int]) -> None:
 
 def committed_steps(checkpoints: AnyPath) -> list[int]:
     folders = (path for path in paths.entries(checkpoints) if path.name.isdecimal())
-    return sorted(int(folder.name) for folder in folders if (folder / _MARKER).exists())
+    return sorted(int(folder.name) for folder in folders if is_marked(folder))
+
+
+def is_marked(folder: AnyPath) -> bool:
+    return (folder / _MARKER).exists()
+
+
+def has_checksums(folder: AnyPath, host: int) -> bool:
+    return json_files.read(_manifest(folder, host)) is not None
 
 
 def withdraw(checkpoints: AnyPath, kept: Collection[int]) -> list[AnyPath]:
@@ -64,7 +72,7 @@ def unused_parts(checkpoints: AnyPath, kept: Collection[int]) -> list[AnyPath]:
     for part, written_at in frozen.stored_parts(checkpoints).items():
         # A part serves consecutive saves, so for one in use the search ends at the first step.
         later = [checkpoints / str(step) for step in sorted(kept) if step >= written_at]
-        needed = (other.name for folder in later for other in _frozen_parts(folder))
+        needed = (other.name for folder in later for other in frozen_parts(folder))
         with suppress(ValueError):  # in doubt, the part stays
             if later and part.name not in needed:
                 unused.append(part)
@@ -106,7 +114,7 @@ def find_damage(
     Past `limit` bytes of any one of those it checks only sizes.
     """
     try:
-        manifests, parts = _marker(folder)[1], _frozen_parts(folder)
+        manifests, parts = _marker(folder)[1], frozen_parts(folder)
     except (ValueError, OSError) as error:
         return _as_damage(error, folder)
     damage = _find_damage(folder, manifests, share, shares, limit)
@@ -142,7 +150,7 @@ def _as_damage(error: ValueError | OSError, folder: AnyPath) -> str:
         return f"{_below(folder, error.filename)} is missing"
     if isinstance(error, ValueError):
         return str(error)
-    if error.errno not in (errno.EIO, errno.EISDIR, errno.ENOTDIR):
+    if error.errno not in (errno.EISDIR, errno.ENOTDIR):
         raise error  # the storage is at fault, perhaps not for long; an older step would not help
     return f"it cannot be read: {error}"
 
@@ -157,7 +165,7 @@ def _marker(folder: AnyPath) -> tuple[int, list[int]]:
     raise ValueError(f"{_MARKER} is missing or unreadable")
 
 
-def _frozen_parts(folder: AnyPath) -> list[frozen.FrozenPart]:
+def frozen_parts(folder: AnyPath) -> list[frozen.FrozenPart]:
     """Returns the parts that a checkpoint refers to, or raises `ValueError` if it cannot tell."""
     version, manifests = _marker(folder)
     if version == _WHOLE:

@@ -3,9 +3,16 @@
 import json
 from typing import Any
 
-from shoal.storage.paths import AnyPath, kvstore
+from shoal.storage.bucket import TENSORSTORE_RETRIES
+from shoal.storage.paths import AnyPath, entries, kvstore
 
+TEMPORARY = ".orbax-checkpoint-tmp"  # follows the name of a folder that is being written
 _CACHE_BYTES = 32 << 20  # a small array is one chunk, which each of its layers would read again
+
+
+def count_hosts(checkpoint: AnyPath) -> int:
+    """Returns how many hosts wrote a checkpoint that Orbax finished."""
+    return len(entries(checkpoint / "model/array_metadatas"))
 
 
 def open_arrays(item: AnyPath) -> dict[str, Any]:
@@ -13,7 +20,8 @@ def open_arrays(item: AnyPath) -> dict[str, Any]:
     import tensorstore
 
     metadata = json.loads((item / "_METADATA").read_bytes())
-    context = tensorstore.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
+    cache = {"cache_pool": {"total_bytes_limit": _CACHE_BYTES}}
+    context = tensorstore.Context(cache | TENSORSTORE_RETRIES)
     base, arrays = kvstore(item), {}
     for entry in metadata["tree_metadata"].values():
         if entry["value_metadata"]["skip_deserialize"]:  # an empty dictionary

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Literal, NamedTuple
 
-from shoal.errors import first_line
+from shoal.errors import StorageError, first_line
 from shoal.storage.redaction import without_credentials
 from shoal.storage.retries import with_retries
 
@@ -25,7 +25,26 @@ _S3_CONFIG = {
     "connect_timeout": 3,
     "max_pool_connections": 32,
 }
+# By default TensorStore retries for a quarter of an hour, and tells nobody. These take about 45 s.
+TENSORSTORE_RETRIES: dict[str, Any] = {
+    f"{store}_request_retries": {"max_retries": 7, "initial_delay": "1s", "max_delay": "8s"}
+    for store in ("s3", "gcs")
+}
+_BAD_CREDENTIALS = (
+    *("ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"),
+    *("InvalidAccessKeyId", "SignatureDoesNotMatch"),
+)
 _reached: set[str] = set()  # the buckets that have replied to this process
+_outage_callbacks: list[Callable[[str], None]] = []
+
+
+def on_outage(callback: Callable[[str], None]) -> None:
+    """Calls `callback(reason)` at each retry of a failing request, on that request's thread."""
+    _outage_callbacks.append(callback)
+
+
+class CredentialsRefused(StorageError, PermissionError):
+    """The store does not accept the credentials at all, as when they have expired."""
 
 
 class Stat(NamedTuple):
@@ -166,14 +185,35 @@ class BucketPath:
         """
         timeout_s = OUTAGE_S if self.bucket in _reached else 0
         try:
-            return with_retries(lambda: call(self._filesystem()), _is_transient, timeout_s)
+            return with_retries(lambda: self._attempt(call), _is_transient, timeout_s, _announce)
         except Exception as error:  # each store's client has its own exception types
             if _is_local(error):
                 raise
             if (code := _permanent_errno(error)) == errno.ENOENT:
                 _reached.add(self.bucket)
-            reason = without_credentials(first_line(error)) or type(error).__name__
-            raise OSError(code or errno.EHOSTUNREACH, reason, self.url) from None
+            if code:
+                raise OSError(code, _reason(error), self.url) from None
+            if _s3_code(error) in _BAD_CREDENTIALS:
+                raise CredentialsRefused(errno.EACCES, _reason(error), self.url) from None
+            raise StorageError(errno.EHOSTUNREACH, _reason(error), self.url) from None
+
+    def _attempt(self, call: Callable[[Any], Any]) -> Any:
+        """After a refusal it tries a new client, since a client reads its credentials only once."""
+        filesystem = self._filesystem()
+        try:
+            return call(filesystem)
+        except Exception as error:
+            if not _may_be_credentials(error):
+                raise
+        filesystem.clear_instance_cache()
+        filesystem = self._filesystem()
+        try:
+            return call(filesystem)
+        except Exception as error:
+            if _s3_code(error) in ("400", "403"):  # the reply to a HEAD does not say why
+                with suppress(FileNotFoundError):
+                    filesystem.cat_file(self.url, start=0, end=1)
+            raise
 
     def _filesystem(self) -> Any:
         import fsspec
@@ -182,6 +222,30 @@ class BucketPath:
         filesystem = fsspec.filesystem(self.scheme, use_listings_cache=False, **options)
         filesystem.retries = 2
         return filesystem
+
+
+def _announce(error: BaseException) -> None:
+    for callback in _outage_callbacks:
+        callback(_reason(error))
+
+
+def _reason(error: BaseException) -> str:
+    return without_credentials(first_line(error)) or type(error).__name__
+
+
+def _s3_code(error: BaseException) -> str | None:
+    """s3fs raises Python's own exceptions, with the store's reply in their cause."""
+    reply = getattr(error.__cause__, "response", None)
+    return reply.get("Error", {}).get("Code") if isinstance(reply, dict) else None
+
+
+def _may_be_credentials(error: Exception) -> bool:
+    return not _is_local(error) and (
+        isinstance(error, PermissionError)
+        or _s3_code(error) in ("400", *_BAD_CREDENTIALS)
+        or getattr(error, "code", None) == 401  # from Google's store
+        or "credentials" in str(error).lower()
+    )
 
 
 def _is_transient(error: BaseException) -> bool:
@@ -199,5 +263,7 @@ def _permanent_errno(error: Exception) -> int | None:
     """Returns the errno for a refusal by the store, which a retry would not change."""
     if "PreconditionFailed" in str(error.__cause__):
         return errno.EEXIST
+    if _s3_code(error) in _BAD_CREDENTIALS:  # somebody may renew them
+        return None
     code = next((code for kind, code in _REFUSALS.items() if isinstance(error, kind)), None)
     return code or (errno.EINVAL if getattr(error, "errno", None) == errno.EINVAL else None)

@@ -8,7 +8,10 @@ _WAIT_S = 1.0
 
 
 def with_retries(
-    call: Callable[[], T], is_transient: Callable[[BaseException], bool], timeout_s: float
+    call: Callable[[], T],
+    is_transient: Callable[[BaseException], bool],
+    timeout_s: float,
+    before_retry: Callable[[BaseException], None] = lambda error: None,
 ) -> T:
     """Returns `call()`, retrying transient errors until `timeout_s` after the first of them.
 
@@ -25,6 +28,7 @@ def with_retries(
         retry=tenacity.retry_if_exception(is_transient),
         stop=tenacity.stop_after_delay(timeout_s),
         wait=tenacity.wait_fixed(_WAIT_S),
+        before_sleep=lambda attempt: before_retry(attempt.outcome.exception()),  # type: ignore[union-attr,arg-type]
         reraise=True,
     )
     return retrying(call)

@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 
-from shoal.checkpoint import commits, frozen
+from shoal.checkpoint import commits, frozen, leftovers
 from shoal.checkpoint.orbax_io import OrbaxIO
 from shoal.parallel.memory_spaces import shard_bytes
 from shoal.rundir.lease import Lease
+from shoal.storage.outages import as_storage_errors
 from shoal.storage.paths import AnyPath
 from shoal.tracking.events import Notice
 from shoal.trainer import Carry, Model
@@ -31,9 +32,17 @@ class Checkpointer:
         self._channel, self._peers = channel, peers
         self._orbax = OrbaxIO(folder, FOREVER_S)
         self._completion: threading.Thread | None = None
+        self._failure: Exception | None = None  # of the save in the background
+        self._is_saving, self._has_saved = False, False
         self._frozen: set[str] = set()  # the arrays that the current stage never changes
         self._parts: list[frozen.FrozenPart] = []  # those whose arrays are still the model's
 
+    @property
+    def is_saving(self) -> bool:
+        """Whether a save has begun whose `Saved` this rank has not sent, and perhaps never will."""
+        return self._is_saving
+
+    @as_storage_errors()
     def verify(self, step: int) -> bool:
         """Each rank checks a share of the files. If one finds damage, none restores."""
         folder = self._folder / str(step)
@@ -42,6 +51,7 @@ class Checkpointer:
             self._channel.send(Damaged(step, damage))
         return not self._peers.first(damage)
 
+    @as_storage_errors()
     def restore(self, step: int, model: Model, carry: Carry) -> tuple[Model, Carry]:
         """Restores onto the shardings of the abstract `model` and `carry`."""
         self._parts = frozen.parts_of(folder := self._folder / str(step))
@@ -63,27 +73,11 @@ class Checkpointer:
     ) -> None:
         """Returns once the state is off the devices, and reports `Saved` when it is written."""
         self.wait()
+        self._is_saving = True
         self._channel.mark()
-        self._parts = [part for part in self._parts if self._is_intact(part)]
-        self._save_frozen_part(step, model)
-        self._check_fence()
-        parts, folder = self._parts, self._folder / str(step)
-        # A folder that is already there is unfinished or damaged, or this step would not have run.
-        # Orbax fails to clear it if the coordinator takes its marker away just then.
-        if jax.process_index() == 0:
-            commits.unmark(folder)
-        self._orbax.start_saving(folder, _items(self._unshared(model), carry))
+        self._start_saving(step, model, carry)
         once_copied()  # before `Saved`, after which this process may be ended
-
-        def complete() -> None:
-            with self._channel.reporting_errors(f" while saving step {step}"):
-                self._orbax.wait_until_saved()
-                self._check_fence()
-                if parts and jax.process_index() == 0:
-                    frozen.write_references(folder, parts)
-                checksum = commits.record_checksums(folder, jax.process_index())
-                self._channel.send(Saved(step, last, checksum))
-
+        complete = partial(self._complete, step, last, self._parts)
         self._completion = threading.Thread(target=complete, daemon=True)
         self._completion.start()
         # Orbax does not copy what is already on the host, and the next step would overwrite it.
@@ -91,8 +85,44 @@ class Checkpointer:
             self.wait()
 
     def wait(self) -> None:
+        """Waits for the save in the background, and raises its error if it failed."""
         if self._completion:
             self._completion.join()
+        if self._failure:
+            raise self._failure
+
+    @as_storage_errors()
+    def _start_saving(self, step: int, model: Model, carry: Carry) -> None:
+        if not self._has_saved and jax.process_index() == 0:  # a failed save ends its generation
+            unwanted = leftovers.find(self._folder)
+            self._check_fence()  # after the listing, so that it has nothing of newer workers
+            commits.delete(unwanted)
+        self._has_saved = True
+        self._parts = [part for part in self._parts if self._is_intact(part)]
+        self._save_frozen_part(step, model)
+        self._check_fence()
+        folder = self._folder / str(step)
+        # A folder that is already there is unfinished or damaged, or this step would not have run.
+        # Orbax fails to clear it if the coordinator takes its marker away just then.
+        if jax.process_index() == 0:
+            commits.unmark(folder)
+        self._orbax.start_saving(folder, _items(self._unshared(model), carry))
+
+    def _complete(self, step: int, last: bool, parts: list[frozen.FrozenPart]) -> None:
+        folder = self._folder / str(step)
+        with self._channel.reporting_errors(f" while saving step {step}"):
+            try:
+                with as_storage_errors():
+                    self._orbax.wait_until_saved()
+                    self._check_fence()
+                    if parts and jax.process_index() == 0:
+                        frozen.write_references(folder, parts)
+                    checksum = commits.record_checksums(folder, jax.process_index())
+            except Exception as error:
+                self._failure = error
+                raise
+            self._channel.send(Saved(step, last, checksum))
+            self._is_saving = False
 
     def _save_frozen_part(self, step: int, model: Model) -> None:
         """Writes the frozen arrays that are in no part yet, if that is worth it, and waits."""

@@ -3,11 +3,13 @@
 import jax
 import numpy as np
 import pytest
+from orbax.checkpoint._src.path import gcs_utils
 from orbax.checkpoint._src.serialization import tensorstore_utils
 
 from shoal.checkpoint import orbax_internals
 from shoal.checkpoint.orbax_io import OrbaxIO
-from shoal.checkpoint.orbax_layout import open_arrays
+from shoal.checkpoint.orbax_layout import count_hosts, open_arrays
+from shoal.storage.bucket import TENSORSTORE_RETRIES
 
 
 def test_what_orbax_wrote_restores_and_opens_by_slice(tmp_path):
@@ -22,6 +24,7 @@ def test_what_orbax_wrote_restores_and_opens_by_slice(tmp_path):
     np.testing.assert_array_equal(arrays["stacks.0.weight"][1, 2:].read().result(), [6, 7])
     restored = orbax.restore(tmp_path / "1", {"model": tree | {"empty": {}}})["model"]
     np.testing.assert_array_equal(restored["stacks.0.weight"], values)
+    assert count_hosts(tmp_path / "1") == 1
     # Each host checksums the files that carry its number.
     assert list((tmp_path / "1/model").glob("*process_0/**/*"))
 
@@ -31,9 +34,13 @@ def test_orbax_asks_our_function_where_an_s3_array_lives(monkeypatch, use_ocdbt)
     stock = tensorstore_utils.build_kvstore_tspec
     monkeypatch.setattr(tensorstore_utils, "build_kvstore_tspec", stock)  # to put it back after
     monkeypatch.setattr(orbax_internals, "kvstore", lambda path: {"driver": "s3", "url": str(path)})
+    monkeypatch.setattr(gcs_utils, "is_zonal_bucket", lambda _: pytest.fail("it asks Google"))
     orbax_internals.enable_buckets()
     spec = tensorstore_utils.ArrayReadSpec(
         "s3://bucket/run/model", "weight", use_zarr3=False, use_ocdbt=use_ocdbt
     ).json["kvstore"]
     url = "s3://bucket/run/model" + "/weight" * (not use_ocdbt)
     assert (spec["base"] if use_ocdbt else spec) == {"driver": "s3", "url": url}
+    context = tensorstore_utils.get_ts_context(use_ocdbt=use_ocdbt)
+    for name, retries in TENSORSTORE_RETRIES.items():
+        assert context[name].to_json()["max_retries"] == retries["max_retries"]

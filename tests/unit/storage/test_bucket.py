@@ -73,13 +73,15 @@ def test_an_endless_outage_ends_in_an_error(store):
         PATH.read_bytes()
 
 
-@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT, errno.EACCES])
-def test_a_full_disk_or_a_refusal_is_raised_at_once_as_what_it_is(store, tmp_path, code):
+@pytest.mark.parametrize(
+    ("code", "tries"), [(errno.ENOSPC, 1), (errno.EDQUOT, 1), (errno.EACCES, 2)]
+)
+def test_a_full_disk_or_a_refusal_is_raised_at_once_as_what_it_is(store, tmp_path, code, tries):
     PATH.write_bytes(b"a")
-    store.before, store.transfers = [OSError(code, "no")], 0
+    store.before, store.transfers = [OSError(code, "no")] * 3, 0
     with pytest.raises(OSError, match="no") as caught:
         PATH.copy_to(tmp_path / "copy")
-    assert (caught.value.errno, store.transfers) == (code, 1)
+    assert (caught.value.errno, store.transfers) == (code, tries)  # one with new credentials
 
 
 def test_a_transfer_that_breaks_after_longer_than_the_timeout_is_retried(monkeypatch):

@@ -1,8 +1,13 @@
 """Saves of one host, with frozen parts. tests/end_to_end/test_frozen_parts.py has several."""
 
+import errno
 import io
 import json
+import os
+import resource
 import shutil
+import threading
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import jax
@@ -11,7 +16,7 @@ import pytest
 
 from shoal.checkpoint import commits, frozen
 from shoal.checkpoint.reader import StoredModel
-from shoal.errors import LeaseLost
+from shoal.errors import LeaseLost, StorageError
 from shoal.rundir import lease
 from shoal.rundir.directory import RunDirectory
 from shoal.worker.channel import Channel
@@ -147,3 +152,56 @@ def test_parts_go_with_a_checkpoint_that_is_adopted_or_moved_aside(run, tmp_path
     assert_bit_identical(stored(aside / "checkpoints/1"), MODEL)
     shutil.rmtree(aside)
     assert_bit_identical(stored(tmp_path / "other/checkpoints/1"), MODEL)
+
+
+@contextmanager
+def files_limited_to(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+# Orbax closes its event loop while TensorStore's other writes are still failing.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_failed_save_is_a_storage_error_and_the_next_save_removes_its_files(run):
+    run.save(run.worker("a"), 1)
+    run.save(run.worker(), 2, commit=False)  # the coordinator may yet commit this one
+    (run.save(run.worker("b"), 3, commit=False) / "shoal-checksums-0.json").write_text("")
+    worker = run.worker()
+    with files_limited_to(30_000), pytest.raises(StorageError, match=r"^File too large$"):
+        run.save(worker, 9)
+    assert worker.is_saving
+    assert "while saving step 9: File too large" in run.reports.getvalue()
+    assert len(list(run.checkpoints.glob("9*"))) == 1
+
+    run.save(run.worker(), 4)
+    assert {folder.name for folder in run.checkpoints.iterdir()} == {"1", "2", "4"}
+    assert run.parts() == ["1-1-1"]
+    assert_bit_identical(stored(run.checkpoints / "1"), MODEL)
+
+
+def test_a_worker_is_saving_until_it_has_sent_saved(run, monkeypatch):
+    worker, written = run.worker(), threading.Event()
+    monkeypatch.setattr(commits, "record_checksums", lambda *_: int(written.wait()))
+    assert not worker.is_saving
+    worker.save(1, jax.device_put(MODEL), {}, False, lambda: None)
+    was_saving = worker.is_saving
+    written.set()
+    worker.wait()
+    assert (was_saving, worker.is_saving, "Saved" in run.reports.getvalue()) == (True, False, True)
+
+
+@pytest.mark.parametrize("code", [errno.ESTALE, errno.EIO, errno.EACCES])
+def test_storage_that_fails_is_not_taken_for_damage(run, monkeypatch, code):
+    def fail(path):
+        raise OSError(code, os.strerror(code), str(path))
+
+    run.save(worker := run.worker(), 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(commits, "_checksum", fail)
+        with pytest.raises(StorageError, match=f"^{os.strerror(code)}$"):
+            worker.verify(1)
+    assert "Damaged" not in run.reports.getvalue()

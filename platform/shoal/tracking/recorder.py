@@ -18,6 +18,7 @@ class Recorder:
         self._journal, self.history, self._console = journal, history, console
 
     def record(self, *events: Event) -> None:
+        """Never touches storage, nor waits for `flush`. Call it from one thread only."""
         for entry in map(self._journal.add, events):
             known = len(differences := self.history.replays.differences)
             self.history.apply(entry)
@@ -25,6 +26,7 @@ class Recorder:
             self.record(*(Notice(describe_difference(new)) for new in differences[known:]))
 
     def flush(self) -> None:
+        """Stores all that was recorded before the call. Any thread may call it, and call again."""
         self._journal.flush()
 
     def __enter__(self) -> Self:

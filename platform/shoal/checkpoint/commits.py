@@ -1,45 +1,51 @@
 """What makes a checkpoint count: checksums from each host, then the coordinator's marker.
 
-Orbax restores flipped bits as wrong values, and offers truncated steps as its latest.
+Orbax restores flipped bits as wrong values, and offers truncated steps as its latest. So each
+chunk of an array is written with a checksum, which is checked whenever it is read. The hosts list
+the sizes of the files of chunks, and the sizes and checksums of all the other files.
 """
 
 import errno
+import math
 import os
 import re
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from shoal.checkpoint import frozen
+from shoal.checkpoint import chunks, frozen
+from shoal.checkpoint.orbax_layout import CHUNK_FILES, files_of_host
 from shoal.storage import json_files, paths
 from shoal.storage.paths import AnyPath
 
-_WHOLE, _WITH_FROZEN_PARTS = 1, 2  # the formats of a checkpoint
+_FORMAT = {"format": 3, "chunks": "crc32c"}
+_OLDER_FORMATS = ({"format": 1}, {"format": 2})  # with a checksum for every file
 _MARKER = "shoal-commit.json"
-_SCREEN_BYTES = 1 << 30
-Listed = tuple[AnyPath, int, int]  # a file, its size and its checksum
+_SCREEN_BYTES, _SCREEN_HOSTS = 64 << 20, 16
+Listed = tuple[AnyPath, int, int | None]  # a file, its size, and its checksum unless it has chunks
+Check = Callable[[AnyPath, Sequence[int]], None]  # of a folder, by its manifests; raises at damage
 
 
 def record_checksums(folder: AnyPath, host: int) -> int:
-    """Checksums the files that Orbax wrote on this host; host 0 also takes the shared ones.
+    """Lists the files that Orbax wrote on this host, once they are on the disk for good.
 
     Returns the checksum of that list.
     """
     sums = {}
-    for name, path in paths.files_under(folder).items():
-        writer = re.search(r"process_(\d+)", name)
-        if (int(writer[1]) if writer else 0) == host and "shoal-" not in name:
-            sums[name] = [path.stat().st_size, _checksum(path, flush=True)]
+    for name, path in files_of_host(folder, host).items():
+        if "shoal-" not in name:
+            _sync(path)
+            sums[name] = [path.stat().st_size, None if CHUNK_FILES in name else _checksum(path)]
     json_files.write(_manifest(folder, host), sums)
     return _checksum(_manifest(folder, host))
 
 
 def commit(checkpoints: AnyPath, step: int, manifests: Sequence[int]) -> None:
     """`manifests` has what `record_checksums` returned on each host."""
-    folder = checkpoints / str(step)
-    version = _WITH_FROZEN_PARTS if (folder / frozen.REFERENCES).exists() else _WHOLE
-    json_files.write(folder / _MARKER, {"format": version, "step": step, "manifests": manifests})
+    marker = _FORMAT | {"step": step, "manifests": manifests}
+    json_files.write(checkpoints / str(step) / _MARKER, marker)
 
 
 def committed_steps(checkpoints: AnyPath) -> list[int]:
@@ -106,43 +112,76 @@ def screen(folder: AnyPath) -> str | None:
     return find_damage(folder, limit=_SCREEN_BYTES)
 
 
-def find_damage(
-    folder: AnyPath, share: int = 0, shares: int = 1, limit: float = float("inf")
-) -> str | None:
-    """Checks one of `shares` shares of a checkpoint and of the frozen parts that it refers to.
+def find_damage(folder: AnyPath, limit: float = math.inf) -> str | None:
+    """Checks a checkpoint and the frozen parts that it refers to.
 
-    Past `limit` bytes of any one of those it checks only sizes.
+    Past `limit` bytes of any one of those it checks only sizes, and only for the first hosts.
     """
-    try:
-        manifests, parts = _marker(folder)[1], frozen_parts(folder)
-    except (ValueError, OSError) as error:
-        return _as_damage(error, folder)
-    damage = _find_damage(folder, manifests, share, shares, limit)
-    for part in parts:
-        damage = damage or find_part_damage(folder.parent, part, share, shares, limit)
-    return damage
+    return _in_all_folders(folder, partial(_check_whole, limit=limit))
+
+
+def find_file_damage(folder: AnyPath, share: int, shares: int) -> str | None:
+    """Checks one of `shares` shares of all that reading the arrays will not check."""
+    return _in_all_folders(folder, partial(_check_share, share=share, shares=shares))
 
 
 def find_part_damage(
-    checkpoints: AnyPath, part: frozen.FrozenPart, share: int, shares: int, limit: float
+    checkpoints: AnyPath, part: frozen.FrozenPart, share: int, shares: int
 ) -> str | None:
-    folder = frozen.parts_folder(checkpoints) / part.name
-    damage = _find_damage(folder, part.manifests, share, shares, limit)
-    return damage and f"in {folder}, the frozen weights that checkpoints share, {damage}"
+    """Checks only the sizes of a share of the part's files."""
+    check = partial(_check_share, share=share, shares=shares, sizes_only=True)
+    return _in_part(checkpoints, part, check)
 
 
-def _find_damage(
-    folder: AnyPath, manifests: Sequence[int], share: int, shares: int, limit: float
-) -> str | None:
+def _in_all_folders(folder: AnyPath, check: Check) -> str | None:
     try:
-        for host in range(share, len(manifests), shares):
-            for path, size, checksum in _listed_files(folder, host, manifests[host]):
-                limit -= size
-                if path.stat().st_size != size or (limit >= 0 and _checksum(path) != checksum):
-                    return f"{_below(folder, path)} is not as it was written"
+        manifests, parts = _marker(folder), frozen_parts(folder)
+    except (ValueError, OSError) as error:
+        return _as_damage(error, folder)
+    damage = _run(check, folder, manifests)
+    for part in parts:
+        damage = damage or _in_part(folder.parent, part, check)
+    return damage
+
+
+def _in_part(checkpoints: AnyPath, part: frozen.FrozenPart, check: Check) -> str | None:
+    folder = frozen.parts_folder(checkpoints) / part.name
+    damage = _run(check, folder, part.manifests)
+    return damage and frozen.describe_damage(folder, damage)
+
+
+def _run(check: Check, folder: AnyPath, manifests: Sequence[int]) -> str | None:
+    try:
+        check(folder, manifests)
     except (ValueError, OSError) as error:
         return _as_damage(error, folder)
     return None
+
+
+def _check_whole(folder: AnyPath, manifests: Sequence[int], limit: float) -> None:
+    has_chunks = False
+    for host, expected in enumerate(manifests):
+        if limit < 0 and host >= _SCREEN_HOSTS:
+            break
+        for path, size, checksum in _listed_files(folder, host, expected):
+            has_chunks |= checksum is None
+            limit -= size
+            _check_file(folder, path, size, checksum if limit >= 0 else None)
+    if has_chunks and limit >= 0 and (damage := chunks.find_damage(folder)):
+        raise ValueError(damage)
+
+
+def _check_share(
+    folder: AnyPath, manifests: Sequence[int], share: int, shares: int, sizes_only: bool = False
+) -> None:
+    for host in range(share, len(manifests), shares):
+        for path, size, checksum in _listed_files(folder, host, manifests[host]):
+            _check_file(folder, path, size, None if sizes_only else checksum)
+
+
+def _check_file(folder: AnyPath, path: AnyPath, size: int, checksum: int | None) -> None:
+    if path.stat().st_size != size or (checksum is not None and _checksum(path) != checksum):
+        raise ValueError(f"{_below(folder, path)} is not as it was written")
 
 
 def _as_damage(error: ValueError | OSError, folder: AnyPath) -> str:
@@ -155,27 +194,26 @@ def _as_damage(error: ValueError | OSError, folder: AnyPath) -> str:
     return f"it cannot be read: {error}"
 
 
-def _marker(folder: AnyPath) -> tuple[int, list[int]]:
-    """Returns a checkpoint's format, and the checksum of each host's list."""
+def _marker(folder: AnyPath) -> list[int]:
+    """Returns the checksum of each host's list."""
     match json_files.read(folder / _MARKER):
-        case {"format": version, "step": step, "manifests": list(manifests)} if (
-            version in (_WHOLE, _WITH_FROZEN_PARTS) and str(step) == folder.name
+        case {"step": step, "manifests": [_, *_] as manifests, **version} if (
+            version in (_FORMAT, *_OLDER_FORMATS) and str(step) == folder.name
         ):
-            return version, manifests
+            return list(manifests)
     raise ValueError(f"{_MARKER} is missing or unreadable")
 
 
 def frozen_parts(folder: AnyPath) -> list[frozen.FrozenPart]:
     """Returns the parts that a checkpoint refers to, or raises `ValueError` if it cannot tell."""
-    version, manifests = _marker(folder)
-    if version == _WHOLE:
-        return []
-    references = folder / frozen.REFERENCES
-    with suppress(FileNotFoundError):
+    references, manifests = folder / frozen.REFERENCES, _marker(folder)
+    try:
         listed = {path: checksum for path, _, checksum in _listed_files(folder, 0, manifests[0])}
-        if listed.get(references) == _checksum(references):
+        if listed.get(references) == (_checksum(references) if references.exists() else None):
             return frozen.parts_of(folder)
-    raise ValueError(f"{frozen.REFERENCES} or its checksum is not as it was written")
+    except FileNotFoundError as error:
+        raise ValueError(_as_damage(error, folder)) from None
+    raise ValueError(f"{frozen.REFERENCES} is missing or not as it was written")
 
 
 def _listed_files(folder: AnyPath, host: int, expected: int) -> Iterator[Listed]:
@@ -193,11 +231,15 @@ def _manifest(folder: AnyPath, host: int) -> AnyPath:
     return folder / f"shoal-checksums-{host}.json"
 
 
-def _checksum(path: AnyPath, flush: bool = False) -> int:
+def _checksum(path: AnyPath) -> int:
     crc = 0
     with path.open("rb") as file:
         while block := file.read(1 << 22):
             crc = zlib.crc32(block, crc)
-        if flush and isinstance(path, Path):
-            os.fsync(file.fileno())
     return crc
+
+
+def _sync(path: AnyPath) -> None:
+    if isinstance(path, Path):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())

@@ -38,6 +38,10 @@ def parts_of(checkpoint: AnyPath) -> list[FrozenPart]:
     return [FrozenPart(**part) for part in json_files.read(checkpoint / REFERENCES) or []]
 
 
+def describe_damage(part: AnyPath, damage: str) -> str:
+    return f"in {part}, the frozen weights that checkpoints share, {damage}"
+
+
 def stored_parts(checkpoints: AnyPath) -> dict[AnyPath, int]:
     """Returns every part's folder, finished or not, with the step at which it was written."""
     folders = paths.entries(parts_folder(checkpoints))

@@ -19,24 +19,24 @@ class OrbaxIO:
     """A checkpoint is a folder of items, each of which is a tree of arrays."""
 
     def __init__(self, root: AnyPath, timeout_s: int) -> None:
-        # Splitting an array between its replicas compiles a program, and the loop waits for that.
-        arrays = ocp.type_handlers.ArrayHandler(
-            min_slice_bytes_for_replica_parallel=_WORTH_SPLITTING_BYTES,
-            array_metadata_store=orbax_internals.default_array_metadata_store(),
-        )
-        ocp.type_handlers.register_type_handler(jax.Array, arrays, override=True)
         temporary_path = None
         if isinstance(root, BucketPath):
             orbax_internals.enable_buckets()
             temporary_path = ocp.path.atomicity.CommitFileTemporaryPath  # it needs no rename
-        self._handler = orbax_internals.composite_handler(temporary_path)
+        # Splitting an array between its replicas compiles a program, and the loop waits for that.
+        handler = orbax_internals.saving_handler(
+            temporary_path, min_slice_bytes_for_replica_parallel=_WORTH_SPLITTING_BYTES
+        )
         self._checkpointer = ocp.AsyncCheckpointer(
-            self._handler,
+            handler,
             temporary_path_class=temporary_path,
             async_options=ocp.options.AsyncOptions(timeout_secs=timeout_s),
             # So that clearing and making the folder happen in the background too.
             file_options=ocp.options.FileOptions(skip_sync_file_validations=True),
         )
+        # The checkpointer would add a barrier that has to be compiled, and that hides who is stuck.
+        # It would also have every host look at every host's list of files.
+        self._restorer = orbax_internals.restoring_handler()
 
     def start_saving(self, folder: AnyPath, items: Mapping[str, Any]) -> None:
         arguments = {
@@ -49,11 +49,10 @@ class OrbaxIO:
         """Only this call tells of a failed write."""
         self._checkpointer.wait_until_finished()
 
-    def restore(self, folder: AnyPath, abstract: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Restores onto the shardings of the abstract items, whichever mesh saved them."""
-        arguments = {name: ocp.args.StandardRestore(tree) for name, tree in abstract.items()}
-        # The checkpointer would add a barrier that has to be compiled, and that hides who is stuck.
-        return self._handler.restore(epath.Path(str(folder)), ocp.args.Composite(**arguments))
+    def restore(self, item: AnyPath, abstract: Any) -> Any:
+        """Restores one item onto the shardings of the abstract tree, whichever mesh saved it."""
+        arguments = ocp.args.StandardRestore(abstract)
+        return self._restorer.restore(epath.Path(str(item)), args=arguments)
 
 
 def _chunking(array: jax.Array) -> ocp.SaveArgs:

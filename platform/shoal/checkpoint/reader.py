@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
-from shoal.checkpoint import commits, frozen
+from shoal.checkpoint import chunks, commits, frozen
 from shoal.checkpoint.orbax_layout import open_arrays
 from shoal.errors import JobError, RunFailed
 from shoal.rundir import lease
@@ -18,12 +18,17 @@ from shoal.tracking.journal import read_journal
 
 
 class StoredArray:
-    def __init__(self, store: Any) -> None:
-        self._store = store
+    def __init__(self, store: Any, on_damage: Callable[[str], NoReturn]) -> None:
+        self._store, self._on_damage = store, on_damage
         self.shape: tuple[int, ...] = tuple(store.shape)
 
     def read(self, index: Any = ...) -> np.ndarray:
-        return self._store[index].read().result()
+        try:
+            return self._store[index].read().result()
+        except ValueError as error:
+            if damage := chunks.damage_behind(error):
+                self._on_damage(damage)
+            raise
 
 
 @dataclass(frozen=True)
@@ -83,11 +88,15 @@ class StoredModel:
         stores = open_arrays(self.folder / part)
         for shared in frozen.parts_of(self.folder) if part == "model" else []:
             stores |= open_arrays(frozen.parts_folder(self.folder.parent) / shared.name / part)
-        return {path: StoredArray(stores[path]) for path in sorted(stores)}
+        return {path: StoredArray(stores[path], self._refuse) for path in sorted(stores)}
 
     def verify(self, share: int, shares: int) -> None:
-        if damage := commits.find_damage(self.folder, share, shares):
-            raise RunFailed(
-                f"{self.about}: its checkpoint {self.step} is damaged ({damage}); "
-                f"name another folder in {self.folder.parent}"
-            )
+        """Checks a share of what `StoredArray.read` does not check by itself."""
+        if damage := commits.find_file_damage(self.folder, share, shares):
+            self._refuse(damage)
+
+    def _refuse(self, damage: str) -> NoReturn:
+        raise RunFailed(
+            f"{self.about}: its checkpoint {self.step} is damaged ({damage}); "
+            f"name another folder in {self.folder.parent}"
+        )

@@ -19,12 +19,13 @@ _IN_RUN_DIRECTORY = (
 _STORE_CLIENTS = ("botocore.", "aiobotocore.", "aiohttp.", "fsspec.", "gcsfs.", "google.auth.")
 # TensorStore raises `ValueError` for everything, and gives the cause in such tags.
 _STATUS_TAG = re.compile(r"\[(os_error_code|http_response_code|curl_code)(?:\[\d+\])?='(\d+)'\]")
+_UNTAGGED = re.compile(r"(UNAVAILABLE|UNAUTHENTICATED|PERMISSION_DENIED): .* OCDBT database")
 _ABOUT_THE_OBJECT = (404, 412, 416)  # it is missing, changed or too short
 
 
 def is_storage_failure(error: BaseException) -> bool:
     """Returns whether the error, wherever it was raised, may pass as an outage does."""
-    return any(_reason(cause, _ANYWHERE) for cause in _causes(error))
+    return any(_reason(cause, _ANYWHERE) for cause in causes(error))
 
 
 @contextmanager
@@ -33,13 +34,13 @@ def as_storage_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        for cause in _causes(error):
+        for cause in causes(error):
             if reason := _reason(cause, _IN_RUN_DIRECTORY) or _refusal(cause):
                 raise StorageError(reason) from error
         raise
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes(error: BaseException | None) -> Iterator[BaseException]:
     """Libraries wrap errors in their own. A `ShoalError` is a verdict, whatever led to it."""
     seen: list[BaseException] = []
     while error and error not in seen and not isinstance(error, ShoalError):
@@ -71,6 +72,8 @@ def _refusal(error: BaseException) -> str | None:
         status = isinstance(reply, dict) and reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
         if (status or getattr(error, "code", None)) in _ABOUT_THE_OBJECT:
             return None
+    elif _UNTAGGED.match(str(error)):
+        return f"the bucket fails with {str(error).partition(':')[0]}"
     elif not isinstance(error, PermissionError):
         return None
     return without_credentials(first_line(error)) or type(error).__name__

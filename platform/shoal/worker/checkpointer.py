@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from shoal.checkpoint import commits, frozen, leftovers
+from shoal.checkpoint import chunks, commits, frozen, leftovers, replicas
 from shoal.checkpoint.orbax_io import OrbaxIO
 from shoal.parallel.memory_spaces import shard_bytes
 from shoal.rundir.lease import Lease
@@ -20,6 +20,10 @@ from shoal.worker.peers import FOREVER_S, Peers
 from shoal.worker.protocol import Damaged, Saved
 
 _WORTH_SHARING = 0.1  # of the model's bytes
+
+
+class CheckpointDamaged(Exception):
+    """The coordinator has been told, and will start new workers from an older checkpoint."""
 
 
 class Checkpointer:
@@ -43,25 +47,28 @@ class Checkpointer:
         return self._is_saving
 
     @as_storage_errors()
-    def verify(self, step: int) -> bool:
-        """Each rank checks a share of the files. If one finds damage, none restores."""
-        folder = self._folder / str(step)
-        damage = commits.find_damage(folder, jax.process_index(), jax.process_count())
-        if damage:
-            self._channel.send(Damaged(step, damage))
-        return not self._peers.first(damage)
-
-    @as_storage_errors()
     def restore(self, step: int, model: Model, carry: Carry) -> tuple[Model, Carry]:
-        """Restores onto the shardings of the abstract `model` and `carry`."""
-        self._parts = frozen.parts_of(folder := self._folder / str(step))
-        restored = self._orbax.restore(folder, _items(self._unshared(model), carry))
-        arrays = dict(restored["model"])
+        """Restores onto the shardings of the abstract `model` and `carry`.
+
+        If a rank finds damage, it reports `Damaged`, and all ranks raise `CheckpointDamaged`.
+        """
+        folder, share = self._folder / str(step), (jax.process_index(), jax.process_count())
+        self._agree_on_damage(step, commits.find_file_damage(folder, *share))
+        self._parts = frozen.parts_of(folder)
+        wanted = {
+            folder / name: tree for name, tree in _items(self._unshared(model), carry).items()
+        }
         for part in self._parts:
-            wanted = {"model": {path: model[path] for path in part.arrays}}
-            arrays |= self._orbax.restore(self._parts_folder / part.name, wanted)["model"]
-        self._peers.barrier()
-        return arrays, restored.get("carry", carry)
+            wanted[self._parts_folder / part.name / "model"] = {p: model[p] for p in part.arrays}
+        items, damage = self._read(wanted)
+        self._agree_on_damage(step, damage)  # before any collective, which would wait for all
+
+        arrays, tree = jax.tree.flatten(items)
+        items.clear()
+        replicas.gather(arrays, jax.tree.leaves([*wanted.values()]))
+        restored = dict(zip(wanted, jax.tree.unflatten(tree, arrays), strict=True))
+        carry = restored.pop(folder / "carry", carry)
+        return {path: array for item in restored.values() for path, array in item.items()}, carry
 
     def freeze(self, arrays: Collection[str]) -> None:
         """Call before a stage's first step, with the arrays that the stage never changes."""
@@ -90,6 +97,25 @@ class Checkpointer:
             self._completion.join()
         if self._failure:
             raise self._failure
+
+    def _read(self, wanted: dict[AnyPath, Any]) -> tuple[list[Any], str | None]:
+        """Returns the items, or else the damage in what this rank read of them."""
+        items = []
+        for item, abstract in wanted.items():
+            try:
+                items.append(self._orbax.restore(item, replicas.split(item, abstract)))
+            except Exception as error:  # Orbax wraps TensorStore's errors in plain ones
+                if not (damage := chunks.damage_behind(error)):
+                    raise
+                is_part = item.parent.parent == self._parts_folder
+                return [], frozen.describe_damage(item.parent, damage) if is_part else damage
+        return items, None
+
+    def _agree_on_damage(self, step: int, found: str | None) -> None:
+        if found:
+            self._channel.send(Damaged(step, found))
+        if damage := self._peers.first(found):
+            raise CheckpointDamaged(damage)
 
     @as_storage_errors()
     def _start_saving(self, step: int, model: Model, carry: Carry) -> None:
@@ -141,7 +167,7 @@ class Checkpointer:
     def _is_intact(self, part: frozen.FrozenPart) -> bool:
         """Checks the sizes of a part's files, while the devices still hold what would be lost."""
         share = jax.process_index(), jax.process_count()
-        found = commits.find_part_damage(self._folder, part, *share, limit=0)
+        found = commits.find_part_damage(self._folder, part, *share)
         damage = self._peers.first(found)
         if damage and jax.process_index() == 0:
             self._channel.send(Notice(f"{damage}, so they are written again"))

@@ -1,6 +1,7 @@
 """One worker's life: it joins the others, gets the state, and trains stage after stage."""
 
 import gc
+from contextlib import suppress
 from functools import partial
 
 import jax
@@ -17,7 +18,7 @@ from shoal.tracking.events import StageStarted
 from shoal.trainer import FreezesArrays, Model, Refills, Trainer, build_trainer, count_parameters
 from shoal.worker import distributed
 from shoal.worker.channel import Channel, exhausted_memory
-from shoal.worker.checkpointer import Checkpointer
+from shoal.worker.checkpointer import CheckpointDamaged, Checkpointer
 from shoal.worker.compiled_stage import CompiledStage
 from shoal.worker.loop import Services, StepLoop, TrainState
 from shoal.worker.memory.meter import release_freed
@@ -72,12 +73,11 @@ class _Generation:
         self._services = Services(assignment, channel, self._checkpointer, timer)
 
     def run(self) -> None:
-        if self._state.step and not self._checkpointer.verify(self._state.step):
-            return
-        for spec in self._stages.assigned:
-            if not self._run_stage(spec):
-                break
-            gc.collect()  # the stage's executables, which on a TPU lie on the device
+        with suppress(CheckpointDamaged):
+            for spec in self._stages.assigned:
+                if not self._run_stage(spec):
+                    break
+                gc.collect()  # the stage's executables, which on a TPU lie on the device
         self._checkpointer.wait()
 
     def _run_stage(self, spec: StageSpec) -> bool:

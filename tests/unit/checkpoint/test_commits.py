@@ -1,9 +1,14 @@
-from shoal.checkpoint import commits
+from shoal.checkpoint import commits, orbax_layout
 
 
 def commit(checkpoints, step):
     folder = checkpoints / str(step)
-    for name in ("_METADATA", "ocdbt.process_0/d/a", "ocdbt.process_1/d/b"):
+    for name in (
+        "_METADATA",
+        "model/ocdbt.process_0/d/a",
+        "model/ocdbt.process_1/d/b",
+        "carry/array_metadatas/process_1",
+    ):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(name)
     commits.commit(checkpoints, step, [commits.record_checksums(folder, host) for host in range(2)])
@@ -14,7 +19,7 @@ def test_every_flipped_bit_and_missing_file_is_found_by_some_host(tmp_path):
     folder = commit(tmp_path, 10)
 
     def damaged():
-        return any(commits.find_damage(folder, share, 3) for share in range(3))
+        return any(commits.find_file_damage(folder, share, 3) for share in range(3))
 
     for path in [path for path in folder.rglob("*") if path.is_file()]:
         intact = path.read_bytes()
@@ -25,6 +30,22 @@ def test_every_flipped_bit_and_missing_file_is_found_by_some_host(tmp_path):
         assert damaged()
         path.write_bytes(intact)
         assert not damaged()
+
+
+def test_only_host_0_lists_more_than_its_own_files(tmp_path, monkeypatch):
+    folder, listed = commit(tmp_path, 10), []
+    monkeypatch.setattr(orbax_layout, "files_under", lambda folder: listed.append(folder) or {})
+    commits.record_checksums(folder, 1)
+    assert {path.name for path in listed} == {"ocdbt.process_1"}
+
+
+def test_the_screen_of_a_large_checkpoint_stops_after_the_first_hosts(tmp_path, monkeypatch):
+    folder = commit(tmp_path, 10)
+    (folder / "model/ocdbt.process_1/d/b").unlink()
+    monkeypatch.setattr(commits, "_SCREEN_HOSTS", 1)
+    assert commits.screen(folder) == "model/ocdbt.process_1/d/b is missing"
+    monkeypatch.setattr(commits, "_SCREEN_BYTES", 1)
+    assert commits.screen(folder) is None
 
 
 def test_pruning_spares_kept_steps_and_saves_under_way(tmp_path):

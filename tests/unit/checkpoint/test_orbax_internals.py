@@ -2,13 +2,14 @@
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from orbax.checkpoint._src.path import gcs_utils
 from orbax.checkpoint._src.serialization import tensorstore_utils
 
-from shoal.checkpoint import orbax_internals
+from shoal.checkpoint import chunks, orbax_internals
 from shoal.checkpoint.orbax_io import OrbaxIO
-from shoal.checkpoint.orbax_layout import count_hosts, open_arrays
+from shoal.checkpoint.orbax_layout import CHUNK_FILES, count_hosts, open_arrays
 from shoal.storage.bucket import TENSORSTORE_RETRIES
 
 
@@ -22,11 +23,63 @@ def test_what_orbax_wrote_restores_and_opens_by_slice(tmp_path):
     arrays = open_arrays(tmp_path / "1/model")
     assert arrays.keys() == {"stacks.0.weight", "adam.count"}
     np.testing.assert_array_equal(arrays["stacks.0.weight"][1, 2:].read().result(), [6, 7])
-    restored = orbax.restore(tmp_path / "1", {"model": tree | {"empty": {}}})["model"]
+    restored = orbax.restore(tmp_path / "1/model", tree | {"empty": {}})
     np.testing.assert_array_equal(restored["stacks.0.weight"], values)
     assert count_hosts(tmp_path / "1") == 1
     # Each host checksums the files that carry its number.
     assert list((tmp_path / "1/model").glob("*process_0/**/*"))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    values = np.random.default_rng(0).normal(size=(2, 150)).astype(np.float32)
+    tree = {"weight": jax.numpy.asarray(values), "key": jax.random.key(7)}
+    orbax = OrbaxIO(tmp_path, timeout_s=600)
+    orbax.start_saving(tmp_path / "1", {"model": tree})
+    orbax.wait_until_saved()
+    return orbax, tmp_path / "1", tree
+
+
+def test_every_byte_of_a_chunk_file_is_checked_as_it_is_read(saved):
+    orbax, folder, tree = saved
+    [file] = folder.glob(f"model/*/{CHUNK_FILES}*")
+    intact, array = file.read_bytes(), open_arrays(folder / "model")["weight"]
+    assert len(array.kvstore["c/0/0"]) == len(intact)  # it holds nothing else
+    assert chunks.find_damage(folder) is None
+    header = [(offset, bit) for offset in range(12) for bit in range(8)]
+    for offset, bit in [*header, *((offset, offset % 8) for offset in range(len(intact)))]:
+        file.write_bytes(
+            intact[:offset] + bytes([intact[offset] ^ 1 << bit]) + intact[offset + 1 :]
+        )
+        with pytest.raises(ValueError, match="weight") as caught:
+            array.read().result()
+        assert chunks.damage_behind(caught.value), caught.value
+    file.write_bytes(bytes(len(intact)))
+    assert chunks.find_damage(folder) == "the chunk weight/c/0/0 is not as it was written"
+    with pytest.raises(Exception, match="while reading") as caught:
+        orbax.restore(folder / "model", tree)
+    assert chunks.damage_behind(caught.value)
+
+
+def test_a_missing_chunk_does_not_read_as_zeros(saved):
+    orbax, folder, tree = saved
+    del open_arrays(folder / "model")["weight"].kvstore["c/0/0"]
+    with pytest.raises(ValueError, match="is missing"):
+        open_arrays(folder / "model")["weight"].read().result()
+    with pytest.raises(Exception, match="while reading"):
+        orbax.restore(folder / "model", tree)
+
+
+def test_a_restore_reads_the_metadata_of_host_0_alone(saved):
+    orbax, folder, tree = saved
+    (folder / "model/array_metadatas/process_1").write_text("unreadable")
+    assert orbax.restore(folder / "model", tree)["key"] == tree["key"]
+
+
+def test_plain_orbax_restores_it(saved):
+    _, folder, tree = saved
+    restored = ocp.StandardCheckpointer().restore(folder / "model")
+    np.testing.assert_array_equal(restored["weight"], tree["weight"])
 
 
 @pytest.mark.parametrize("use_ocdbt", [True, False])

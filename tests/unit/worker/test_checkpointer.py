@@ -12,17 +12,21 @@ from types import SimpleNamespace
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 from shoal.checkpoint import commits, frozen
 from shoal.checkpoint.reader import StoredModel
-from shoal.errors import LeaseLost, StorageError
+from shoal.errors import LeaseLost, RunFailed, StorageError
 from shoal.rundir import lease
 from shoal.rundir.directory import RunDirectory
 from shoal.worker.channel import Channel
-from shoal.worker.checkpointer import Checkpointer
+from shoal.worker.checkpointer import CheckpointDamaged, Checkpointer
+from support.bytes_read import bytes_read
 from support.hub_folders import assert_bit_identical
 
+# After an error, Orbax closes its event loop with the other reads or writes still under way.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 ALONE = SimpleNamespace(
     reduce=lambda value, combine: combine([value]), first=lambda value: value, barrier=lambda: None
 )
@@ -113,7 +117,7 @@ def test_a_part_lasts_while_its_arrays_are_frozen_and_a_kept_checkpoint_needs_it
 @pytest.mark.parametrize("frozen_arrays", [["small"], SIZES])
 def test_a_checkpoint_is_whole_if_little_or_everything_is_frozen(run, frozen_arrays):
     folder = run.save(run.worker(*frozen_arrays), 1)
-    assert json.loads((folder / "shoal-commit.json").read_text())["format"] == 1
+    assert json.loads((folder / "shoal-commit.json").read_text())["format"] == 3
     assert run.parts() == []
     assert_bit_identical(stored(folder), MODEL)
 
@@ -124,7 +128,7 @@ def test_damage_to_any_file_is_found_and_a_part_that_is_lost_is_written_again(ru
     for file in [*files_in(part), *files_in(folder)]:
         intact = file.read_bytes()
         file.write_bytes(intact[:-1] + b"\1")
-        damage = "".join(commits.find_damage(folder, share, 2) or "" for share in range(2))
+        damage = commits.screen(folder)
         assert damage, file
         assert ("the frozen weights" in damage) == file.is_relative_to(part), file
         file.unlink()
@@ -164,8 +168,6 @@ def files_limited_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-# Orbax closes its event loop while TensorStore's other writes are still failing.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_failed_save_is_a_storage_error_and_the_next_save_removes_its_files(run):
     run.save(run.worker("a"), 1)
     run.save(run.worker(), 2, commit=False)  # the coordinator may yet commit this one
@@ -203,5 +205,80 @@ def test_storage_that_fails_is_not_taken_for_damage(run, monkeypatch, code):
     with monkeypatch.context() as patch:
         patch.setattr(commits, "_checksum", fail)
         with pytest.raises(StorageError, match=f"^{os.strerror(code)}$"):
-            worker.verify(1)
+            worker.restore(1, jax.device_put(MODEL), {})
     assert "Damaged" not in run.reports.getvalue()
+
+
+@pytest.mark.promise(2)
+@pytest.mark.parametrize("where", ["checkpoints/1", "frozen/1-1-1"])
+@pytest.mark.parametrize("harm", ["flip", "truncate", "delete"])
+def test_damaged_chunks_are_reported_and_never_restored(run, where, harm):
+    folder = run.save(run.worker("a"), 1)
+    [file] = (run.directory.root / where).rglob("chunks-*")
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    {
+        "flip": lambda: file.write_bytes(content),
+        "truncate": lambda: os.truncate(file, 100),
+        "delete": file.unlink,
+    }[harm]()
+    with pytest.raises(CheckpointDamaged) as caught:
+        run.worker().restore(1, jax.device_put(MODEL), {})
+    report = json.loads(run.reports.getvalue().splitlines()[-1])
+    assert (report["step"], report["reason"]) == (1, str(caught.value))
+    assert report["reason"] == commits.screen(folder)
+    assert ("the frozen weights" in report["reason"]) == where.startswith("frozen")
+
+    def as_pretrained():
+        (model := StoredModel("", folder, 1, [])).verify(0, 1)
+        return [array.read() for array in model.arrays().values()]
+
+    with pytest.raises(RunFailed, match="its checkpoint 1 is damaged"):
+        as_pretrained()
+
+
+def test_a_model_of_another_shape_is_no_damage(run):
+    run.save(run.worker(), 1)
+    with pytest.raises(ValueError, match="not compatible"):
+        run.worker().restore(1, jax.device_put(MODEL | {"a": MODEL["small"]}), {})
+
+
+def test_a_save_reads_no_array_back_and_a_restore_reads_each_once(run):
+    model = {"a": RANDOM.normal(size=(8, 1 << 18)).astype(np.float32)}
+    run.worker().restore(int(run.save(run.worker(), 1).name), jax.device_put(MODEL), {})  # imports
+    start = bytes_read()
+    folder = run.save(run.worker(), 2, model)
+    saved = bytes_read()
+    restored, _ = run.worker().restore(2, jax.device_put(model), {})
+    loaded, size = bytes_read(), sum(file.stat().st_size for file in files_in(folder))
+    assert commits.find_damage(folder, limit=size - 1000) is None  # the screen of a large one
+    assert saved - start < 0.02 * size
+    assert 0.99 * size < loaded - saved < 1.02 * size
+    assert bytes_read() - loaded < 0.02 * size
+    assert_bit_identical(jax.device_get(restored), model)
+
+
+def test_a_checkpoint_of_format_2_is_verified_and_its_part_serves_on(run):
+    def write(folder, *names):
+        arrays = ocp.args.StandardSave(jax.device_put({name: MODEL[name] for name in names}))
+        ocp.Checkpointer(ocp.CompositeCheckpointHandler()).save(
+            folder, ocp.args.Composite(model=arrays)
+        )
+        return folder
+
+    part = write(run.directory.root / "frozen/1-0-1", "a")
+    folder = write(run.checkpoints / "1", "b", "small", "trained")
+    frozen.write_references(
+        folder, [frozen.FrozenPart(part.name, ["a"], [commits.record_checksums(part, 0)])]
+    )
+    marker = {"format": 2, "step": 1, "manifests": [commits.record_checksums(folder, 0)]}
+    (folder / "shoal-commit.json").write_text(json.dumps(marker))
+
+    model, _ = (worker := run.worker("a")).restore(1, jax.device_put(MODEL), {})
+    assert_bit_identical(stored(run.save(worker, 2, model)), MODEL)
+    assert run.parts() == ["1-0-1"]
+    file = max(files_in(part), key=lambda file: file.stat().st_size)
+    file.write_bytes(bytes(file.stat().st_size))
+    for step in (1, 2):
+        with pytest.raises(CheckpointDamaged, match="the frozen weights"):
+            run.worker().restore(step, jax.device_put(MODEL), {})

@@ -191,6 +191,21 @@ class CountsActiveParameters(Protocol):
     def active_parameters(self) -> int: ...
 
 
+class ModelSize(NamedTuple):
+    """A key that sizes the model's arrays, with its value and that of a mid-sized model."""
+
+    key: str  # dotted, within the job's `model` block
+    value: int
+    usual: int
+
+
+@runtime_checkable
+class NamesSizes(Protocol):
+    """Optional: a job that does not fit the machine is blamed on its most unusual sizes."""
+
+    def sizes(self) -> Iterable[ModelSize]: ...
+
+
 @runtime_checkable
 class LoadsWeights(Protocol):
     """Optional: a trainer that can start from stored weights."""

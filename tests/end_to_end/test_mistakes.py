@@ -26,8 +26,15 @@ BAD_INPUTS = {
         ["tokens.npy", "token id 300", "model.vocab_size = 257", "raise it to 301"],
     ),
     "file": (["data.train=absent.txt"], ["data.train = ", "absent.txt", "check the path"]),
+    "hosts": (["cluster.slices=10000"], ["cluster.slices = 10000", "--address"]),
+    "memory": (
+        ["model.hidden_size=1e6", "model.vocab_size=1e6"],
+        ["model.hidden_size = 1000000", "and this machine has"],
+    ),
 }
-QUICK = ("typo", "experts")
+QUICK = ("typo", "experts", "hosts")
+# An address space of 4 GiB, in which allocating what the job asks for would fail.
+CAPPED = ["sh", "-c", 'ulimit -v 4194304; exec "$@"', "sh"]
 # Fails the command if anything imports Ray.
 WITHOUT_RAY = "import sys; sys.modules['ray'] = None; from shoal.cli import main; main()"
 
@@ -42,6 +49,7 @@ def test_bad_input_exits_2_before_ray_starts(tmp_path, case):
     np.save(tmp_path / "tokens.npy", np.array([1, 2, 300, 4]))
     path = save(moe_job(tmp_path))
     command = [sys.executable, "-c", WITHOUT_RAY, "run", path, *overrides]
+    command = CAPPED + command if case in ("hosts", "memory") else command
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout) == (2, ""), done.stderr
     assert len(done.stderr.splitlines()) == 1

@@ -21,6 +21,7 @@ from shoal.driver.preparation import Preparation, Stopped
 from shoal.driver.resume import StartingPoint
 from shoal.driver.rollback import check_is_another_run
 from shoal.driver.stop_signals import StopSignals
+from shoal.driver.this_machine import is_private
 from shoal.errors import JobError
 from shoal.job.path_keys import is_temporary
 from shoal.job.schema import Job
@@ -72,7 +73,7 @@ class Launch:
         self._check_storage()
         cache.limit_bytes()  # raises for a bad setting
         anew = self._fresh or not commits.committed_steps(directory.checkpoints)
-        checked = check_job(self._job, anew=anew, defer=True)
+        checked = check_job(self._job, anew=anew, defer=True, here=is_private(self._address))
         too_small = _sizes_too_small(checked)
         if self._fresh and self._job.start_from:
             resume.roll_back(checked)  # a refusal must come before the old run is moved

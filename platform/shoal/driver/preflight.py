@@ -9,12 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from shoal.checkpoint.commits import committed_steps
 from shoal.data.cursors import continue_from, cursors_of
 from shoal.data.mixture import Mixture
 from shoal.data.staging import Staging
 from shoal.driver.job_sources import JobSources
 from shoal.driver.notices import BuiltStage, setting_notices
 from shoal.driver.stage_length import steps_for_tokens
+from shoal.driver.this_machine import check_hosts, check_memory
 from shoal.driver.tokenization import continued_launch, pinned_data
 from shoal.errors import JobError, ShoalError
 from shoal.job.schema import LENGTH_KEYS, Job, StageConfig
@@ -67,15 +69,18 @@ def check_job(
     anew: bool = True,
     with_data: bool = True,
     defer: bool = False,
+    here: bool = False,
 ) -> CheckedJob:
     """`anew` is false for a run that has a checkpoint to resume from.
 
     With `defer`, large sources are not read, and the result is provisional while it has any in
-    `sources.unprepared`.
+    `sources.unprepared`. With `here`, the stages that are left to train must fit this machine.
     """
     # What needs no trainer goes first: importing one takes seconds.
     for index, stage in enumerate(job.stages):
         _check_schedule(index, stage)
+    if here and anew:
+        check_hosts(job, range(len(job.stages)))
     if job.cluster.topology:
         from shoal.control.ray.placement import check_topology  # imports Ray
 
@@ -86,6 +91,8 @@ def check_job(
         configs = [parse_config(kind, job, index) for index in range(len(job.stages))]
         trainer = kind(configs[0].model)
         layouts = [_layout(job, index, trainer) for index in range(len(job.stages))]
+        if here and anew:  # before any data is read or any weights are downloaded
+            check_memory(job, trainer, _without_data(job, configs))
         staging = Staging(None if anew else RunDirectory(job.run_dir))
         sources = JobSources(trainer, staging, with_data, defer)
         specs: list[StageSpec] = []
@@ -101,6 +108,11 @@ def check_job(
                 steps = stage.steps or sources.steps_for_epochs(len(specs), resolved)
             specs.append(spec_of(steps))
             built.append(BuiltStage(stage, layout, trainer.stage(specs[-1], layout), own))
+        if here and not anew:  # a finished run trains nothing, so it succeeds on any machine
+            done = max(committed_steps(RunDirectory(job.run_dir).checkpoints), default=0)
+            left = [spec for spec in specs if spec.last_step > done]
+            check_hosts(job, (spec.index for spec in left))
+            check_memory(job, trainer, left)
         idle = [*sources.notices(), *setting_notices(job, built)]
         if not sources.unprepared:
             _check_skips(specs)
@@ -123,6 +135,15 @@ def _in_steps(job: Job, specs: list[StageSpec]) -> Job:
         for stage, spec in zip(job.stages, specs, strict=True)
     ]
     return Job(**dict(job) | {"stages": stages})
+
+
+def _without_data(job: Job, configs: list[Any]) -> list[StageSpec]:
+    """Returns stages of the right shapes, though perhaps not of the right lengths."""
+    specs: list[StageSpec] = []
+    for stage, config in zip(job.stages, configs, strict=True):
+        resolved = stage.model_copy(update={"objective": _dumped(config)["objective"]})
+        specs.append(_spec(job, resolved, {}, specs, stage.steps or 1))
+    return specs
 
 
 def _layout(job: Job, index: int, trainer: Trainer) -> Layout:

@@ -9,7 +9,8 @@ from shoal.data.staging import Staging
 from shoal.data.types import Source
 from shoal.errors import JobError
 from shoal.job.data import Data
-from shoal.job.schema import MAX_STEPS, StageConfig
+from shoal.job.limits import MAX_STEPS
+from shoal.job.schema import StageConfig
 from shoal.trainer import CountsTokens, Stage
 
 

@@ -5,14 +5,14 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import Field, model_validator
 
+from shoal.job.limits import CountOrZero, Machines, NonNegative, Positive
 from shoal.job.section import Section, problem
 
 # The most chips in a single-host slice. On these types a chip is one JAX device.
 _SINGLE_HOST_CHIPS = {"v4": 4, "v5e": 8, "v5litepod": 8, "v5p": 4, "v6e": 8}
 _CHIPS_PER_HOST = 4
-Count = Annotated[int, Field(gt=0, le=10_000)]
 
 
 def as_range(slices: Any) -> Any:
@@ -20,9 +20,9 @@ def as_range(slices: Any) -> Any:
 
 
 class Slices(Section):
-    min: Count = 1
+    min: Machines = 1
     """The run waits until it has at least this many slices."""
-    max: Count = 1
+    max: Machines = 1
     """The run grows up to this many slices. The default is `min`."""
 
     @model_validator(mode="before")
@@ -55,17 +55,17 @@ class Cluster(StageCluster):
     """The chips of a TPU slice have this shape, such as `4x4x8`. It needs a `type` of `v4`, `v5e`
     (or `v5litepod`), `v5p` or `v6e`, and sets the defaults of `hosts_per_slice` and
     `devices_per_host`."""
-    hosts_per_slice: Count = 1
+    hosts_per_slice: Machines = 1
     """Each slice has this many hosts, and each host runs one JAX process."""
-    devices_per_host: Count = 1
+    devices_per_host: Machines = 1
     """Each host uses this many GPUs or TPU chips. On CPU they are virtual devices."""
-    device_tflops: PositiveFloat | None = None
+    device_tflops: Positive | None = None
     """The [`mfu` metric](speed.md#utilisation-and-traces) takes this as one device's peak TFLOP/s.
     The default is the vendor's bfloat16 figure, or a measurement on CPU."""
-    device_memory_gib: PositiveFloat | None = None
+    device_memory_gib: Positive | None = None
     """Each device has this many GiB of memory. Set it for a `type` that [`shoal
     plan`](memory.md#will-it-fit) does not know."""
-    host_memory_gib: PositiveFloat | None = None
+    host_memory_gib: Positive | None = None
     """Each host has this many GiB of memory. Set it for hosts that [`shoal
     plan`](memory.md#will-it-fit) does not know."""
     gpu_allocator: Literal["bfc", "cuda_async"] | None = None
@@ -73,16 +73,16 @@ class Cluster(StageCluster):
     which is CUDA's."""
     gpu_memory_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """JAX preallocates this fraction of each GPU's memory. The default is 0.9."""
-    hang_timeout_s: PositiveFloat | None = None
+    hang_timeout_s: Positive | None = None
     """The workers restart after this many seconds without progress. The default is ten step times,
     and at least 60; see [Recovery](recovery.md#hangs)."""
-    notice_s: NonNegativeFloat = 30.0
+    notice_s: NonNegative = 30.0
     """After a preemption notice, the run avoids that slice for this many seconds if it can do
     without it."""
-    max_failures: NonNegativeInt = 2
+    max_failures: CountOrZero = 2
     """The run survives this many errors, crashes and hangs in a row. The count restarts whenever
     training passes its furthest step so far."""
-    max_preemptions: NonNegativeInt = 10
+    max_preemptions: CountOrZero = 10
     """The run survives this many killed workers and lost hosts in a row. The count restarts
     whenever training passes its furthest step so far."""
 

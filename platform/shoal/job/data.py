@@ -3,16 +3,12 @@
 import re
 from collections.abc import Mapping
 from datetime import date
-from typing import Any, Final, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 import pydantic
-from pydantic import (
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-)
+from pydantic import field_validator
 
+from shoal.job.limits import LIMITED, MAX_ITEMS, Count, Index, Length, Positive
 from shoal.job.path_keys import is_url
 from shoal.job.section import Section, problem
 from shoal.storage.bucket import SCHEMES
@@ -27,7 +23,7 @@ class MixtureComponent(Section):
 
     path: Paths
     """The source is a file, a folder, a glob, a `sample:` name, or a list of those."""
-    weight: PositiveFloat = 1.0
+    weight: Positive = 1.0
     """The source supplies examples in proportion to this weight."""
 
     @field_validator("path", mode="before")
@@ -53,8 +49,9 @@ def _checked_paths(given: Any) -> Any:
     return given
 
 
-_MIXTURE = pydantic.TypeAdapter(tuple[MixtureComponent, ...])
-_MIXTURES = pydantic.TypeAdapter(dict[str, tuple[MixtureComponent, ...]])
+_Mixture = Annotated[tuple[MixtureComponent, ...], LIMITED]
+_MIXTURE: pydantic.TypeAdapter[_Mixture] = pydantic.TypeAdapter(_Mixture)
+_MIXTURES = pydantic.TypeAdapter(dict[str, _Mixture])
 
 
 def _is_mixture(given: Any) -> bool:
@@ -64,6 +61,8 @@ def _is_mixture(given: Any) -> bool:
 def _checked_sets(given: Mapping[Any, Any]) -> dict[str, Any]:
     if not given:
         raise ValueError("name at least one set, as in {code: a.jsonl}, or give null")
+    if len(given) > MAX_ITEMS:
+        raise ValueError(f"should name at most {MAX_ITEMS:,} sets")
     sets = {str(name): sources for name, sources in given.items()}
     mixtures = {name: sources for name, sources in sets.items() if _is_mixture(sources)}
     for name, sources in sets.items():
@@ -83,19 +82,19 @@ class Data(Section):
     """The evaluation data takes the same forms as `data.train`. It may also be named sets, as in
     `{code: a.jsonl, prose: b/}`, or a fraction such as `0.02`, which is held out of the training
     data as a sample of its documents. By default nothing is evaluated."""
-    eval_every_steps: PositiveInt = 100
+    eval_every_steps: Count = 100
     """Evaluation runs after every this many steps, and at the end of each stage."""
-    eval_batches: PositiveInt = 8
+    eval_batches: Count = 8
     """Each evaluation reads at most this many batches of each set. It reads the same examples
     every time, and none of them twice."""
-    limit: PositiveInt | None = None
+    limit: Count | None = None
     """Training uses only this many examples from the start of each source. By default it uses
     all."""
     column: Columns | None = None
     """Records have their text, chat or token ids in this column, or a prompt and its completion in
     a list of two columns. The default is whichever of `text`, `[prompt, completion]`, `messages`
     and `input_ids` a record has."""
-    column_names: tuple[str, ...] | None = None
+    column_names: Annotated[tuple[str, ...], LIMITED] | None = None
     """CSV and TSV files that have no header have these columns, in this order. By default a header
     names them."""
     skip_bad_records: bool = False
@@ -119,10 +118,10 @@ class Data(Section):
     """The tokenizer is `bytes`, a `tokenizer.json`, a folder on a disk or in a bucket that holds
     one, or a Hugging Face hub id, as `owner/name` or `owner/name@revision`. The default is the
     pretrained model's tokenizer, or else `bytes`."""
-    end_token: NonNegativeInt | None = None
+    end_token: Index | None = None
     """This token id ends each document (EOS). The default is the tokenizer's, or else the model's;
     see [Special tokens](data.md#special-tokens)."""
-    pad_token: NonNegativeInt | None = None
+    pad_token: Index | None = None
     """This token id [pads rows](data-formats.md#padded-rows) of token ids, and is not trained on at
     either end of one. The default is the tokenizer's, or else the model's."""
     chat_template: str | None = None
@@ -134,11 +133,11 @@ class Data(Section):
     tokenization_version: Literal[1, 2] | None = None
     """Files become examples by version `1` or `2` of [the rules](data.md#runs-of-shoal-01). The
     default is the version with which the run began, and `2` for a new run."""
-    seq_len: PositiveInt = 512
+    seq_len: Length = 512
     """Each training sequence has this many tokens."""
-    batch_size: PositiveInt = 16
+    batch_size: Length = 16
     """The global batch of one optimizer step has this many sequences, over all devices."""
-    microbatch_size: PositiveInt | None = None
+    microbatch_size: Count | None = None
     """A device processes at most this many sequences at once, and accumulates gradients over the
     micro-batches. By default it processes its whole share of the batch at once."""
     shuffle: bool = True

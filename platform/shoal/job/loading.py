@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from shoal.errors import JobError
+from shoal.job.limits import check_extent
 from shoal.job.overrides import merged, with_value
 from shoal.job.path_keys import anchored, holds_path
 from shoal.job.schema import LENGTH_KEYS, Job
-from shoal.job.yaml_loader import parse_value, read_mapping
+from shoal.job.yaml_loader import PastLimit, parse_value, read_mapping
 
 Overrides = Mapping[str, Any] | Iterable[str]
 JobOrPath = Job | str | os.PathLike[str]
@@ -32,6 +33,7 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides | None = None) -
     )
     keys = []
     for key, value in pairs:
+        check_extent(value, key)
         tree = with_value(tree, key, anchored(value, Path.cwd(), key))
         for other in _other_lengths(key) if value is not None else ():
             tree = with_value(tree, other, None)
@@ -89,7 +91,10 @@ def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not (key and equals):
         raise JobError(f"{override!r} is not an override; write key=value, as in mesh.expert=2")
-    value = parse_value(text)
+    try:
+        value = parse_value(text)
+    except PastLimit as error:
+        raise JobError(f"{key} = {text[:40]}...: {error.problem}") from None
     # A folder called 007 or a run called 1e3 is not a number.
     is_text = key.split(".")[-1] == "name" or (holds_path(key) and not key.endswith(".eval"))
     return key, text if is_text and isinstance(value, int | float) else value

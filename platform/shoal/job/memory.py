@@ -2,8 +2,9 @@
 
 from typing import Any, Literal, NamedTuple
 
-from pydantic import PositiveFloat, field_validator
+from pydantic import field_validator
 
+from shoal.job.limits import MAX_DEVICES, Positive
 from shoal.job.section import Section
 
 Remat = Literal["none", "selective", "full"]
@@ -45,7 +46,7 @@ class Memory(Section):
     """With `true`, FSDP frees a layer's gathered weights after the forward pass and gathers them
     again for the backward pass. With `false` they stay gathered, and with a number they stay
     sharded over that many devices."""
-    gradient_bucket_mb: PositiveFloat | None = None
+    gradient_bucket_mb: Positive | None = None
     """On GPU and TPU, one collective reduces at most this many MiB of gradients. By default the
     compiler decides."""
     prefetch_weights: bool | None = None
@@ -76,8 +77,8 @@ class Memory(Section):
     @field_validator("reshard_after_forward", mode="before")
     @classmethod
     def _check_resharding(cls, given: Any) -> Any:
-        if not isinstance(given, int) or not (given is False or 0 < given <= 10**8):
-            raise ValueError("should be true, false or a number of devices")
+        if not isinstance(given, int) or not (given is False or 0 < given <= MAX_DEVICES):
+            raise ValueError(f"should be true, false or a number of devices up to {MAX_DEVICES:,}")
         return given
 
     @field_validator("gradient_bucket_mb")

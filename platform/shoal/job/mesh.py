@@ -3,11 +3,9 @@
 import math
 from typing import Any, Literal, Self
 
-from pydantic import (
-    field_validator,
-    model_validator,
-)
+from pydantic import field_validator, model_validator
 
+from shoal.job.limits import MAX_DEVICES
 from shoal.job.section import Section, problem
 
 # Ordered from the slowest interconnect to the fastest.
@@ -56,14 +54,17 @@ class Mesh(Section):
     @field_validator(*AXES)
     @classmethod
     def _check_size(cls, size: int) -> int:
-        if not (size == -1 or 1 <= size <= 10**8):
-            raise ValueError("should be a number of devices, or -1 for those that are left")
+        if not (size == -1 or 1 <= size <= MAX_DEVICES):
+            raise ValueError(
+                f"should be a number of devices, at most {MAX_DEVICES:,}, "
+                "or -1 for those that are left"
+            )
         return size
 
     @field_validator("expert_axes", mode="before")
     @classmethod
     def _as_axes(cls, given: Any) -> Any:
-        if isinstance(given, list | tuple) and {*map(given.count, given)} != {1}:
+        if isinstance(given, list | tuple) and not 0 < len(given) == len({*map(str, given)}):
             raise ValueError("should name one axis or more, each once")
         return [given] if isinstance(given, str) else given
 

@@ -4,13 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
     field_validator,
 )
 
+from shoal.job.limits import Index, NonNegative, Positive, Steps
 from shoal.job.section import Section
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -23,16 +20,16 @@ class OptimizerDefaults(Section):
 
     name: Literal["adamw"] = "adamw"
     """The optimizer is `adamw`, which is the only choice."""
-    lr: NonNegativeFloat | None = None
+    lr: NonNegative | None = None
     """The schedule peaks at this learning rate. Every stage needs one, of its own or from the top
     level."""
     schedule: Literal["constant", "cosine", "linear", "wsd"] = "constant"
     """After the warm-up, the learning rate follows a `constant`, `cosine`, `linear` or `wsd`
     schedule. `wsd` may be spelled `warmup-stable-decay`."""
-    warmup_steps: NonNegativeInt = 0
+    warmup_steps: Index = 0
     """The learning rate rises linearly over this many steps of each stage: step n has `lr * n /
     warmup_steps`."""
-    decay_steps: PositiveInt | None = None
+    decay_steps: Steps | None = None
     """The decay ends this many steps after the stage's start. The default is the length that the
     stage had at its first checkpoint, so that extending a stage does not change the rates that it
     has already used."""
@@ -44,12 +41,12 @@ class OptimizerDefaults(Section):
     """Adam's first moment decays at this rate (beta1)."""
     b2: Decay = 0.95
     """Adam's second moment decays at this rate (beta2)."""
-    eps: PositiveFloat = 1e-8
+    eps: Positive = 1e-8
     """Adam adds this epsilon to the square root of its second moment."""
-    weight_decay: NonNegativeFloat = 0.1
+    weight_decay: NonNegative = 0.1
     """AdamW applies this decoupled weight decay to all trained parameters except norms and
     biases."""
-    clip_norm: PositiveFloat | None = 1.0
+    clip_norm: Positive | None = 1.0
     """Gradients are clipped to this global norm, and `null` turns clipping off. The indexer and the
     main model are clipped separately."""
     moment_dtype: FloatType = "float32"
@@ -66,4 +63,4 @@ class OptimizerDefaults(Section):
 
 
 class Optimizer(OptimizerDefaults):
-    lr: NonNegativeFloat
+    lr: NonNegative

@@ -43,7 +43,7 @@ def with_value(tree: Any, dotted_key: str, value: Any) -> Any:
 
 def _find_item(items: list[Any], part: str, dotted_key: str) -> int:
     names = [item.get("name") if isinstance(item, dict) else None for item in items]
-    if part.isdecimal() and int(part) < len(items):
+    if part.isdecimal() and len(part) < 10 and int(part) < len(items):
         return int(part)
     if part in names:
         return names.index(part)

@@ -3,20 +3,27 @@
 import re
 import unicodedata
 from collections.abc import Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 import pydantic
-from pydantic import (
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, field_validator, model_validator
 
+from shoal.errors import JobError
 from shoal.job.cluster import Cluster, StageCluster, as_range
 from shoal.job.data import Data
+from shoal.job.limits import (
+    LIMITED,
+    MAX_DEVICES,
+    MAX_STAGES,
+    MAX_STEPS,
+    Count,
+    Positive,
+    Steps,
+    at_most,
+    check_extent,
+)
 from shoal.job.memory import Memory
 from shoal.job.mesh import Mesh
 from shoal.job.optimizer import Optimizer, OptimizerDefaults
@@ -26,8 +33,6 @@ from shoal.job.section import Section, explained, missing, problem
 from shoal.storage.bucket import SCHEMES
 from shoal.storage.paths import as_path
 
-MAX_STEPS = 2**31 - 1
-Steps = Annotated[int, Field(gt=0, le=MAX_STEPS)]
 LENGTH_KEYS = ("steps", "epochs", "tokens")
 
 
@@ -41,16 +46,16 @@ Name = Annotated[str, Field(max_length=200), pydantic.AfterValidator(_printable)
 
 
 class Checkpoint(Section):
-    every_steps: PositiveInt = 100
+    every_steps: Count = 100
     """A checkpoint is saved after every this many steps. One is also saved at the end of each
     stage, and before a stop or a resize."""
-    every_seconds: PositiveFloat | None = None
+    every_seconds: Positive | None = None
     """A checkpoint is also saved once this many seconds have passed since the last one, or since
     training resumed."""
-    keep: PositiveInt = 3
+    keep: Count = 3
     """The run keeps this many of its newest checkpoints. It always keeps the final checkpoint of
     each stage too."""
-    keep_every: PositiveInt | None = None
+    keep_every: Count | None = None
     """A checkpoint is saved at every multiple of this step, and is never deleted."""
 
 
@@ -60,7 +65,7 @@ class StartFrom(Section):
     run: Annotated[str, Field(min_length=1)]
     """The new run starts from a checkpoint in this run directory; see
     [Rollback](recovery.md#rollback)."""
-    step: PositiveInt | None = None
+    step: Count | None = None
     """The new run starts from the checkpoint of this step. The default is the newest checkpoint."""
 
 
@@ -86,13 +91,14 @@ class Tracking(Section):
 def _check_pattern(pattern: str) -> str:
     try:
         re.compile(pattern)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"not a regular expression ({error}); write .* for any text") from None
     return pattern
 
 
 Mask = Annotated[
     tuple[Annotated[str, pydantic.AfterValidator(_check_pattern)], ...],
+    LIMITED,
     pydantic.BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
 ]
 
@@ -105,10 +111,10 @@ class StageConfig(Section):
     steps: Steps | None = None
     """The stage trains for this many optimizer steps. It gives one of `steps`, `epochs` and
     `tokens`."""
-    epochs: PositiveFloat | None = None
+    epochs: Positive | None = None
     """The stage passes this many times over its training data, rounded up to whole steps; see
     [Stages](job-file.md#stages)."""
-    tokens: PositiveInt | None = None
+    tokens: Count | None = None
     """The stage trains on this many tokens, such as `2e9`, rounded up to whole steps. Padding and
     prompts count too."""
     trainable_parameters_mask: Mask | None = None
@@ -138,7 +144,7 @@ class Job(Section):
     trainer: str = "lm"
     """The trainer is `lm` (or `moe`) for language models, `embedding` for sparse embedding tables,
     or [your own](own-model.md), written `my_package.module:MyTrainer`."""
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    seed: Annotated[int, Field(ge=0, le=2**32 - 1), at_most(2**32 - 1)] = 0
     """The seed determines the initial weights and the order of the data."""
     run_dir: str = ""
     """Checkpoints, metrics and logs go to this folder, which every host must mount, or to this path
@@ -170,19 +176,21 @@ class Job(Section):
     start_from: StartFrom | None = None
     """This block starts the run from a checkpoint of another run, with its optimizer state and data
     position."""
-    skip_batches: tuple[tuple[Steps, Steps], ...] = ()
+    skip_batches: Annotated[tuple[tuple[Steps, Steps], ...], LIMITED] = ()
     """Training skips the batches of this range of steps, written `[first, last]`, or of a list of
     such ranges; see [Rollback](recovery.md#rollback)."""
-    stages: Annotated[list[StageConfig], Field(min_length=1)]
+    stages: Annotated[list[StageConfig], Field(min_length=1, max_length=MAX_STAGES)]
     """The stages in this list train in order. Each inherits the top level's settings and may
     override them."""
 
     def __init__(self, /, **keys: Any) -> None:
+        check_extent(keys)
         keys = _plain(keys)
         if not keys.get("run_dir"):
             keys["run_dir"] = f"runs/{_folder_name(keys.get('name'))}"
+        check_extent(keys := _with_stage_defaults(anchored(keys, Path.cwd())))
         with explained():
-            super().__init__(**_with_stage_defaults(anchored(keys, Path.cwd())))
+            super().__init__(**keys)
 
     @field_validator("run_dir")
     @classmethod
@@ -211,6 +219,25 @@ class Job(Section):
                 remedy = f"the first step should be at most the last, and at most the job's {total}"
                 raise problem(key, [first, last], remedy)
         return self
+
+    @model_validator(mode="after")
+    def _check_devices(self) -> Self:
+        hosts, each = self.cluster.hosts_per_slice, self.cluster.devices_per_host
+        for index, stage in enumerate(self.stages):
+            if (devices := stage.cluster.slices.max * hosts * each) > MAX_DEVICES:
+                remedy = (
+                    f"with cluster.hosts_per_slice = {hosts} and cluster.devices_per_host = {each} "
+                    f"that is {devices:,} devices, and a job has at most {MAX_DEVICES:,}; lower one"
+                )
+                raise problem(
+                    self.key_of(index, "cluster.slices"), stage.cluster.slices.max, remedy
+                )
+        return self
+
+    def key_of(self, stage: int, key: str) -> str:
+        """Returns a stage's dotted key as the user would set it: at the top level, if inherited."""
+        value = attrgetter(key)
+        return key if value(self.stages[stage]) == value(self) else f"stages.{stage}.{key}"
 
     @field_validator("stages")
     @classmethod
@@ -243,6 +270,8 @@ def _stage_defaults(job: dict[str, Any]) -> dict[str, Any]:
 def _with_stage_defaults(job: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(stages := job.get("stages"), list):
         return job
+    if len(stages) > MAX_STAGES:  # before each gets its copy of the top level
+        raise JobError(f"stages has {len(stages):,} entries; a job has at most {MAX_STAGES:,}")
     return job | {"stages": [merged(_stage_defaults(job), stage) for stage in stages]}
 
 

@@ -10,9 +10,11 @@ import pydantic
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from shoal.errors import JobError
+from shoal.job.limits import too_large
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 120
+_MOST_MISTAKES = 20
 
 
 class Section(pydantic.BaseModel):
@@ -62,17 +64,22 @@ def explained(prefixes: Mapping[str, str] | None = None) -> Iterator[None]:
     try:
         yield
     except pydantic.ValidationError as error:
-        lines: dict[tuple[str, str], str] = {}
-        for details in error.errors():
-            if isinstance(own := details.get("ctx", {}).get("error"), JobError):
-                raise own from None  # it names its key already
-            path, complaint = _describe(details)
-            if path and prefixes:
-                path[0] = prefixes.get(path[0], path[0])
-            # Stages inherit the top level's mistakes: name each once, where it first appears.
-            tail = path[2:] if path[:1] == ["stages"] else path
-            lines.setdefault((".".join(tail), complaint), ".".join(path) + complaint)
-        raise JobError("\n".join(lines.values())) from None
+        raise explanation(error, prefixes) from None
+
+
+def explanation(error: pydantic.ValidationError, prefixes: Mapping[str, str] | None) -> JobError:
+    lines: dict[tuple[str, str], str] = {}
+    for details in error.errors():
+        if isinstance(own := details.get("ctx", {}).get("error"), JobError):
+            return own  # it names its key already
+        path, complaint = _describe(details)
+        if path and prefixes:
+            path[0] = prefixes.get(path[0], path[0])
+        # Stages inherit the top level's mistakes: name each once, where it first appears.
+        tail = path[2:] if path[:1] == ["stages"] else path
+        lines.setdefault((".".join(tail), complaint), ".".join(path) + complaint)
+    shown, rest = [*lines.values()][:_MOST_MISTAKES], len(lines) - _MOST_MISTAKES
+    return JobError("\n".join(shown + [f"and {rest:,} more"] * (rest > 0)))
 
 
 def _describe(details: ErrorDetails) -> tuple[list[str], str]:
@@ -87,6 +94,12 @@ def _describe(details: ErrorDetails) -> tuple[list[str], str]:
             remedy = details["ctx"]["remedy"]
         case "model_type" | "dict_type":
             remedy = "should be a block of key: value pairs"
+        case "less_than_equal":
+            remedy = too_large(details["ctx"]["le"])
+        case "too_long":
+            remedy = f"should have at most {details['ctx']['max_length']:,} entries"
+        case "int_parsing_size":
+            remedy = "has too many digits for a count"
         case _:
             remedy = details["msg"].removeprefix("Value error, ").removeprefix("Input ")
     return path, f" = {_SHORT.repr(value)}: {remedy}"

@@ -5,7 +5,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from shoal.job.schema import StageConfig, Steps
+from shoal.job.limits import Steps
+from shoal.job.schema import StageConfig
 from shoal.job.section import Section
 
 Split = Literal["train", "eval"]

@@ -12,9 +12,10 @@ from typing import Any
 import yaml
 
 from shoal.errors import JobError, MissingInput
+from shoal.job.limits import MAX_DEPTH
 from shoal.storage.text_io import open_text
 
-MAX_CHARACTERS, MAX_VALUES, MAX_DEPTH = 500_000, 100_000, 32
+MAX_CHARACTERS, MAX_VALUES, MAX_DIGITS = 500_000, 100_000, 400
 _CHARACTERS_PER_VALUE = 100  # a long string counts as several values
 _DIGITS = r"[0-9][0-9_]*"
 _SCALARS = {
@@ -25,6 +26,10 @@ _SCALARS = {
     "merge": r"<<",
 }
 _TAG = "tag:yaml.org,2002:"
+
+
+class PastLimit(yaml.MarkedYAMLError):
+    """The text is YAML, but too large or too deep."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -57,7 +62,7 @@ class _Loader(yaml.SafeLoader):
         if depth > MAX_DEPTH or values > MAX_VALUES:
             limit = f"{MAX_DEPTH} levels" if depth > MAX_DEPTH else f"{MAX_VALUES:,} values"
             problem = f"a job has at most {limit}, with its aliases written out"
-            raise yaml.MarkedYAMLError(None, None, problem, mark)
+            raise PastLimit(None, None, problem, mark)
         return node
 
 
@@ -71,7 +76,13 @@ def _extent(node: Any) -> tuple[int, int]:
     return node.extent
 
 
-_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value.replace("_", "")))
+def _integer(_: Any, node: Any) -> int:
+    if len(digits := node.value.replace("_", "")) > MAX_DIGITS:
+        raise PastLimit(None, None, f"a number has at most {MAX_DIGITS} digits", node.start_mark)
+    return int(digits)
+
+
+_Loader.add_constructor(_TAG + "int", _integer)
 
 
 def parse_value(text: str) -> Any:
@@ -81,7 +92,9 @@ def parse_value(text: str) -> Any:
         return text
     try:
         return yaml.load(text, _Loader)
-    except yaml.YAMLError:
+    except PastLimit:
+        raise
+    except (yaml.YAMLError, ValueError):
         return text
 
 

@@ -1,5 +1,6 @@
 """Refuses a mesh that does not divide the slice or the model, and finds the nearest that do."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -10,6 +11,7 @@ from shoal.job.cluster import Cluster
 from shoal.job.mesh import AXES, Mesh
 
 Sizes = Mapping[str, int]
+_MOST_MESHES = 100_000  # a large slice can have millions
 
 
 class Division(NamedTuple):
@@ -36,7 +38,8 @@ def check_mesh(mesh: Mesh, cluster: Cluster, divisions: Sequence[Division], at: 
     if not (faults := list(undivided(sizes)) if fits_slice else [_misfit(mesh, cluster, at)]):
         return
     varied = [axis for axis in AXES if sizes[axis] > 1 or axis in ("fsdp", "data")]
-    meshes = (sizes | dict(zip(varied, f, strict=True)) for f in _factorings(devices, len(varied)))
+    factorings = itertools.islice(_factorings(devices, len(varied)), _MOST_MESHES)
+    meshes = (sizes | dict(zip(varied, f, strict=True)) for f in factorings)
     fitting = sorted((m for m in meshes if not any(undivided(m))), key=partial(_distance, sizes))
     nearest = " or ".join(repr(_overrides(mesh, candidate, at)) for candidate in fitting[:3])
     remedy = f"the nearest that fit: {nearest}" if nearest else f"change {at}.expert_axes"

@@ -20,6 +20,7 @@ from shoal.storage.bucket import SCHEMES
 from shoal.storage.paths import AnyPath, as_path
 from shoal.storage.text_io import read_json
 
+_MAX_CONFIG_BYTES = 16 << 20
 _CONFIG = "config.json"
 
 
@@ -67,12 +68,20 @@ class Repository:
             if self.run:
                 self.pin.config = self.run.launch.model
             elif (file := self.fetch([_CONFIG]) / _CONFIG).is_file():
-                self.pin.config = read_json(file)
+                self.pin.config = self._read_config(file)
             else:
                 with self._reading():
                     location = Folder(file) if self.pin.single_file else self._original
                     raise shards.unreadable_layout(location, self.about, _CONFIG)
         return dict(self.pin.config)
+
+    def _read_config(self, file: Path) -> dict[str, Any]:
+        if file.stat().st_size > _MAX_CONFIG_BYTES:
+            raise JobError(f"{self.about}: a {_CONFIG} has at most 16 MiB; check that file")
+        try:
+            return read_json(file)
+        except RecursionError:
+            raise JobError(f"{self.about}: its {_CONFIG} nests too deeply; check it") from None
 
     def fingerprint(self) -> str:
         """Identifies the weights. It omits a run's newest step, which changes as it trains."""

@@ -38,8 +38,8 @@ V5P = {"accelerator": "tpu", "type": "v5p"}
         ({"cluster": V5P | {"topology": "4 by 4"}}, "such as 4x4x8"),
         ({"cluster": V5P | {"topology": "4x4"}}, "no such v5p slice; the smallest are 2x2x1, "),
         ({"cluster": V5P | {"topology": "2x2x2", "hosts_per_slice": 4}}, "not 4 hosts of 4 chips"),
-        ({"skip_batches": [1, 10**30]}, "skip_batches.0.1 = .* less than"),
-        ({"cluster": {"slices": 10**9}}, "cluster.slices.max = 1000000000: .* 10000"),
+        ({"skip_batches": [1, 10**30]}, "skip_batches.0.1 = .* at most 2,147,483,647"),
+        ({"cluster": {"slices": 10**9}}, "cluster.slices.max = 1000000000: .* 10,000"),
         (
             {
                 "skip_batches": [2, 5],

@@ -12,7 +12,7 @@ from shoal.job.data import Data
 from shoal.job.mesh import AXES
 from shoal.job.spec import Split, StageSpec
 from shoal.parallel.layout import Layout
-from shoal.trainer import Batch, Model, Source
+from shoal.trainer import Batch, Model, ModelSize, Source
 from shoal_trainers.embedding.clicks.task import Clicks
 from shoal_trainers.embedding.config import ClicksConfig, EmbeddingConfig, NextWordConfig
 from shoal_trainers.embedding.export import export
@@ -52,6 +52,9 @@ class EmbeddingTrainer:
         self.task.check(spec.data)
         config = EmbeddingConfig.model_validate({"model": self.config, "objective": spec.objective})
         return EmbeddingStage(spec, layout, config, self.task, self._dense)
+
+    def sizes(self) -> list[ModelSize]:
+        return list(self.config.sizes())
 
     def blank_example(self, data: Data) -> Batch:
         return self.task.blank_example()

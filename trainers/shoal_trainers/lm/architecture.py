@@ -8,12 +8,14 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import model_validator
 
+from shoal.job.limits import LIMITED, Index, Length, Positive, Size
 from shoal.job.optimizer import FloatType
 from shoal.job.section import Section, problem
+from shoal_trainers.lm.limits import MAX_EXPERTS_IN_MODEL, Heads, Layers, Offset, Span
 from shoal_trainers.lm.model_blocks import IdleKeys, Lora, Rope
 
 # A `config.json` spells the indexer's keys as on the left, and a job as on the right.
@@ -131,22 +133,22 @@ class ModelConfig(Section):
     param_dtype: FloatType = "float32"
     lora: Lora | None = None
 
-    vocab_size: PositiveInt
-    bos_token_id: NonNegativeInt | None = None
-    eos_token_id: NonNegativeInt | None = None
-    other_eos_token_ids: tuple[NonNegativeInt, ...] = ()  # the rest, if `eos_token_id` is a list
-    pad_token_id: int | None = None
-    hidden_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    rms_norm_eps: PositiveFloat = 1e-6
-    initializer_range: PositiveFloat = 0.02
+    vocab_size: Length
+    bos_token_id: Index | None = None
+    eos_token_id: Index | None = None
+    other_eos_token_ids: Annotated[tuple[Index, ...], LIMITED] = ()  # the rest of a list of them
+    pad_token_id: Offset | None = None
+    hidden_size: Size
+    num_hidden_layers: Layers
+    rms_norm_eps: Positive = 1e-6
+    initializer_range: Positive = 0.02
     tie_word_embeddings: bool = False
 
-    num_attention_heads: PositiveInt
-    max_position_embeddings: PositiveInt
+    num_attention_heads: Heads
+    max_position_embeddings: Span
     rope_parameters: Rope = Rope()
 
-    intermediate_size: PositiveInt
+    intermediate_size: Size
 
     @property
     @abstractmethod
@@ -227,6 +229,16 @@ class ModelConfig(Section):
         self._require(
             "pad_token_id", known, f"should be below model.vocab_size = {self.vocab_size}"
         )
+        return self
+
+    @model_validator(mode="after")
+    def _check_experts(self) -> Self:
+        if (experts := sum(self.routed_layers) * self.moe.num_experts) > MAX_EXPERTS_IN_MODEL:
+            remedy = (
+                f"with model.num_hidden_layers = {self.num_hidden_layers} that is {experts:,} "
+                f"experts, and a model has at most {MAX_EXPERTS_IN_MODEL:,}; lower one"
+            )
+            raise problem(self.experts_key, self.moe.num_experts, remedy)
         return self
 
     def _require_one_for_each_layer(self, key: str) -> None:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, SerializeAsAny, field_validator, model_validator
 from shoal.job.section import problem
 from shoal_trainers.lm.architecture import ModelConfig
 from shoal_trainers.lm.hf.config import parse_model
+from shoal_trainers.lm.limits import MAX_STACKS
 from shoal_trainers.lm.objective import Objective
 
 
@@ -18,6 +19,16 @@ class LmConfig(BaseModel):
     @classmethod
     def _parse_model(cls, given: Any) -> Any:
         return parse_model(given) if type(given) is dict else given
+
+    @model_validator(mode="after")
+    def _check_stacks(self) -> Self:
+        if (stacks := len(self.model.stacks)) > MAX_STACKS:
+            remedy = (
+                f"the layers form {stacks:,} runs of one kind, and a model has at most "
+                f"{MAX_STACKS}; use fewer layers, or let their kinds alternate less often"
+            )
+            raise problem("model.num_hidden_layers", self.model.num_hidden_layers, remedy)
+        return self
 
     @model_validator(mode="after")
     def _fit_objective_to_model(self) -> Self:

@@ -5,14 +5,13 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import (
     Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
     field_validator,
     model_validator,
 )
 
+from shoal.job.limits import MAX_ITEMS, NonNegative, Positive, Size
 from shoal.job.section import Section, problem
+from shoal_trainers.lm.limits import Span
 
 ALL_LINEAR = "all-linear"
 _YARN_KEYS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
@@ -29,17 +28,17 @@ class IdleKeys(NamedTuple):
 class Rope(Section):
     # `dynamic` equals `default` up to `max_position_embeddings`, and is refused beyond.
     rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn"] = "default"
-    rope_theta: PositiveFloat = 10_000.0
-    factor: PositiveFloat | None = None
-    original_max_position_embeddings: PositiveInt | None = None
-    attention_factor: PositiveFloat | None = None
-    beta_fast: PositiveFloat = 32.0
-    beta_slow: PositiveFloat = 1.0
-    mscale: NonNegativeFloat | None = None
-    mscale_all_dim: NonNegativeFloat | None = None
+    rope_theta: Positive = 10_000.0
+    factor: Positive | None = None
+    original_max_position_embeddings: Span | None = None
+    attention_factor: Positive | None = None
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    mscale: NonNegative | None = None
+    mscale_all_dim: NonNegative | None = None
     truncate: bool = True
-    low_freq_factor: PositiveFloat | None = None
-    high_freq_factor: PositiveFloat | None = None
+    low_freq_factor: Positive | None = None
+    high_freq_factor: Positive | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -80,9 +79,9 @@ class Lora(Section):
 
     renamed = {"r": "rank", "lora_alpha": "alpha", "target_modules": "targets"}  # noqa: RUF012
 
-    rank: PositiveInt = 8
-    alpha: PositiveFloat = 8.0
-    targets: tuple[str, ...] = Field(("q_proj", "v_proj"), min_length=1)
+    rank: Size = 8
+    alpha: Positive = 8.0
+    targets: tuple[str, ...] = Field(("q_proj", "v_proj"), min_length=1, max_length=MAX_ITEMS)
 
     @field_validator("targets", mode="before")
     @classmethod

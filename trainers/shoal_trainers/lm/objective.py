@@ -1,16 +1,15 @@
 """The `objective` block of a job: the losses that a stage trains on."""
 
-from pydantic import NonNegativeFloat
-
+from shoal.job.limits import NonNegative
 from shoal.job.section import Section
 
 
 class Objective(Section):
-    lm_loss_weight: NonNegativeFloat = 1.0
-    indexer_loss_weight: NonNegativeFloat = 1.0
+    lm_loss_weight: NonNegative = 1.0
+    indexer_loss_weight: NonNegative = 1.0
     indexer_sparse_training: bool = True
-    balance_loss_weight: NonNegativeFloat = 0.0
-    router_bias_rate: NonNegativeFloat = 1e-3
+    balance_loss_weight: NonNegative = 0.0
+    router_bias_rate: NonNegative = 1e-3
 
     @property
     def loss_weights(self) -> dict[str, float]:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shoal.errors import JobError
+from shoal.job.limits import MAX_INT32
 from shoal.job.spec import Split, StageSpec
 from shoal.kit.gradient_stage import GradientStage
 from shoal.kit.optim.protocol import Arrays
@@ -220,6 +221,11 @@ def _token_examples(spec: StageSpec, split: Split) -> "TokenExamples":
 
 
 def _check_length(spec: StageSpec, model: ModelConfig) -> None:
+    if (tokens := spec.data.batch_size * spec.data.seq_len) > MAX_INT32:
+        raise JobError(
+            f"data.batch_size = {spec.data.batch_size} times data.seq_len = {spec.data.seq_len} "
+            f"is {tokens:,} tokens, and a step has at most {MAX_INT32:,}; lower one"
+        )
     longest = model.max_position_embeddings
     if model.rope_parameters.rope_type == "dynamic" and spec.data.seq_len > longest:
         raise JobError(

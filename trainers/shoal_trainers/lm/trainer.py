@@ -20,7 +20,7 @@ from shoal.job.spec import Split, StageSpec
 from shoal.kit.nnx_state import by_path
 from shoal.parallel.layout import Layout
 from shoal.parallel.validate import Division
-from shoal.trainer import Batch, Model, Source
+from shoal.trainer import Batch, Model, ModelSize, Source
 from shoal_trainers.lm import notices
 from shoal_trainers.lm.architecture import ModelConfig
 from shoal_trainers.lm.config import LmConfig
@@ -29,6 +29,7 @@ from shoal_trainers.lm.hf.export import export
 from shoal_trainers.lm.hf.pretrained import Pretrained
 from shoal_trainers.lm.inference.cached_decoder import CachedDecoder
 from shoal_trainers.lm.inference.scorer import LossScorer
+from shoal_trainers.lm.limits import USUAL_SIZES
 from shoal_trainers.lm.model.abstract import AbstractDecoder
 from shoal_trainers.lm.model.decoder import Decoder
 from shoal_trainers.lm.parallel import sharding
@@ -63,6 +64,13 @@ class LmTrainer:
             array.size * moe.top_k // moe.num_experts if roles[path] in EXPERT_ROLES else array.size
             for path, array in self._decoder.shapes.items()
         )
+
+    def sizes(self) -> list[ModelSize]:
+        config = self.config
+        given = dict(config) | {"lora.rank": config.lora and config.lora.rank}
+        idle = {key for keys, _ in config.idle_keys() for key in keys}
+        used = (key for key in USUAL_SIZES if given.get(key) and key not in idle)
+        return [ModelSize(key, given[key], USUAL_SIZES[key]) for key in used]
 
     def blank_example(self, data: Data) -> Batch:
         return pack(*np.zeros((2, 1, data.seq_len + 1), np.int32))

@@ -21,6 +21,7 @@ from shoal.control.ray.local_node import OBJECT_STORE_BYTES, LocalNode
 from shoal.control.ray.placement import host_resources
 from shoal.errors import JobError
 from shoal.job.schema import Job
+from shoal.planning.hardware import machine_bytes
 
 CORE = "shoal-core"  # a private cluster's CPUs count its hosts, so its cores need another name
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
@@ -129,7 +130,7 @@ def private_cluster(cpus: int) -> Iterator[PrivateCluster]:
 def private_hosts(job: Job) -> int:
     """Returns how many hosts a private cluster gets: the job's maximum, if memory allows."""
     sizes, per_slice = [stage.cluster.slices for stage in job.stages], job.cluster.hosts_per_slice
-    room = psutil.virtual_memory().total // _HOST_BYTES // per_slice
+    room = machine_bytes() // _HOST_BYTES // per_slice
     return per_slice * max(max(size.min, min(size.max, room)) for size in sizes)
 
 

@@ -136,4 +136,6 @@ class _Counter:
         return 0.0 if mask is None else float(mask[self.layer].mean())
 
     def _mean_keys(self, limit: int | None) -> float:
-        return float(np.minimum(np.arange(self._seq_len) + 1, limit or self._seq_len).mean())
+        """Query n, counted from 1, sees n keys, up to the limit."""
+        most = min(limit or self._seq_len, self._seq_len)
+        return (most * self._seq_len - most * (most - 1) // 2) / self._seq_len

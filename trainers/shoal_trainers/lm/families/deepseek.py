@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import model_validator
 
 from shoal.errors import JobError
+from shoal.job.limits import Length, Size
 from shoal_trainers.lm.architecture import IndexerSpec, MlaSpec
 from shoal_trainers.lm.families.base import Family, Settings
 from shoal_trainers.lm.families.deepseek_moe import (
@@ -14,32 +15,33 @@ from shoal_trainers.lm.families.deepseek_moe import (
     DeepseekMoeConfig,
     empty_shared_experts,
 )
+from shoal_trainers.lm.limits import Heads, Layers, Span
 from shoal_trainers.lm.model_blocks import IdleKeys
 
 WITH_INDEXER, WITHOUT_INDEXER = "deepseek_v32", ("deepseek_v3", "kimi_k2")
 
 
 class MlaConfig(DeepseekMoeConfig):
-    vocab_size: PositiveInt = 129_280
-    hidden_size: PositiveInt = 7168
-    num_hidden_layers: PositiveInt = 61
+    vocab_size: Length = 129_280
+    hidden_size: Size = 7168
+    num_hidden_layers: Layers = 61
 
-    num_attention_heads: PositiveInt = 128
+    num_attention_heads: Heads = 128
     attention_bias: bool = False
-    q_lora_rank: PositiveInt | None = 1536
-    kv_lora_rank: PositiveInt = 512
-    qk_nope_head_dim: PositiveInt = 128
-    qk_rope_head_dim: PositiveInt = 64
-    v_head_dim: PositiveInt = 128
-    max_position_embeddings: PositiveInt = 163_840
+    q_lora_rank: Size | None = 1536
+    kv_lora_rank: Size = 512
+    qk_nope_head_dim: Heads = 128
+    qk_rope_head_dim: Heads = 64
+    v_head_dim: Heads = 128
+    max_position_embeddings: Span = 163_840
     rope_interleave: bool = True
 
     use_indexer: bool = True
-    indexer_n_heads: PositiveInt = 64
-    indexer_head_dim: PositiveInt = 128
-    indexer_topk: PositiveInt = 2048
+    indexer_n_heads: Heads = 64
+    indexer_head_dim: Heads = 128
+    indexer_topk: Span = 2048
 
-    intermediate_size: PositiveInt = 18_432
+    intermediate_size: Size = 18_432
     mlp_layer_types: tuple[Literal["dense", "sparse"], ...] | None = None
 
     @property

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import model_validator
 
+from shoal.job.limits import Index, Positive, Size
 from shoal_trainers.lm.architecture import ModelConfig, MoeSpec
 from shoal_trainers.lm.families.base import Shapes
+from shoal_trainers.lm.limits import Experts, ExpertsOrZero
 from shoal_trainers.lm.model_blocks import IdleKeys
 
 ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
@@ -16,15 +18,15 @@ ALIASES = {"num_experts": "n_routed_experts", "num_local_experts": "n_routed_exp
 class DeepseekMoeConfig(ModelConfig):
     experts_key = "n_routed_experts"
 
-    first_k_dense_replace: NonNegativeInt = 3
-    moe_intermediate_size: PositiveInt = 2048
-    n_routed_experts: PositiveInt = 256
-    num_experts_per_tok: PositiveInt = 8
-    n_shared_experts: NonNegativeInt = 1
-    n_group: PositiveInt = 8
-    topk_group: PositiveInt = 4
+    first_k_dense_replace: Index = 3
+    moe_intermediate_size: Size = 2048
+    n_routed_experts: Experts = 256
+    num_experts_per_tok: Experts = 8
+    n_shared_experts: ExpertsOrZero = 1
+    n_group: Experts = 8
+    topk_group: Experts = 4
     norm_topk_prob: bool = True
-    routed_scaling_factor: PositiveFloat = 2.5
+    routed_scaling_factor: Positive = 2.5
 
     @property
     def moe(self) -> MoeSpec:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
+from shoal.job.limits import Index, Length, Positive, Size
 from shoal_trainers.lm.architecture import GqaSpec, IndexerSpec
 from shoal_trainers.lm.families import deepseek
 from shoal_trainers.lm.families.base import Family, Settings
@@ -16,6 +17,7 @@ from shoal_trainers.lm.families.deepseek_moe import (
     empty_shared_experts,
 )
 from shoal_trainers.lm.families.gqa import GqaConfig, exported_as
+from shoal_trainers.lm.limits import Experts, Heads, Layers, Offset, Span
 from shoal_trainers.lm.model_blocks import IdleKeys
 
 _IndexerTypes = tuple[Literal["full", "shared"], ...]
@@ -25,25 +27,25 @@ _SHARING_KEYS = ("indexer_types", "index_topk_pattern", *_PERIOD_KEYS)  # the fi
 
 class Glm4MoeConfig(GqaConfig, DeepseekMoeConfig):
     model_type: Literal["glm4_moe"] = "glm4_moe"
-    vocab_size: PositiveInt = 151_552
-    hidden_size: PositiveInt = 4096
-    num_hidden_layers: PositiveInt = 46
-    rms_norm_eps: PositiveFloat = 1e-5
+    vocab_size: Length = 151_552
+    hidden_size: Size = 4096
+    num_hidden_layers: Layers = 46
+    rms_norm_eps: Positive = 1e-5
 
-    num_attention_heads: PositiveInt = 96
-    num_key_value_heads: PositiveInt | None = 8
+    num_attention_heads: Heads = 96
+    num_key_value_heads: Heads | None = 8
     attention_bias: bool = False
     use_qk_norm: bool = False
-    max_position_embeddings: PositiveInt = 131_072
+    max_position_embeddings: Span = 131_072
     partial_rotary_factor: float = Field(0.5, gt=0, le=1)
 
-    intermediate_size: PositiveInt = 10_944
-    first_k_dense_replace: NonNegativeInt = 1
-    moe_intermediate_size: PositiveInt = 1408
-    n_routed_experts: PositiveInt = 128
-    n_group: PositiveInt = 1
-    topk_group: PositiveInt = 1
-    routed_scaling_factor: PositiveFloat = 1.0
+    intermediate_size: Size = 10_944
+    first_k_dense_replace: Index = 1
+    moe_intermediate_size: Size = 1408
+    n_routed_experts: Experts = 128
+    n_group: Experts = 1
+    topk_group: Experts = 1
+    routed_scaling_factor: Positive = 1.0
 
     @property
     def attention(self) -> GqaSpec:
@@ -63,26 +65,26 @@ class Glm4MoeConfig(GqaConfig, DeepseekMoeConfig):
 
 class GlmMoeDsaConfig(deepseek.MlaConfig):
     model_type: Literal["glm_moe_dsa"] = "glm_moe_dsa"
-    vocab_size: PositiveInt = 154_880
-    hidden_size: PositiveInt = 6144
-    num_hidden_layers: PositiveInt = 78
-    rms_norm_eps: PositiveFloat = 1e-5
+    vocab_size: Length = 154_880
+    hidden_size: Size = 6144
+    num_hidden_layers: Layers = 78
+    rms_norm_eps: Positive = 1e-5
 
-    num_attention_heads: PositiveInt = 64
-    q_lora_rank: PositiveInt | None = 2048
-    qk_nope_head_dim: PositiveInt = 192
-    v_head_dim: PositiveInt = 256
-    max_position_embeddings: PositiveInt = 202_752
+    num_attention_heads: Heads = 64
+    q_lora_rank: Size | None = 2048
+    qk_nope_head_dim: Heads = 192
+    v_head_dim: Heads = 256
+    max_position_embeddings: Span = 202_752
 
-    indexer_n_heads: PositiveInt = 32
+    indexer_n_heads: Heads = 32
     indexer_types: _IndexerTypes | None = None
     index_topk_pattern: Annotated[str, Field(pattern="^[FS]+$")] | _IndexerTypes | None = None
-    index_topk_freq: PositiveInt = 1
-    index_skip_topk_offset: int = 2
+    index_topk_freq: Span = 1
+    index_skip_topk_offset: Offset = 2
 
-    intermediate_size: PositiveInt = 12_288
-    n_group: PositiveInt = 1
-    topk_group: PositiveInt = 1
+    intermediate_size: Size = 12_288
+    n_group: Experts = 1
+    topk_group: Experts = 1
 
     @property
     def indexer(self) -> IndexerSpec | None:

@@ -4,21 +4,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import model_validator
 
 from shoal_trainers.lm.architecture import GqaSpec, IndexerSpec, ModelConfig
 from shoal_trainers.lm.families.base import Settings
+from shoal_trainers.lm.limits import Heads, Span
 
 
 class GqaConfig(ModelConfig):
-    num_attention_heads: PositiveInt = 32
-    num_key_value_heads: PositiveInt | None = None  # one for each query head
-    head_dim: PositiveInt | None = None  # hidden_size / num_attention_heads
+    num_attention_heads: Heads = 32
+    num_key_value_heads: Heads | None = None  # one for each query head
+    head_dim: Heads | None = None  # hidden_size / num_attention_heads
 
     use_indexer: bool = False
-    indexer_n_heads: PositiveInt | None = None  # half the attention's heads, as in DeepSeek-V3.2
-    indexer_head_dim: PositiveInt | None = None  # the attention's
-    indexer_topk: PositiveInt = 2048
+    indexer_n_heads: Heads | None = None  # half the attention's heads, as in DeepSeek-V3.2
+    indexer_head_dim: Heads | None = None  # the attention's
+    indexer_topk: Span = 2048
 
     @property
     def attention(self) -> GqaSpec:

@@ -3,30 +3,30 @@
 from dataclasses import replace
 from typing import Literal
 
-from pydantic import PositiveFloat, PositiveInt
-
+from shoal.job.limits import Length, Positive, Size
 from shoal_trainers.lm.architecture import GqaSpec, MoeSpec, Multipliers
 from shoal_trainers.lm.families.base import Family
 from shoal_trainers.lm.families.gqa import BiasedGqaConfig, exported_as
+from shoal_trainers.lm.limits import Experts, Layers, Span
 
 
 class GraniteMoeConfig(BiasedGqaConfig):
     experts_key, expert_size_key = "num_local_experts", "intermediate_size"
 
     model_type: Literal["granitemoe"] = "granitemoe"
-    vocab_size: PositiveInt = 32_000
-    hidden_size: PositiveInt = 4096
-    num_hidden_layers: PositiveInt = 32
-    max_position_embeddings: PositiveInt = 2048
+    vocab_size: Length = 32_000
+    hidden_size: Size = 4096
+    num_hidden_layers: Layers = 32
+    max_position_embeddings: Span = 2048
 
-    embedding_multiplier: PositiveFloat = 1.0
-    attention_multiplier: PositiveFloat = 1.0
-    residual_multiplier: PositiveFloat = 1.0
-    logits_scaling: PositiveFloat = 1.0
+    embedding_multiplier: Positive = 1.0
+    attention_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
+    logits_scaling: Positive = 1.0
 
-    intermediate_size: PositiveInt = 11_008
-    num_local_experts: PositiveInt = 8
-    num_experts_per_tok: PositiveInt = 2
+    intermediate_size: Size = 11_008
+    num_local_experts: Experts = 8
+    num_experts_per_tok: Experts = 2
 
     @property
     def attention(self) -> GqaSpec:

@@ -2,19 +2,19 @@
 
 from typing import Literal
 
-from pydantic import PositiveInt
-
+from shoal.job.limits import Length, Size
 from shoal_trainers.lm.families.base import Family
 from shoal_trainers.lm.families.gqa import BiasedGqaConfig, exported_as
+from shoal_trainers.lm.limits import Layers, Span
 
 
 class LlamaConfig(BiasedGqaConfig):
     model_type: Literal["llama"] = "llama"
-    vocab_size: PositiveInt = 32_000
-    hidden_size: PositiveInt = 4096
-    num_hidden_layers: PositiveInt = 32
-    max_position_embeddings: PositiveInt = 2048
-    intermediate_size: PositiveInt = 11_008
+    vocab_size: Length = 32_000
+    hidden_size: Size = 4096
+    num_hidden_layers: Layers = 32
+    max_position_embeddings: Span = 2048
+    intermediate_size: Size = 11_008
     mlp_bias: bool = False
 
     @property

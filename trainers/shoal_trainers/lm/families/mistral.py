@@ -2,21 +2,21 @@
 
 from typing import Literal
 
-from pydantic import PositiveFloat, PositiveInt
-
+from shoal.job.limits import Length, Positive, Size
 from shoal_trainers.lm.architecture import MoeSpec
 from shoal_trainers.lm.families.base import Family
 from shoal_trainers.lm.families.gqa import GqaConfig, exported_as
+from shoal_trainers.lm.limits import Experts, Heads, Layers, Span
 
 
 class _MistralKeys(GqaConfig):
-    vocab_size: PositiveInt = 32_000
-    hidden_size: PositiveInt = 4096
-    num_hidden_layers: PositiveInt = 32
-    num_key_value_heads: PositiveInt | None = 8
-    max_position_embeddings: PositiveInt = 131_072
-    sliding_window: PositiveInt | None = None
-    intermediate_size: PositiveInt = 14_336
+    vocab_size: Length = 32_000
+    hidden_size: Size = 4096
+    num_hidden_layers: Layers = 32
+    num_key_value_heads: Heads | None = 8
+    max_position_embeddings: Span = 131_072
+    sliding_window: Span | None = None
+    intermediate_size: Size = 14_336
 
     @property
     def sliding_windows(self) -> list[int | None]:
@@ -25,16 +25,16 @@ class _MistralKeys(GqaConfig):
 
 class MistralConfig(_MistralKeys):
     model_type: Literal["mistral"] = "mistral"
-    sliding_window: PositiveInt | None = 4096
+    sliding_window: Span | None = 4096
 
 
 class MixtralConfig(_MistralKeys):
     experts_key, expert_size_key = "num_local_experts", "intermediate_size"
 
     model_type: Literal["mixtral"] = "mixtral"
-    rms_norm_eps: PositiveFloat = 1e-5
-    num_local_experts: PositiveInt = 8
-    num_experts_per_tok: PositiveInt = 2
+    rms_norm_eps: Positive = 1e-5
+    num_local_experts: Experts = 8
+    num_experts_per_tok: Experts = 2
 
     @property
     def moe(self) -> MoeSpec:

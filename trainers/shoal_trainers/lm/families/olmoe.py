@@ -3,30 +3,32 @@
 from dataclasses import replace
 from typing import Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import model_validator
 
+from shoal.job.limits import Length, Positive, Size
 from shoal_trainers.lm.architecture import GqaSpec, MoeSpec
 from shoal_trainers.lm.families.base import Family
 from shoal_trainers.lm.families.gqa import BiasedGqaConfig, exported_as
+from shoal_trainers.lm.limits import Experts, Heads, Layers, Offset, Span
 
 
 class OlmoeConfig(BiasedGqaConfig):
     experts_key, expert_size_key = "num_experts", "intermediate_size"
 
     model_type: Literal["olmoe"] = "olmoe"
-    vocab_size: PositiveInt = 50_304
-    pad_token_id: int | None = 1
-    hidden_size: PositiveInt = 2048
-    num_hidden_layers: PositiveInt = 16
-    rms_norm_eps: PositiveFloat = 1e-5
+    vocab_size: Length = 50_304
+    pad_token_id: Offset | None = 1
+    hidden_size: Size = 2048
+    num_hidden_layers: Layers = 16
+    rms_norm_eps: Positive = 1e-5
 
-    num_attention_heads: PositiveInt = 16
-    max_position_embeddings: PositiveInt = 4096
-    clip_qkv: PositiveFloat | None = None
+    num_attention_heads: Heads = 16
+    max_position_embeddings: Span = 4096
+    clip_qkv: Positive | None = None
 
-    intermediate_size: PositiveInt = 2048
-    num_experts: PositiveInt = 64
-    num_experts_per_tok: PositiveInt = 8
+    intermediate_size: Size = 2048
+    num_experts: Experts = 64
+    num_experts_per_tok: Experts = 8
     norm_topk_prob: bool = False
 
     @property

@@ -2,21 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import model_validator
 
+from shoal.job.limits import LIMITED, Index, Length, Size
 from shoal_trainers.lm.architecture import GqaSpec, MoeSpec
 from shoal_trainers.lm.families.base import Family, Settings
 from shoal_trainers.lm.families.gqa import BiasedGqaConfig, GqaConfig, exported_as
+from shoal_trainers.lm.limits import Experts, ExpertsOrZero, Heads, Layers, Span
 from shoal_trainers.lm.model_blocks import IdleKeys
 
 
 class _QwenKeys(GqaConfig):
-    vocab_size: PositiveInt = 151_936
-    max_position_embeddings: PositiveInt = 32_768
+    vocab_size: Length = 151_936
+    max_position_embeddings: Span = 32_768
     use_sliding_window: bool = False
-    sliding_window: PositiveInt | None = 4096
+    sliding_window: Span | None = 4096
 
     @property
     def sliding_windows(self) -> list[int | None]:
@@ -33,12 +35,12 @@ class _QwenKeys(GqaConfig):
 class _DenseQwenKeys(_QwenKeys):
     """Each layer may have the window or not."""
 
-    hidden_size: PositiveInt = 4096
-    num_hidden_layers: PositiveInt = 32
-    num_key_value_heads: PositiveInt | None = 32
-    max_window_layers: NonNegativeInt = 28  # despite the name, the first layer with a window
+    hidden_size: Size = 4096
+    num_hidden_layers: Layers = 32
+    num_key_value_heads: Heads | None = 32
+    max_window_layers: Index = 28  # despite the name, the first layer with a window
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
-    intermediate_size: PositiveInt = 22_016
+    intermediate_size: Size = 22_016
 
     @property
     def sliding_windows(self) -> list[int | None]:
@@ -77,7 +79,7 @@ class Qwen2Config(_DenseQwenKeys):
 
 class Qwen3Config(_DenseQwenKeys, BiasedGqaConfig):
     model_type: Literal["qwen3"] = "qwen3"
-    head_dim: PositiveInt | None = 128
+    head_dim: Heads | None = 128
 
     @property
     def attention(self) -> GqaSpec:
@@ -89,16 +91,16 @@ class Qwen3MoeConfig(_QwenKeys, BiasedGqaConfig):
     experts_key = "num_experts"
 
     model_type: Literal["qwen3_moe"] = "qwen3_moe"
-    hidden_size: PositiveInt = 2048
-    num_hidden_layers: PositiveInt = 24
-    num_key_value_heads: PositiveInt | None = 4
+    hidden_size: Size = 2048
+    num_hidden_layers: Layers = 24
+    num_key_value_heads: Heads | None = 4
 
-    intermediate_size: PositiveInt = 6144
-    decoder_sparse_step: PositiveInt = 1
-    mlp_only_layers: tuple[NonNegativeInt, ...] | None = None
-    moe_intermediate_size: PositiveInt = 768
-    num_experts: NonNegativeInt = 128
-    num_experts_per_tok: PositiveInt = 8
+    intermediate_size: Size = 6144
+    decoder_sparse_step: Span = 1
+    mlp_only_layers: Annotated[tuple[Index, ...], LIMITED] | None = None
+    moe_intermediate_size: Size = 768
+    num_experts: ExpertsOrZero = 128
+    num_experts_per_tok: Experts = 8
     norm_topk_prob: bool = False
 
     @property
@@ -112,7 +114,7 @@ class Qwen3MoeConfig(_QwenKeys, BiasedGqaConfig):
 
     @property
     def routed_layers(self) -> list[bool]:
-        dense, step = self.mlp_only_layers or (), self.decoder_sparse_step
+        dense, step = set(self.mlp_only_layers or ()), self.decoder_sparse_step
         layers = range(self.num_hidden_layers)
         return [self.num_experts > 0 and n not in dense and (n + 1) % step == 0 for n in layers]
 

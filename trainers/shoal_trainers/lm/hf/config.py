@@ -3,9 +3,12 @@
 import itertools
 from typing import Any
 
+from pydantic import ValidationError
+
 from shoal.errors import JobError
+from shoal.job.limits import check_extent
 from shoal.job.overrides import merged
-from shoal.job.section import problem
+from shoal.job.section import explanation, problem
 from shoal.pretrained.pins import repository
 from shoal_trainers.lm.architecture import INDEXER_SPELLINGS, ModelConfig
 from shoal_trainers.lm.families import DEFAULT_MODEL_TYPE, FAMILIES
@@ -59,10 +62,17 @@ def parse_model(given: Settings) -> ModelConfig:
         key: value for key, value in published.items() if key in family.config.model_fields
     }
     settings = merged(inherited, {key: value for key, value in given.items() if key not in fixed})
-    config: ModelConfig = family.config.model_validate(
-        merged(family.model_types[model_type], settings),
-        context=_dotted_keys(inherited) - _dotted_keys(given),
-    )
+    inherited_keys = _dotted_keys(inherited) - _dotted_keys(given)
+    try:
+        config: ModelConfig = family.config.model_validate(
+            merged(family.model_types[model_type], settings), context=inherited_keys
+        )
+    except ValidationError as error:
+        # The user would look in vain for such a key in the job.
+        if all(".".join(map(str, each["loc"])) in inherited_keys for each in error.errors()):
+            mistakes = explanation(error, {key: f"model.{key}" for key in inherited})
+            raise JobError(f"{mistakes} (from the config.json of {KEY} = {pretrained!r})") from None
+        raise
     _check_layer_types((published | given).get("layer_types"), config)
     return config
 
@@ -82,6 +92,7 @@ def _published(pretrained: str) -> Settings:
     if "model_type" not in (config := files.config()) and files.run:
         trainer = files.run.launch.job["trainer"]
         raise JobError(f"{files.about} is a run of trainer {trainer}, not of a language model")
+    check_extent(config, KEY)
     fp8_block_size(files)  # refuses other quantisations
     # Precision is each job's own choice.
     return {key: value for key, value in config.items() if key not in ("dtype", "param_dtype")}

@@ -203,7 +203,7 @@ class ModelSize(NamedTuple):
 class NamesSizes(Protocol):
     """Optional: a job that does not fit the machine is blamed on its most unusual sizes."""
 
-    def sizes(self) -> Iterable[ModelSize]: ...
+    def model_sizes(self) -> Iterable[ModelSize]: ...
 
 
 @runtime_checkable

@@ -6,6 +6,7 @@ The figures are lower bounds, so that no job that could run is refused.
 import resource
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from shoal.errors import JobError
@@ -18,6 +19,10 @@ from shoal_dashboards.units import format_bytes
 HOST_BYTES = 512 << 20  # an actor, its fork server and a worker, before they hold any array
 MAX_VIRTUAL_DEVICES = 2048  # each has a thread, and all must meet in every collective
 _ELSEWHERE = "or give a cluster's --address"
+_MEMORY_SETTINGS = attrgetter(
+    *("data.batch_size", "data.microbatch_size", "data.seq_len", "mesh", "memory", "cluster"),
+    *("trainable_parameters_mask", "objective", "optimizer.name", "optimizer.moment_dtype"),
+)
 _MOST_KEYS = 3
 _RUNNER_UP = 4  # a size is named if it is within this factor of the most unusual one
 
@@ -62,7 +67,7 @@ def check_memory(job: Job, trainer: Trainer, specs: Sequence[StageSpec]) -> None
 
     shapes, memory = model_shapes(trainer), machine_bytes()
     cap = resource.getrlimit(resource.RLIMIT_AS)[0]  # workers inherit it, each for itself
-    for spec in specs:
+    for spec in _distinct(specs):
         need, hosts = _need(job, trainer, shapes, spec), _hosts(job, spec.index)
         limits = [(hosts, memory, "this machine has")]
         limits += [(1, cap, "ulimit -v allows a process")] * (cap != resource.RLIM_INFINITY)
@@ -74,6 +79,14 @@ def check_memory(job: Job, trainer: Trainer, specs: Sequence[StageSpec]) -> None
                     f"memory, mostly for {purpose}, and {limit} {format_bytes(available)}; "
                     f"make the job smaller, {_ELSEWHERE}. `shoal plan` shows what each host needs"
                 )
+
+
+def _distinct(specs: Sequence[StageSpec]) -> Iterable[StageSpec]:
+    """Returns the first of the stages that need the same memory, since each estimate traces."""
+    first: dict[str, StageSpec] = {}
+    for spec in specs:
+        first.setdefault(repr(_MEMORY_SETTINGS(spec)), spec)
+    return first.values()
 
 
 def _need(job: Job, trainer: Trainer, shapes: Model, spec: StageSpec) -> _Need:
@@ -120,7 +133,7 @@ def _to_blame(
 def _model_keys(job: Job, trainer: Trainer, only_unusual: bool = False) -> dict[str, Any]:
     """Returns the sizes that are furthest above their usual values."""
     given = [ModelSize(k, v, 1024) for k, v in job.model.items() if type(v) in (int, float)]
-    sizes = trainer.sizes() if isinstance(trainer, NamesSizes) else given
+    sizes = trainer.model_sizes() if isinstance(trainer, NamesSizes) else given
     ranked = sorted(((size.value / size.usual, size) for size in sizes), reverse=True)[:_MOST_KEYS]
     least = max(ranked[0][0] / _RUNNER_UP, 2 * only_unusual) if ranked else 0
     keys: dict[str, Any] = {size.key: size.value for ratio, size in ranked if ratio >= least}

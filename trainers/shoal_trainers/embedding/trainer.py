@@ -53,7 +53,7 @@ class EmbeddingTrainer:
         config = EmbeddingConfig.model_validate({"model": self.config, "objective": spec.objective})
         return EmbeddingStage(spec, layout, config, self.task, self._dense)
 
-    def sizes(self) -> list[ModelSize]:
+    def model_sizes(self) -> list[ModelSize]:
         return list(self.config.sizes())
 
     def blank_example(self, data: Data) -> Batch:

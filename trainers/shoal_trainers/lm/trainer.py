@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -65,9 +66,9 @@ class LmTrainer:
             for path, array in self._decoder.shapes.items()
         )
 
-    def sizes(self) -> list[ModelSize]:
+    def model_sizes(self) -> list[ModelSize]:
         config = self.config
-        given = dict(config) | {"lora.rank": config.lora and config.lora.rank}
+        given: dict[str, Any] = dict(config) | {"lora.rank": config.lora and config.lora.rank}
         idle = {key for keys, _ in config.idle_keys() for key in keys}
         used = (key for key in USUAL_SIZES if given.get(key) and key not in idle)
         return [ModelSize(key, given[key], USUAL_SIZES[key]) for key in used]

@@ -36,7 +36,8 @@ class _Need(NamedTuple):
 
 def is_private(address: str | None) -> bool:
     """Tells whether a launch with this checked address would start its own cluster."""
-    return not (address or ("ray" in sys.modules and sys.modules["ray"].is_initialized()))
+    ray = sys.modules.get("ray")
+    return not (address or (ray and ray.is_initialized()))
 
 
 def check_hosts(job: Job, stages: Iterable[int]) -> None:

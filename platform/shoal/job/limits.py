@@ -16,7 +16,7 @@ MAX_STEPS = MAX_INT32 = 2**31 - 1  # devices count steps and tokens in int32
 MAX_COUNT = 10**18  # fits in int64
 MAX_SIZE = 2**20
 MAX_LENGTH = 2**24
-MIN_REAL, MAX_REAL = 1e-37, 1e38  # normal numbers of float32
+MIN_REAL, MAX_REAL = 1e-37, 3.4e38  # normal numbers of float32
 
 
 def too_large(limit: float) -> str:
@@ -62,6 +62,8 @@ def check_extent(tree: Any, key: str = "") -> None:
 
     def visit(node: Any, path: tuple[Any, ...]) -> None:
         nonlocal left
+        if type(node) in (str, int, float):  # most are, and the checks below are slow
+            return
         node = vars(node) if isinstance(node, BaseModel) else node
         if not isinstance(node, Mapping | list | tuple):
             return

@@ -79,7 +79,7 @@ def test_every_number_has_limits_and_a_refusal_names_its_key(changes, keys):
     assert keys
     assert refusal(JOB | changes) is None
     for key, is_list in keys:
-        huge = [10 ** draw.randint(39, 300), draw.uniform(2, 9) * 10.0 ** draw.randint(38, 300)]
+        huge = [10 ** draw.randint(39, 300), draw.uniform(2, 9) * 10.0 ** draw.randint(39, 300)]
         for value in (*huge, -huge[0], float("inf"), -draw.randint(2, 99), 0):
             message = refusal(with_value(JOB | changes, key, [value] * 2 if is_list else value))
             is_signed = key.endswith(("pad_token_id", "padding_id", "offset")) and abs(value) < 100
@@ -107,7 +107,7 @@ def test_every_number_has_limits_and_a_refusal_names_its_key(changes, keys):
             "model.num_hidden_layers = 600: the layers form 600 runs",
         ),
         ({"stages": [{}] * 1001}, "stages has 1,001 entries; a job has at most 1,000"),
-        ({"stages": [{}] * 1000, "data.train": ["a"] * 20_000}, "data.train: .* 1,000,000 values"),
+        ({"stages": [{}] * 1000, "data.train": ["a"] * 2000}, "data.train: .* 1,000,000 values"),
         ({"trainable_parameters_mask": ["a"] * 10_001}, "mask = .* at most 10,000 entries"),
         ({"trainable_parameters_mask": "a{99999999999}"}, "mask.0 = .* not a regular expression"),
         ({"skip_batches": [[0, 0]] * 500}, "and 980 more$"),

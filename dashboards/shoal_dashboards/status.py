@@ -9,6 +9,8 @@ from rich.text import Text
 
 from shoal_dashboards.replays import describe_difference
 
+_INCIDENTS = 50
+
 
 def show_status(status: dict[str, Any]) -> None:
     console = Console(width=None if sys.stdout.isatty() else 1000)  # a pipe gets whole lines
@@ -32,7 +34,7 @@ def show_status(status: dict[str, Any]) -> None:
         )
         for difference in differences:
             console.print(Text(describe_difference(difference), "yellow"), soft_wrap=True)
-    incidents = [incident | {"phases": _phases(incident)} for incident in status["incidents"]]
+    incidents = [each | {"phases": _phases(each)} for each in status["incidents"][-_INCIDENTS:]]
     for rows, columns in (
         (status["hosts"], ("slice", "rank", "node", "pid")),
         (incidents, ("step", "steps_lost", "downtime_s", "cause", "phases")),
@@ -42,6 +44,8 @@ def show_status(status: dict[str, Any]) -> None:
             for row in rows:
                 table.add_row(*(Text(str(row[column])) for column in columns))
             console.print("", table)
+    if (count := len(status["incidents"])) > _INCIDENTS:
+        console.print(f"These are the last {_INCIDENTS} of {count:,} incidents; --json lists all")
 
 
 def _phases(incident: dict[str, Any]) -> str:

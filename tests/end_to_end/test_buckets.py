@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import socket
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -14,9 +15,9 @@ import pytest
 import shoal
 from shoal.checkpoint.reader import StoredRun
 from shoal.pretrained.pins import local_path
-from shoal.rundir import lease
+from shoal.rundir import lease, requests
 from shoal.rundir.directory import RunDirectory
-from shoal.storage import paths
+from shoal.storage import json_files, paths
 from support.hub_folders import assert_bit_identical, case_job, tensors_in
 from support.in_process import programs_of
 from support.jobs import CONFORMANCE, moe_job, save, toy_job
@@ -138,9 +139,20 @@ def test_one_launch_takes_a_lease_and_an_old_run_moves_aside(store):
     (directory := RunDirectory("s3://bucket/runs/b/")).create()
     with lease.hold(directory.lease, 1), pytest.raises(shoal.JobError, match="live coordinator"):
         lease.hold(directory.lease, 1).__enter__()
-    aside = directory.move_aside()
+    with lease.hold(directory.lease, 2):
+        aside = directory.move_aside()
     assert [*paths.files_under(aside)] == ["lease/000001.json", "shoal-run.json"]
-    assert not directory.root.exists()
+    assert len(paths.files_under(directory.root)) == 3  # the stamp and both leases
+
+
+def test_a_buckets_own_clock_tells_a_leases_age_and_requests_arrive(store, monkeypatch):
+    directory, now = RunDirectory("s3://bucket/runs/clock"), time.time
+    json_files.write(directory.lease / "000001.json", {"machine": ["far", ""], "pid": 1, "born": 0})
+    monkeypatch.setattr(time, "time", lambda: now() + 300)
+    assert lease.is_held(directory.lease, 1)
+    requests.send(directory.requests, 1, {"stop": True})
+    assert requests.receive(directory.requests, 1) == [{"stop": True}]
+    assert [*paths.files_under(directory.root)] == ["lease/000001.json"]
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,7 @@ from shoal.rundir import lease
 from shoal.rundir.directory import RunDirectory
 from shoal.storage.paths import AnyPath
 from shoal.tracking.events import Launched
-from shoal.tracking.history import History
-from shoal.tracking.journal import read_journal
+from shoal.tracking.history import History, load_history
 
 
 class StoredArray:
@@ -48,7 +47,7 @@ class StoredRun:
         if not directory.exists():
             return None
         directory.check_format()
-        if not (history := History(read_journal(directory.journal))).launch:
+        if not (history := load_history(directory.journal)).launch:
             raise JobError(f"{about}: that run has no checkpoint yet; wait for one")
         return cls(about, directory, history, history.launch, step)
 

@@ -3,7 +3,6 @@
 import shlex
 import shutil
 import sys
-import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
@@ -27,14 +26,15 @@ from shoal.job.path_keys import is_temporary
 from shoal.job.schema import Job
 from shoal.planning.hardware import capacity
 from shoal.pretrained.pins import Pins
+from shoal.rundir import store_clock
 from shoal.rundir.directory import RunDirectory, why_unusable
 from shoal.rundir.lease import Lease, hold, latest_number, wait_until_free
 from shoal.storage import paths
 from shoal.storage.redaction import without_credentials
-from shoal.tracking import events
+from shoal.tracking import events, segments
 from shoal.tracking.console import Console
-from shoal.tracking.history import History
-from shoal.tracking.journal import JournalWriter, read_journal
+from shoal.tracking.history import History, load_history
+from shoal.tracking.journal import JournalWriter
 from shoal.tracking.mlflow.process import tracking
 from shoal.tracking.mlflow.uri import local_database, tracking_uri
 from shoal.tracking.recorder import Recorder
@@ -78,11 +78,16 @@ class Launch:
         if self._fresh and self._job.start_from:
             resume.roll_back(checked)  # a refusal must come before the old run is moved
         number, history = self._wait_for_lease()
-        start = resume.starting_point(checked, history, directory)
+        replaces_a_run = self._fresh and directory.exists()
+        # The old run is moved only under the lease, or two launches could both move it.
+        start = None if replaces_a_run else resume.starting_point(checked, history, directory)
 
         self.signals.defer()
         directory.create()  # the first write: a launch that is refused changes nothing
         with hold(directory.lease, number) as lease, self._ray:
+            if start is None:
+                self._console.say(f"The old run is now in {directory.move_aside()}")
+                start = resume.starting_point(checked, history, directory)
             while checked.sources.unprepared:  # again only if a file has changed meanwhile
                 with Preparation(checked, lease, self._console, history) as preparation:
                     variables = self._variables
@@ -97,7 +102,7 @@ class Launch:
         directory = self._directory
         if start.adopted:
             commits.adopt(start.adopted, directory.checkpoints)
-        earlier = _takeover_from_last_launch(history)
+        earlier = _takeover_from_last_launch(history, directory)
         recorder = Recorder(JournalWriter(directory.journal, lease.check), history, self._console)
         notices = [*self._pins.notices(), *start.notices, *_skipped_sizes(start.checked, rules)]
         recorder.record(start.launched(lease.number, self._uri), *map(events.Notice, notices))
@@ -138,15 +143,14 @@ class Launch:
         directory = self._directory
 
         def is_shutting_down() -> bool:
-            history = History(read_journal(directory.journal))
+            history = load_history(directory.journal)
             return history.has_ended(latest_number(directory.lease))
 
         number = wait_until_free(directory.lease, is_shutting_down)
-        if self._fresh and directory.exists():
-            self._console.say(f"The old run is now in {directory.move_aside()}")
-            return 1, History()
+        if self._fresh:
+            return number, History()
         directory.check_format()
-        return number, History(read_journal(directory.journal))
+        return number, load_history(directory.journal)
 
     def _coordinate(
         self,
@@ -210,8 +214,10 @@ def _skipped_sizes(checked: CheckedJob, rules: Rules) -> list[str]:
     ]
 
 
-def _takeover_from_last_launch(history: History) -> list[TookOver]:
+def _takeover_from_last_launch(history: History, directory: RunDirectory) -> list[TookOver]:
     unfinished = next((incident for incident in history.incidents[-1:] if not incident.over), None)
     if history.state in events.ENDED or not (history.step or unfinished):
         return []
-    return [TookOver(history.step, max(0.0, time.time() - history.latest_time), unfinished)]
+    # The last coordinator's clock may differ from this one's, so both times are the storage's.
+    now, then = store_clock.now(directory.lease), segments.written_at(directory.journal)
+    return [TookOver(history.step, max(0.0, now - then) if now and then else 0.0, unfinished)]

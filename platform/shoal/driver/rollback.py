@@ -10,8 +10,7 @@ from shoal.job.schema import Job
 from shoal.rundir.directory import RunDirectory
 from shoal.storage.paths import AnyPath, as_path
 from shoal.tracking.events import Launched
-from shoal.tracking.history import History
-from shoal.tracking.journal import read_journal
+from shoal.tracking.history import load_history
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ def find_origin(job: Job) -> Origin:
     other, step = RunDirectory(job.start_from.run), job.start_from.step
     about = f"start_from.run = {job.start_from.run!r}"
     other.check_format()
-    if not (launch := History(read_journal(other.journal)).launch):
+    if not (launch := load_history(other.journal).launch):
         raise MissingInput(f"{about}: it holds no Shoal run; give the other job's run_dir")
     if not (kept := commits.committed_steps(other.checkpoints)):
         raise JobError(f"{about}: it has no checkpoint yet; wait for one")

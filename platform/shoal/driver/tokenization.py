@@ -9,8 +9,7 @@ from shoal.job.schema import Job
 from shoal.rundir import preparation
 from shoal.rundir.directory import RunDirectory
 from shoal.tracking.events import Launched
-from shoal.tracking.history import History
-from shoal.tracking.journal import read_journal
+from shoal.tracking.history import load_history
 
 
 def continued_launch(job: Job, anew: bool) -> Launched | None:
@@ -20,7 +19,7 @@ def continued_launch(job: Job, anew: bool) -> Launched | None:
     for directory in map(RunDirectory, own + origin):
         with suppress(OSError):  # for a submitted job, perhaps only the cluster has access
             if commits.committed_steps(directory.checkpoints):
-                return History(read_journal(directory.journal)).launch
+                return load_history(directory.journal).launch
     return None
 
 

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from shoal.errors import JobError
+from shoal.rundir import lease
 from shoal.storage import json_files, paths
 from shoal.storage.bucket import BucketPath
 from shoal.storage.paths import AnyPath, AnyPathLike
@@ -68,6 +69,7 @@ class RunDirectory:
     def create(self) -> None:
         if json_files.read(self._stamp) is None:
             json_files.write(self._stamp, {"format": FORMAT})
+        self.requests.mkdir(exist_ok=True)  # a disk that has filled up has no room for a folder
 
     def upgrade(self) -> None:
         """Call before training an older run on, since an older Shoal would misread it after."""
@@ -75,15 +77,19 @@ class RunDirectory:
             json_files.write(self._stamp, {"format": FORMAT})
 
     def move_aside(self) -> AnyPath:
-        """Moves the run to a new sibling folder. Other files in this one stay."""
+        """Moves the run to a new sibling folder. Call it while holding the newest lease.
+
+        The leases stay, and their numbers go on, to keep other launches out. So do others' files.
+        """
         names = (self.root.parent / f"{self.root.name}.old-{n}" for n in itertools.count(1))
-        aside = next(path for path in names if not path.exists())
-        RunDirectory(aside).create()
+        aside = RunDirectory(next(path for path in names if not path.exists()))
+        paths.copy_file(self._stamp, aside._stamp)
+        lease.copy_previous(self.lease, aside.lease)
         for name in _FOLDERS:
-            if (self.root / name).exists():
-                paths.move_tree(self.root / name, aside / name)
-        self._stamp.unlink()
-        return aside
+            if name not in ("lease", "requests") and (self.root / name).exists():
+                paths.move_tree(self.root / name, aside.root / name)
+        self.upgrade()
+        return aside.root
 
     def publish(self, path: Path) -> None:
         """Copies a file or folder of `on_disk` to the bucket, if there is one."""

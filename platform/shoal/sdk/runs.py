@@ -12,7 +12,7 @@ from shoal.rundir import lease, preparation, requests
 from shoal.rundir.directory import RunDirectory
 from shoal.storage.paths import AnyPathLike
 from shoal.tracking import events
-from shoal.tracking.history import History, metric_rows
+from shoal.tracking.history import History, load_history, metric_rows
 from shoal.tracking.journal import read_journal
 
 if TYPE_CHECKING:
@@ -168,7 +168,7 @@ class Run:
 
     def _history(self) -> History:
         self._check_exists()
-        return History(read_journal(self._directory.journal))
+        return load_history(self._directory.journal)
 
     def _check_exists(self) -> None:
         if not self._directory.exists():

@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 from shoal.storage.paths import AnyPath
 from shoal.tracking import codec
-from shoal.tracking.events import Event
+from shoal.tracking.events import Event, Stepped
 from shoal.tracking.segments import Row, SegmentWriter, read_rows
 
 _ROWS_PER_WRITE = 4096  # so that the backlog of an outage makes no huge file
+# Setting the time of day does not move this clock, and it runs on while the machine sleeps.
+_STEADY_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 _decode = codec.Decoder(Event)
 
 
@@ -26,6 +28,8 @@ class Entry(NamedTuple):
 
 class JournalWriter:
     def __init__(self, folder: AnyPath, before_write: Callable[[], None]) -> None:
+        self.folder = folder
+        self._epoch = time.time() - time.clock_gettime(_STEADY_CLOCK)
         self._segments = SegmentWriter(folder, before_write)
         self._count = self._segments.last
         self._pending: deque[Entry] = deque()  # its two ends need no lock
@@ -35,7 +39,8 @@ class JournalWriter:
     def add(self, event: Event) -> Entry:
         """Numbers and queues the event. It never touches storage, nor waits for `flush`."""
         self._count += 1
-        entry = Entry(self._count, round(time.time(), 3), event)
+        now = self._epoch + time.clock_gettime(_STEADY_CLOCK)
+        entry = Entry(self._count, round(now, 3), event)
         self._pending.append(entry)
         return entry
 
@@ -62,5 +67,9 @@ def read_journal(folder: AnyPath, after: int = 0) -> Iterator[Entry]:
     """Yields the entries numbered above `after`, in order. Unknown events are skipped."""
     for rows in read_rows(folder, after):
         for number, when, record in rows:
-            if event := _decode(record):
+            if record["kind"] == "Stepped":  # nearly all are, and validation takes twice as long
+                yield Entry(
+                    number, when, Stepped(record["step"], record["stage"], record["values"])
+                )
+            elif event := _decode(record):
                 yield Entry(number, when, event)

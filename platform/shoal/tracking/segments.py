@@ -106,7 +106,7 @@ class SegmentWriter:
 
     def _write(self, first: int, last: int, text: bytes, level: int) -> _Part:
         self._before_write()
-        _store(path := self._path(first, last), b"[%b]" % text)
+        write_file(path := self._path(first, last), b"[%b]" % text)
         return _Part(_Segment(first, last, path), text, level)
 
     def _path(self, first: int, last: int) -> AnyPath:
@@ -142,6 +142,21 @@ def read_rows(folder: AnyPath, after: int) -> Iterator[list[Row]]:
             return
 
 
+def has_row(folder: AnyPath, number: int, time: float) -> bool:
+    for segment in _segments(folder):
+        # Only another writer makes a file so large that it is too slow to parse for this.
+        if segment.last == number and segment.path.stat().st_size > 4 * _FULL_BYTES:
+            return True
+    row = next(read_rows(folder, number - 1), [()])[0]
+    return tuple(row[:2]) == (number, time)
+
+
+def written_at(folder: AnyPath) -> float | None:
+    """Returns the time of the last write, by the storage's clock."""
+    last = max(_segments(folder), key=lambda segment: segment.last, default=None)
+    return last.path.stat().st_mtime if last else None
+
+
 def _segments(folder: AnyPath) -> list[_Segment]:
     named = ((_NAME.fullmatch(path.name), path) for path in paths.entries(folder))
     segments = (_Segment(int(name[1]), int(name[2]), path) for name, path in named if name)
@@ -165,7 +180,7 @@ def _read(segment: _Segment) -> list[Row] | None:
     return None
 
 
-def _store(path: AnyPath, content: bytes) -> None:
+def write_file(path: AnyPath, content: bytes) -> None:
     if isinstance(path, BucketPath):
         path.write_bytes(content)
         return

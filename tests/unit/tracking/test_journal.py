@@ -86,7 +86,7 @@ def test_recording_goes_on_while_a_flush_is_stuck(tmp_path):
 def test_a_long_outage_leaves_one_torn_file_and_then_none(tmp_path, monkeypatch):
     writer = JournalWriter(tmp_path, lambda: None)
     with monkeypatch.context() as outage:
-        outage.setattr(segments, "_store", tear)
+        outage.setattr(segments, "write_file", tear)
         for text in texts(100):
             writer.add(Notice(text))
             with pytest.raises(OSError, match="No space"):
@@ -112,7 +112,7 @@ def test_failing_writes_merges_and_deletions_lose_and_double_nothing(tmp_path, m
 
     monkeypatch.setattr(segments, "_MERGE_EVERY", 4)
     monkeypatch.setattr(segments, "_FULL_BYTES", 3000)
-    monkeypatch.setattr(segments, "_store", store)
+    monkeypatch.setattr(segments, "write_file", store)
     monkeypatch.setattr(Path, "unlink", delete)
     writer, followed = JournalWriter(tmp_path, lambda: None), []
     for text in texts(300):

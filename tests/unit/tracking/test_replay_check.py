@@ -44,3 +44,10 @@ def test_a_new_launch_is_compared_unless_its_settings_differ(lr, result):
 def test_falling_back_past_a_damaged_checkpoint_is_still_compared():
     saved = [Committed(1, [1]), Committed(2, [1, 2])]
     assert checked(launched(), *steps(1, 1.0, 2.0, 3.0), *saved, *steps(2, 2.0, 3.0)) == (2, [])
+
+
+def test_nothing_is_compared_after_steps_whose_first_pass_is_forgotten():
+    """They may have been trained again on another mesh."""
+    first = steps(1, *[1.0] * 5000)
+    again = [*steps(1000, 1.1, devices=1), *steps(1001, *[1.1] * 4000)]
+    assert checked(launched(), *first, *again) == (0, [])

@@ -1,8 +1,10 @@
+import itertools
 import re
 from pathlib import Path
 
 from shoal.tracking import events
-from shoal.tracking.report import report_data
+from shoal.tracking.journal import Entry
+from shoal.tracking.report import Timeline, report_data
 from shoal_dashboards.report import data
 from shoal_dashboards.report.page import render
 from support.jobs import toy_job
@@ -44,3 +46,16 @@ def test_each_named_set_has_a_curve_of_its_own_colour():
         ("third", "prose"),
         ("second", "code"),
     ]
+
+
+def test_a_bounded_timeline_samples_the_whole_run_and_keeps_rare_evaluations():
+    timeline = Timeline(max_rows=200)
+    for step in range(1, 5001):
+        timeline.apply(Entry(step, step, events.Stepped(step, "s", {"step_time_s": 1})))
+        if step % 999 == 0:
+            timeline.apply(Entry(step, step, events.Measured(step, "s", {"eval/loss": 1})))
+    rows = timeline.report_data().metrics
+    kept = [0, *(row["step"] for row in rows)]
+    assert (len(rows) <= 200, kept[1], kept[-1]) == (True, 1, 5000)
+    assert all(0 < b - a <= 256 for a, b in itertools.pairwise(kept))
+    assert [row["step"] for row in rows if "eval/loss" in row] == [*range(999, 5000, 999)]

@@ -14,12 +14,10 @@ from pathlib import Path
 from shoal.rundir.directory import RunDirectory
 from shoal.rundir.lease import latest_number
 from shoal.storage.redaction import without_credentials
-from shoal.tracking.journal import read_journal
-from shoal.tracking.report import report_data
-from shoal_dashboards.report.page import render
+from shoal.tracking.history import load_history
 
 _SEND_EVERY_S = 5.0
-_REPORT_EVERY_S = 60.0  # less often once the journal is long
+_REPORT_EVERY_S = 60.0  # less often if it is slow to make
 _BACKGROUND_NICENESS = 10  # any nicer, and a busy machine would starve it
 _GC_THRESHOLD = 50_000  # MLflow's imports make many objects and little garbage
 
@@ -28,26 +26,30 @@ def main(directory: RunDirectory, launch: int, uri: str) -> int:
     _set_niceness(_BACKGROUND_NICENESS)
     gc.set_threshold(_GC_THRESHOLD)
     atexit.register(gc.freeze)  # the last collection would hold the command up for nothing
-    from shoal.tracking.mlflow.runs import MlflowRuns
+    from shoal.tracking.mlflow.follower import Follower
+
+    def exit_if_replaced() -> None:
+        if latest_number(directory.lease) != launch:  # the next launch has its own mirror
+            sys.exit(0)
 
     closed = threading.Event()
     threading.Thread(target=_set_at_end_of_input, args=[closed], daemon=True).start()
-    runs, read, warned = MlflowRuns(uri), 0, False
-    report_at = 0.0
+    follower, warned, report_at = None, False, 0.0
     while True:
         last_round = closed.is_set()
         try:
-            if latest_number(directory.lease) != launch:  # the next launch has its own mirror
-                return 0
-            for entry in read_journal(directory.journal, read):
-                runs.apply(entry)
-                read = entry.number
+            exit_if_replaced()
             # MLflow prints links, and standard output is for warnings.
             with redirect_stdout(sys.stderr):
-                runs.send(abandoned=last_round)
-                if (began := time.monotonic()) >= report_at or last_round:
-                    _attach_report(runs.attach, directory)
-                    report_at = began + max(_REPORT_EVERY_S, 100 * (time.monotonic() - began))
+                if not follower:
+                    latest = load_history(directory.journal).launch
+                    if latest and latest.launch == launch:  # or else it is yet to be flushed
+                        follower = Follower(directory.journal, uri, latest)
+                if follower:
+                    follower.catch_up(last_round, exit_if_replaced)
+                    if (began := time.monotonic()) >= report_at or last_round:
+                        _attach_report(follower.attach_report)
+                        report_at = began + max(_REPORT_EVERY_S, 100 * (time.monotonic() - began))
         except Exception as error:
             print(without_credentials(traceback.format_exc()), file=sys.stderr)
             if not warned:
@@ -62,9 +64,9 @@ def main(directory: RunDirectory, launch: int, uri: str) -> int:
         closed.wait(_SEND_EVERY_S)
 
 
-def _attach_report(attach: Callable[[str, str], None], directory: RunDirectory) -> None:
+def _attach_report(attach: Callable[[], None]) -> None:
     try:
-        attach("report.html", render(report_data(read_journal(directory.journal))))
+        attach()
     except Exception:  # the metrics were sent, so this deserves no warning
         print(without_credentials(traceback.format_exc()), file=sys.stderr)
 

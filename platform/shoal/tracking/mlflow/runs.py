@@ -8,7 +8,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import yaml
@@ -20,12 +21,15 @@ from shoal.tracking import events
 from shoal.tracking.history import History
 from shoal.tracking.journal import Entry
 from shoal.tracking.mlflow.uri import local_database
+from shoal.tracking.report import Timeline
 from shoal_dashboards.replays import describe_difference
 
 _ID, _STAGE, _SENT = "shoal.run_id", "shoal.stage", "shoal.journal_sent"
 _TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # not generative AI
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _MAX_POINTS, _MAX_PARAMS, _MAX_KEY, _MAX_VALUE = 1000, 100, 240, 6000
+_MAX_QUEUED_POINTS = 20_000
+_MAX_REPORT_ROWS = 4000
 
 
 @dataclass
@@ -38,58 +42,84 @@ class _Remote:
     tags: dict[str, str]
 
 
-class MlflowRuns:
-    def __init__(self, uri: str) -> None:
-        self._uri = uri
-        self._history = History()
-        self._client: MlflowClient | None = None
-        self._reset()
+@dataclass
+class Cursor:
+    """All that the mirror needs of the entries so far. It is stored as a summary."""
 
-    def _reset(self) -> None:
+    timeline: Timeline = field(default_factory=lambda: Timeline(_MAX_REPORT_ROWS))
+    started: dict[str, events.StageStarted] = field(default_factory=dict)
+    highest: dict[str, int] = field(default_factory=dict)  # each metric's highest step
+
+    @property
+    def latest_number(self) -> int:
+        return self.timeline.history.latest_number
+
+    @property
+    def latest_time(self) -> float:
+        return self.timeline.history.latest_time
+
+
+class MlflowRuns:
+    """The MLflow runs that `launch` belongs to. Creating it asks MLflow what it has already."""
+
+    def __init__(self, uri: str, launch: events.Launched) -> None:
+        self._uri, self._launch = uri, launch
         self._runs: dict[str | None, _Remote] = {}  # by stage; None is the parent
-        self._launches: list[events.Launched] = []  # not yet logged
-        self._started: dict[str, events.StageStarted] = {}
-        self._profiles: dict[str, str] = {}  # not yet sent
-        self._points: list[tuple[int, str | None, Metric]] = []
-        self._highest: dict[str, int] = defaultdict(lambda: -1)
+        with self._store_lock():
+            self._mlflow = MlflowClient(uri)
+            self._find_runs()
+        self.sent = int(self._runs[None].tags.get(_SENT, 0)) if None in self._runs else 0
+        self.cursor = Cursor()  # any cursor up to `sent` may take its place
+        # These are not yet sent.
+        self._launches: list[events.Launched] = []
+        self._profiles: dict[str, str] = {}
+        self._points: list[tuple[str | None, Metric]] = []
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it is time for `send_queued`, before more entries are applied."""
+        return len(self._points) >= _MAX_QUEUED_POINTS
 
     def apply(self, entry: Entry) -> None:
+        self.cursor.timeline.apply(entry)
+        launch = self._history.launch
+        if not launch or launch.run_id != self._launch.run_id:
+            self.cursor.started, self.cursor.highest = {}, {}
+            return
         match entry.event:
-            case events.Launched() as launch:
-                if self._history.launch and self._history.launch.run_id != launch.run_id:
-                    self._reset()
-                self._launches.append(launch)
-            case events.StageStarted(stage) as started:
-                self._started.setdefault(stage, started)
-            case events.Profiled(stage, text):
-                self._profiles[stage] = text
             case events.Stepped(step, stage, values) | events.Measured(step, stage, values):
                 self._queue(entry, step, stage, values)
+            case events.Launched() if entry.number > self.sent:
+                self._launches.append(launch)
+            case events.StageStarted(stage) as started:
+                self.cursor.started.setdefault(stage, started)
+            case events.Profiled(stage, text) if entry.number > self.sent:
+                self._profiles[stage] = text
             case events.Incident(over=True) as incident:
                 self._queue(entry, incident.number, None, _incident_metrics(incident))
-        self._history.apply(entry)
-        if isinstance(entry.event, events.Committed):
-            self._queue(entry, entry.event.step, None, {"goodput": self._history.goodput})
-        self._latest = entry
+            case events.Committed(step):
+                self._queue(entry, step, None, {"goodput": self._history.goodput})
 
-    def send(self, abandoned: bool) -> None:
-        """Brings MLflow up to date, idempotently. `abandoned` means that no event will follow."""
-        history, launch = self._history, self._history.launch
-        if launch is None:
-            return
-        status = _STATUS.get(history.state, "KILLED" if abandoned else "RUNNING")
+    def send_queued(self) -> None:
+        """Sends what has been applied, idempotently."""
         try:
             with self._store_lock():
-                self._send_runs(launch)
+                self._send_runs()
             self._send_points()
-            for spec in launch.stages:
-                if run := self._runs.get(spec["name"]):
-                    done = history.step >= spec["first_step"] + spec["steps"] - 1
-                    self._set_status(run, "FINISHED" if done else status)
-            self._set_status(self._runs[None], status)
         except Exception:
             self._runs = {}  # a call that failed may still have taken effect
             raise
+
+    def send(self, abandoned: bool) -> None:
+        """Brings MLflow up to date, statuses too. `abandoned` means that no event will follow."""
+        self.send_queued()
+        history = self._history
+        status = _STATUS.get(history.state, "KILLED" if abandoned else "RUNNING")
+        for spec in self._launch.stages:
+            if run := self._runs.get(spec["name"]):
+                done = history.step >= spec["first_step"] + spec["steps"] - 1
+                self._set_status(run, "FINISHED" if done else status)
+        self._set_status(self._runs[None], status)
 
     def attach(self, name: str, text: str) -> None:
         """Logs a text artifact on the parent run. Call it after `send`."""
@@ -99,19 +129,22 @@ class MlflowRuns:
     def _queue(
         self, entry: Entry, step: int, stage: str | None, values: Mapping[str, float]
     ) -> None:
+        highest = self.cursor.highest
         for name, value in values.items():
-            if step > self._highest[name]:
-                self._highest[name] = step
-                point = Metric(_key(name), value, round(entry.time * 1000), step)
-                self._points.append((entry.number, stage, point))
+            if step > highest.get(name, -1):
+                highest[name] = step
+                if entry.number > self.sent:
+                    point = Metric(_key(name), value, round(entry.time * 1000), step)
+                    self._points.append((stage, point))
 
-    def _send_runs(self, launch: events.Launched) -> None:
+    def _send_runs(self) -> None:
+        launch = self._launch
         if not self._runs:
-            self._find_runs(launch)
+            self._find_runs()
         if None not in self._runs:
             self._create(None, launch.job["name"], {_ID: launch.run_id})
         parent = self._runs[None]
-        for stage in [stage for stage in self._started if stage not in self._runs]:
+        for stage in [stage for stage in self.cursor.started if stage not in self._runs]:
             tags = {_ID: launch.run_id, _STAGE: stage, "mlflow.parentRunId": parent.id}
             self._create(stage, stage, tags)
 
@@ -123,7 +156,7 @@ class MlflowRuns:
             self._mlflow.log_text(parent.id, text, f"launch-{earlier.launch}/job.yaml")
             self._launches.pop(0)
         for spec in launch.stages:
-            if started := self._started.get(spec["name"]):
+            if started := self.cursor.started.get(spec["name"]):
                 sizes = {k: getattr(started, k) for k in ("parameters", "trainable_parameters")}
                 self._log_params(self._runs[spec["name"]], spec | sizes)
         for stage in list(self._profiles):
@@ -131,19 +164,16 @@ class MlflowRuns:
             del self._profiles[stage]
 
     def _send_points(self) -> None:
-        parent = self._runs[None]
-        sent = int(parent.tags.get(_SENT, 0))
         by_run = defaultdict(list)
-        for number, stage, point in self._points:
-            for owner in {None, stage} if number > sent else ():
+        for stage, point in self._points:
+            for owner in {None, stage}:
                 by_run[self._runs[owner].id].append(point)
         for run_id, points in by_run.items():
             for batch in _batches(points, _MAX_POINTS):
                 self._mlflow.log_batch(run_id, metrics=batch)
-        self._set_tags(
-            parent, _summary(self._history) | {_SENT: str(max(sent, self._latest.number))}
-        )
-        self._points = []
+        sent = max(self.sent, self.cursor.latest_number)
+        self._set_tags(self._runs[None], _summary(self._history) | {_SENT: str(sent)})
+        self.sent, self._points = sent, []
 
     def _store_lock(self) -> AbstractContextManager[object]:
         """Locks a SQLite store, since two processes that open a new one would both migrate it."""
@@ -152,8 +182,8 @@ class MlflowRuns:
             return FileLock(f"{database}.lock")
         return nullcontext()
 
-    def _find_runs(self, launch: events.Launched) -> None:
-        self._client = self._client or MlflowClient(self._uri)
+    def _find_runs(self) -> None:
+        launch = self._launch
         name, database = launch.job["tracking"]["experiment"], local_database(self._uri)
         if found := self._mlflow.get_experiment_by_name(name):
             self._experiment = found.experiment_id
@@ -190,6 +220,7 @@ class MlflowRuns:
     def _set_status(self, run: _Remote, status: str) -> None:
         if status == run.status:
             return
+        run.status = ""  # unknown, should the call fail
         if status == "RUNNING":
             self._mlflow.update_run(run.id, status)
         else:
@@ -197,9 +228,8 @@ class MlflowRuns:
         run.status = status
 
     @property
-    def _mlflow(self) -> MlflowClient:
-        assert self._client
-        return self._client
+    def _history(self) -> History:
+        return self.cursor.timeline.history
 
 
 def _incident_metrics(incident: events.Incident) -> dict[str, float]:
@@ -223,6 +253,7 @@ def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
             yield _key(f"{prefix}{name}"), str(value)[:_MAX_VALUE]
 
 
+@cache
 def _key(name: str) -> str:
     """Returns a valid MLflow key: few characters are allowed, and nothing like `..` or `//`."""
     parts = re.sub(r"[^\w./ -]", "_", name)[:_MAX_KEY].split("/")

@@ -9,8 +9,7 @@ from typing import NoReturn
 from shoal.errors import JobError
 from shoal.job.path_keys import SQLITE
 from shoal.rundir.directory import RunDirectory
-from shoal.tracking.history import History
-from shoal.tracking.journal import read_journal
+from shoal.tracking.history import load_history
 from shoal.tracking.mlflow.uri import LOCAL_NAME, NO_TELEMETRY, local_database
 
 _HOST = "127.0.0.1"
@@ -59,7 +58,7 @@ def _find_database(run_dir: str) -> Path:
     local = (directory := RunDirectory(run_dir)).on_disk
     database = local if local.is_file() else local / LOCAL_NAME
     directory.check_format()
-    if directory.exists() and (launch := History(read_journal(directory.journal)).launch):
+    if directory.exists() and (launch := load_history(directory.journal).launch):
         uri = launch.job["tracking"]["uri"]
         if (recorded := local_database(uri)) is None:
             raise JobError(f"{run_dir} is tracked at {uri}; open that address")

@@ -4,8 +4,10 @@ import pytest
 import yaml
 from mlflow.artifacts import load_text
 
-from shoal.tracking import events
-from shoal.tracking.mlflow import uri
+from shoal.tracking import events, summaries
+from shoal.tracking.history import History
+from shoal.tracking.journal import JournalWriter, read_journal
+from shoal.tracking.mlflow import follower, uri
 from shoal.tracking.mlflow.runs import MlflowRuns
 from support.jobs import toy_job
 from support.journals import ODD, journal, launched, steps
@@ -13,7 +15,7 @@ from support.mlflow_store import Tracked
 
 
 def mirror(job, entries):
-    runs = MlflowRuns(uri.tracking_uri(job))
+    runs = MlflowRuns(uri.tracking_uri(job), History(entries).launch)
     for entry in entries:
         runs.apply(entry)
     runs.send(abandoned=True)
@@ -57,3 +59,39 @@ def test_mlflows_limits_lose_nothing_and_no_password_is_stored(folder):
     assert yaml.safe_load(text)["model"] == model
     assert "secret" not in text + str(tracked.parent.data)
     assert [step for step, value in tracked.points("loss") if math.isnan(value)] == [1, 2]
+
+
+def test_only_the_latest_run_of_a_directory_is_sent(folder):
+    job = toy_job(folder, tracking={"experiment": "anew"})
+    anew = [launched(job, 2, run_id="new"), *steps(range(1, 3), loss=2.0)]
+    mirror(job, journal(launched(job), *steps(range(1, 6)), *anew))
+    assert Tracked(job).points("loss") == [(1, 2), (2, 2)]
+
+
+def test_a_backlog_goes_in_parts_and_a_later_launch_reads_only_what_follows(folder, monkeypatch):
+    monkeypatch.setattr(summaries, "EVERY", 10)
+    monkeypatch.setattr("shoal.tracking.mlflow.runs._MAX_QUEUED_POINTS", 30)
+    job, starts, sends = toy_job(folder, tracking={"experiment": "backlog"}), [], []
+    writer = JournalWriter(folder / "journal", lambda: None)
+    monkeypatch.setattr(
+        follower, "read_journal", lambda path, n: starts.append(n) or read_journal(path, n)
+    )
+
+    def follow(job, launch, *recorded):
+        for event in (launch, *recorded):
+            writer.add(event)
+        writer.flush()
+        mirror = follower.Follower(writer.folder, uri.tracking_uri(job), launch)
+        mirror.catch_up(True, lambda: sends.append(launch.launch))
+        return mirror
+
+    follow(job, launched(job), *steps(range(1, 26)))
+    follow(job, launched(job, 2, restore_step=20), *steps(range(21, 28), 2.0)).attach_report()
+    assert (starts, sends) == ([0, 23], [1, 1, 1, 2])
+    tracked = Tracked(job)
+    assert tracked.points("loss") == [(n, 1 if n <= 25 else 2) for n in range(1, 28)]
+    assert "<svg" in load_text(f"{tracked.parent.info.artifact_uri}/report.html")
+
+    moved = toy_job(folder, tracking={"experiment": "moved"})
+    follow(moved, launched(moved, 3, restore_step=27))
+    assert Tracked(moved).points("loss") == tracked.points("loss")

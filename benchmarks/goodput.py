@@ -19,7 +19,8 @@ import psutil
 from harness import PeerRun, ShoalRun, Training, send, small_moe
 
 TURN_S = 3.0
-KILL_EVERY_S, SAVE_EVERY = 60.0, 5
+KILL_EVERY_S, SAVE_EVERY = 60.0, 100
+NewJob = Callable[[str, str | None], Path]  # from a name, and `snapshot_every_steps`
 
 
 class Contender:
@@ -62,10 +63,7 @@ class Contender:
 
 
 class Victim(Contender):
-    """Loses a worker once a minute, in the middle of each step of the save cycle in turn.
-
-    What a kill costs depends on that step, and a few kills at random would measure mostly luck.
-    """
+    """Loses a worker once a minute. Turns begin anywhere within a step, and so do the kills."""
 
     def __init__(self, run: Training, last_step: int) -> None:
         super().__init__(run)
@@ -73,13 +71,9 @@ class Victim(Contender):
 
     def meddle(self) -> None:
         due = self.seconds(time.time()) >= (self.kills + 0.5) * KILL_EVERY_S
-        if not due or self.run.steps[-1].number + SAVE_EVERY >= self.last_step:
-            return
-        step = self.run.next_step(lambda step: step.number % SAVE_EVERY == self.kills % SAVE_EVERY)
-        half_a_step_s = self.seconds(time.time()) / len(self.run.steps) / 2
-        time.sleep(max(0, step.time + half_a_step_s - time.time()))
-        send(step.workers[self.kills % 2], signal.SIGKILL)
-        self.kills += 1
+        if due and self.run.steps[-1].number + 2 < self.last_step:
+            send(self.run.steps[-1].workers[self.kills % 2], signal.SIGKILL)
+            self.kills += 1
 
 
 def race(first: Contender, second: Contender, steps: int) -> None:
@@ -91,24 +85,31 @@ def race(first: Contender, second: Contender, steps: int) -> None:
     print(f"{first.seconds():.1f} s and {second.seconds():.1f} s for {steps - 1} steps")
 
 
-def faults(job: Callable[[str, int], Path], steps: int) -> None:
-    with (
-        ShoalRun(job("calm", SAVE_EVERY), {}) as calm_run,
-        ShoalRun(job("disturbed", SAVE_EVERY), {}) as run,
-    ):
+def faults(job: NewJob, steps: int) -> None:
+    """The undisturbed run takes no snapshots, so their cost counts against goodput too."""
+    with ShoalRun(job("calm", None), {}) as calm_run, ShoalRun(job("disturbed", "auto"), {}) as run:
         calm, disturbed = Contender(calm_run), Victim(run, steps)
         race(calm, disturbed, steps)
-    print(f"Steps lost in each kill: {[incident.steps_lost for incident in run.history.incidents]}")
-    print(f"Goodput: {calm.seconds() / disturbed.seconds():.1%}")
+    incidents = run.history.incidents
+    print(f"Steps lost in each kill: {[incident.steps_lost for incident in incidents]}")
+    print(f"Downtime of each: {[round(incident.downtime_s, 1) for incident in incidents]}")
+    print(f"Goodput over {disturbed.kills} kills: {calm.seconds() / disturbed.seconds():.1%}")
 
 
-def overhead(job: Callable[[str, int], Path], steps: int) -> None:
+def snapshots(job: NewJob, steps: int) -> None:
+    with ShoalRun(job("none", None), {}) as plain_run, ShoalRun(job("auto", "auto"), {}) as run:
+        plain, auto = Contender(plain_run), Contender(run)
+        race(plain, auto, steps)
+    print(f"Snapshots cost {auto.seconds() / plain.seconds() - 1:+.1%}")
+
+
+def overhead(job: NewJob, steps: int) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port, plain = str(probe.getsockname()[1]), job("bare", 50)
+        port, plain = str(probe.getsockname()[1]), job("bare", None)
     with (
         PeerRun("bare", plain, {}, "0", port) as rank_0,
         PeerRun("bare", plain, {}, "1", port) as rank_1,
-        ShoalRun(job("shoal", 50), {}) as run,
+        ShoalRun(job("shoal", "auto"), {}) as run,
     ):
         bare, ours = Contender(rank_0, rank_1), Contender(run)
         race(bare, ours, steps)
@@ -116,18 +117,26 @@ def overhead(job: Callable[[str, int], Path], steps: int) -> None:
 
 
 def main() -> None:
+    measures = {"faults": (faults, 650), "snapshots": (snapshots, 151), "overhead": (overhead, 151)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=("faults", "overhead"))
+    parser.add_argument("measure", choices=measures)
     parser.add_argument("--batch-size", type=int, default=168, help="sets the step time")
-    parser.add_argument("--steps", type=int, help="default: 341 for faults, 151 for overhead")
+    parser.add_argument("--steps", type=int, help="default: 650 for faults, and otherwise 151")
+    parser.add_argument("--sharded", action="store_true", help="shard the state over both hosts")
     arguments = parser.parse_args()
-    measure, steps = (faults, 341) if arguments.measure == "faults" else (overhead, 151)
+    measure, steps = measures[arguments.measure]
     steps = arguments.steps or steps
     with tempfile.TemporaryDirectory() as folder:
 
-        def job(name: str, save_every: int) -> Path:
-            settings = {"data.batch_size": arguments.batch_size, "data.microbatch_size": 8}
-            settings |= {"stages.0.steps": steps, "checkpoint.every_steps": save_every}
+        def job(name: str, snapshot_every: str | None) -> Path:
+            settings = {
+                "data.batch_size": arguments.batch_size,
+                "data.microbatch_size": 8,
+                "mesh.across_slices": "fsdp" if arguments.sharded else "data",
+                "stages.0.steps": steps,
+                "checkpoint.every_steps": SAVE_EVERY,
+                "checkpoint.snapshot_every_steps": snapshot_every,
+            }
             return small_moe(Path(folder, name), settings)
 
         measure(job, steps)

@@ -56,7 +56,7 @@ class Training:
         self._log = job.with_name("console.txt")
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
-                [sys.executable, *command], stdout=log, stderr=log, env=os.environ | variables
+                command, stdout=log, stderr=log, env=os.environ | variables
             )
 
     def __enter__(self) -> Self:
@@ -89,8 +89,8 @@ class Training:
 
 
 class ShoalRun(Training):
-    def __init__(self, job: Path, variables: Mapping[str, str]) -> None:
-        super().__init__(["-m", "shoal", "run", job], job, variables)
+    def __init__(self, job: Path, variables: Mapping[str, str], python: Path | None = None) -> None:
+        super().__init__([python or sys.executable, "-m", "shoal", "run", job], job, variables)
         self.directory = RunDirectory(json.loads(job.read_text())["run_dir"])
         self.run, self.history, self._read = shoal.Run(self.directory.root), History(), 0
 
@@ -120,7 +120,7 @@ class PeerRun(Training):
         job.with_name("stage.json").write_text(checked.specs[0].model_dump_json())
         self._record = job.with_name("steps.jsonl")
         self._record.touch()
-        command = [FOLDER / "peers.py", kind, job, *more]
+        command = [sys.executable, FOLDER / "peers.py", kind, job, *more]
         super().__init__(command, job, {"JAX_PLATFORMS": "cpu", **variables})
 
     def refresh(self) -> None:

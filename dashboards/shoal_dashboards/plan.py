@@ -45,7 +45,7 @@ def show_plan(plan: dict[str, Any]) -> None:
                 f"warning: a {kind}'s memory is not checked; set cluster.{kind}_memory_gib",
                 "yellow",
             )
-    for stage in (stage for stage in stages if not stage["fits"]):
+    for stage in (stage for stage in stages if stage["remedies"]):
         say(f"\nStage {stage['name']} does not fit. By estimate:", "bold red")
         for remedy in stage["remedies"]:
             device, host = (format_bytes(remedy[f"{kind}_bytes"]) for kind in ("device", "host"))
@@ -81,6 +81,7 @@ def _memory_table(plan: dict[str, Any]) -> Table:
         "bold",
     )
     row(f"A host{host}", (format_bytes(size["host_bytes"]) for _, size in columns))
+    row("  snapshots", (format_bytes(size["snapshot_bytes"]) for _, size in columns))
     row("Fits", ("yes" if size["fits"] else "NO" for _, size in columns), "bold")
     return table
 

@@ -34,10 +34,17 @@ def show_status(status: dict[str, Any]) -> None:
         )
         for difference in differences:
             console.print(Text(describe_difference(difference), "yellow"), soft_wrap=True)
-    incidents = [each | {"phases": _phases(each)} for each in status["incidents"][-_INCIDENTS:]]
+    for key, title in (("cordoned", "Cordoned"), ("stragglers", "Steadily slow")):
+        for node in status[key]:
+            text = f"{title}: node {node['node']} ({node['node_id'][:8]}): {node['reason']}"
+            console.print(Text(text, "yellow"), soft_wrap=True)
+    incidents = [
+        incident | {"phases": _phases(incident), "restored_from": incident["restored_from"] or ""}
+        for incident in status["incidents"][-_INCIDENTS:]
+    ]
     for rows, columns in (
         (status["hosts"], ("slice", "rank", "node", "pid")),
-        (incidents, ("step", "steps_lost", "downtime_s", "cause", "phases")),
+        (incidents, ("step", "steps_lost", "restored_from", "downtime_s", "cause", "phases")),
     ):
         if rows:
             table = Table(*columns, box=None)

@@ -25,6 +25,18 @@ class StorageError(OSError):
     """The run's storage failed in a way that may pass, as a full disk or an outage does."""
 
 
+class StoppedUnrecorded(ShoalError):
+    """The run was stopped while its storage failed, so the journal does not say so."""
+
+    exit_code = EXIT_STOPPED
+
+    def __init__(self, failure: str) -> None:
+        super().__init__(
+            f"stopped while the storage fails ({failure}); "
+            "the same command resumes from the last checkpoint"
+        )
+
+
 class LeaseLost(ShoalError):
     """Another coordinator took the run over, so this one must write nothing more."""
 

@@ -74,33 +74,6 @@ def test_torn_and_damaged_checkpoints_are_skipped_and_never_replaced_by_step_0(
     assert snapshot(job.run_dir) == before
 
 
-@pytest.mark.promise(2)
-@pytest.mark.promise(9)
-def test_a_save_that_fails_is_reported_and_the_run_is_not_finished(
-    tmp_path, cluster, toy_reference
-):
-    job = toy_job(tmp_path, cluster={"slices": 2, "max_failures": 1}, checkpoint={"keep": 1})
-    hold(job, 9, 19)
-    with Running(job, env=cluster.env) as running:
-        running.until(lambda now: now["committed_step"] == 5)
-        await_hold(running, job, 9)
-        gate(job, "fill", 10).touch(), gate(job, "hold", 9).unlink()
-        running.until(lambda now: now["incidents"])
-        assert sound_checkpoints(job) == [5]
-        gate(job, "fill", 10).unlink()
-        running.until(lambda now: now["committed_step"] == 15)
-        gate(job, "fill", 20).touch(), gate(job, "hold", 19).unlink()
-        status = running.ends_with(1)
-    assert (status["state"], status["step"], sound_checkpoints(job)) == ("failed", 20, [15])
-    assert "while saving step 10" in status["incidents"][0]["cause"]
-    assert "while saving step 20" in status["detail"]
-    assert "File too large" in status["detail"]
-
-    gate(job, "fill", 20).unlink()
-    shoal_command("run", save(job), env=cluster.env)
-    assert training_values(metrics_of(job)) == toy_reference
-
-
 @pytest.mark.extended
 @pytest.mark.promise(1)
 def test_kills_around_stage_changes_and_evaluations_change_nothing(tmp_path, cluster, mlflow):

@@ -1,9 +1,10 @@
 """Faults at a chosen point of a worker's life, asked for by files beside the run directory.
 
 A gate is called `<action>-<point>`. A point is a step's number (with `-<memory mode>`, only in
-that mode), `evaluate`, `stage-<index>`, `compile`, or `restore-`, `save-` or `checksums-` and a
-step. Unless only rank 0 gets there, it is the last rank that obeys. A stage may be built and
-compiled while the one before it trains, so only a step's gate says where training stands.
+that mode), `any` step, `evaluate`, `stage-<index>`, `compile`, or `restore-`, `save-` or
+`checksums-` and a step. Unless only rank 0 gets there, it is the last rank that obeys. With
+`@<name>` appended, it is whichever runs on the node that has that `NODE_NAME`. A stage may be built
+and compiled while the one before it trains, so only a step's gate says where training stands.
 """
 
 import os
@@ -55,10 +56,14 @@ def kill_at(running, job, point, rank, committed, how=signal.SIGKILL):
 
 def obey(folder, point, any_rank=False):
     def asked(action):
-        return (folder / "gates" / f"{action}-{point}").exists()
+        return any((folder / "gates" / f"{action}-{point}{end}").exists() for end in endings)
 
-    if not IN_WORKER or not (any_rank or jax.process_index() == jax.process_count() - 1):
+    if not IN_WORKER:
         return
+    endings = [f"@{os.environ.get('NODE_NAME')}"]
+    endings += [""] * (any_rank or jax.process_index() == jax.process_count() - 1)
+    if asked("dawdle"):
+        time.sleep(0.2)
     if asked("raise"):
         raise ZeroDivisionError("told to fail")
     if asked("exhaust"):
@@ -81,6 +86,7 @@ def gated(stage, spec):
         step = spec.first_step + (indices[0] - spec.first_example) // spec.data.batch_size
         obey(folder, step if split == "train" else "evaluate")
         obey(folder, f"{step}-{spec.memory.mode}")
+        obey(folder, "any")
         if IN_WORKER and spec.steps >= ENDLESS[0]["steps"]:
             time.sleep(0.05)  # or the journal would grow by hundreds of steps a second
         batch = examples(split, indices)

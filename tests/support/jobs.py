@@ -90,7 +90,7 @@ def toy_job(folder, **changes):
         "run_dir": folder / "run",
         "data": {"batch_size": 6, "seq_len": 1},
         "optimizer": {"lr": 0.05},
-        "checkpoint": {"every_steps": 5},
+        "checkpoint": {"every_steps": 5, "snapshot_every_steps": None},
         "stages": [{"name": "only", "steps": 20}],
     }
     return shoal.Job(**merged(base, changes))

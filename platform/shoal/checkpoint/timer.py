@@ -16,9 +16,10 @@ class SaveTimer:
         self._period_s, self._broadcast, self._clock = period_s, broadcast, clock
         self.restart(0)
 
-    def restart(self, step: int) -> None:
+    def restart(self, step: int, unsaved_s: float = 0.0) -> None:
         """Call after each save, and before a stage's first step."""
-        self._started_at = self._read_at = self._clock()
+        self._read_at = self._clock()
+        self._started_at = self._read_at - unsaved_s
         self._first_step = self._read_step = step
         self._stride = 1
 

@@ -215,6 +215,18 @@ def resize(run_dir: RunDir, slices: int) -> None:
 
 
 @app.command()
+def uncordon(
+    run_dir: RunDir,
+    node: Annotated[
+        str | None, typer.Argument(help="Its address, or the start of its id. Default: all.")
+    ] = None,
+) -> None:
+    """Let a run use a node again that it has left out for its faults."""
+    for each in shoal.Run(run_dir).uncordon(node):
+        print(f"The run may use node {each['node']} ({each['node_id'][:8]}) again.")
+
+
+@app.command()
 def export(
     run_dir: Annotated[str, typer.Argument(help="The job's run_dir, or one of its checkpoints.")],
     out: Annotated[Path, typer.Argument(help="A new or empty folder.")],

@@ -1,33 +1,32 @@
-"""The coordinator's loop: it feeds observations to the state machine, and runs its commands."""
+"""The coordinator's loop: it feeds observations to the state machine, and runs its commands.
+
+Nothing here waits for a host or for storage, so faults and requests are heard at all times.
+"""
 
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from functools import partial
-from itertools import chain
-from typing import Any
 
-from shoal.checkpoint import commits, frozen
 from shoal.control.policy import messages
 from shoal.control.policy.state import State
 from shoal.control.policy.state_machine import decide
 from shoal.control.ray.pool import SlicePool
 from shoal.control.ray.prometheus import Gauges
+from shoal.control.ray.workers import Workers
+from shoal.control.storage_thread import StorageThread
+from shoal.errors import StoppedUnrecorded
 from shoal.job.schema import Job
 from shoal.job.spec import StageSpec
-from shoal.rundir import requests
 from shoal.rundir.directory import RunDirectory
 from shoal.rundir.lease import Lease
-from shoal.storage import paths
-from shoal.tracking import events
+from shoal.storage import bucket
 from shoal.tracking.recorder import Recorder
 from shoal.worker.protocol import Assignment
 
 _TICK_S = 0.2
-_BUCKET_TICK_S = 1.0  # requests are slow, and paid for
-_PAUSE_S = 2.0  # a longer gap between ticks means that the coordinator itself was stalled
+_PAUSE_S = 2.0  # a longer gap between rounds means that the coordinator itself was stalled
 
 
 class Coordinator:
@@ -40,44 +39,39 @@ class Coordinator:
         pool: SlicePool,
         stop: threading.Event,
     ) -> None:
-        self._lease, self._recorder, self._pool, self._stop = lease, recorder, pool, stop
-        self._directory = RunDirectory(job.run_dir)
-        self._assignment: Callable[..., Assignment] = partial(
-            Assignment, job=job, specs=specs, lease=lease, launch_token=secrets.token_hex(16)
-        )
+        self._recorder, self._pool, self._stop = recorder, pool, stop
+        token = secrets.token_hex(16)
+        assign = partial(Assignment, job=job, specs=specs, lease=lease, launch_token=token)
+        self._workers = Workers(pool, assign, job.cluster.hosts_per_slice)
+        self._storage = StorageThread(RunDirectory(job.run_dir), lease, recorder, pool.wake)
         self._gauges = Gauges(job.name)
-        self._ticked_at = self._synced_at = time.monotonic()
-        self._pruner = ThreadPoolExecutor(1)  # deleting terabytes must not hold up a recovery
-        self._pruning_below = 0
+        self._observed_at = time.monotonic()
 
     def run(self, state: State, earlier: Iterable[messages.Observation]) -> None:
         """Observes, decides and acts until the run ends. `earlier` is observed first."""
-        earlier = iter(earlier)
-        while not state.ended:
-            for observation in chain(earlier, self._observe()):
-                state, commands = decide(state, observation, time.monotonic())
+        self._pool.exclude(frozenset(node.id for node in state.cordons.reasons))
+        observations = list(earlier)
+        try:
+            while True:
+                state, commands = decide(state, observations, time.monotonic())
                 for command in commands:
                     self._execute(command)
-        self._recorder.flush()
-        self._pruner.shutdown()
+                if state.ended:
+                    break
+                observations = self._observe()
+            self._await_storage(is_stopping=state.stopping)
+        finally:
+            self._storage.abandon()
 
-    def _observe(self) -> Iterator[messages.Observation]:
-        """Yields what the pool has seen; once a tick, also users' requests and the `Tick`."""
-        yield from self._pool.observe(_TICK_S)
-        if (interval_s := time.monotonic() - self._ticked_at) < _TICK_S:
-            return
-        self._ticked_at += interval_s
-        received = self._sync_storage()
-        # The time in storage counts too, or a storage outage would look like a hang.
-        if (stalled_s := interval_s + time.monotonic() - self._ticked_at) > _PAUSE_S:
-            self._ticked_at = time.monotonic()
-            yield messages.Paused(stalled_s)
+    def _observe(self) -> list[messages.Observation]:
+        observations = self._pool.observe(_TICK_S)
+        before, self._observed_at = self._observed_at, time.monotonic()
+        if (interval_s := self._observed_at - before) > _PAUSE_S:
+            observations.append(messages.Paused(interval_s))
+            self._storage.excuse_pause()
         self._gauges.update(self._recorder.history)
-        if self._stop.is_set():
-            yield messages.StopRequested()
-        for size in (request.get("resize") for request in received):
-            yield messages.ResizeRequested(size) if size else messages.StopRequested()
-        yield messages.Tick()
+        stop = [messages.StopRequested()] * self._stop.is_set()
+        return [*observations, *self._storage.observe(), *stop]
 
     def _execute(self, command: messages.Command) -> None:
         match command:
@@ -85,55 +79,32 @@ class Coordinator:
                 self._pool.reserve(slices)
             case messages.Release(number):
                 self._pool.release(number)
+            case messages.Exclude(node_ids):
+                self._pool.exclude(node_ids)
+            case messages.ListNodes():
+                self._pool.list_nodes()
             case messages.Launch():
-                self._launch(command)
+                self._storage.fence(command)
+                self._workers.launch(command)
             case messages.Interrupt():
-                self._pool.interrupt()
+                self._workers.interrupt()
             case messages.Kill():
-                self._pool.kill()
-                self._recorder.record(events.HostsAssigned([]))
+                self._workers.kill()
             case messages.Commit():
-                self._commit(command)
+                self._storage.commit(command)
+            case messages.Prune(kept):
+                self._storage.prune(kept)
             case event:
                 self._recorder.record(event)
 
-    def _launch(self, launch: messages.Launch) -> None:
-        # Each first save that was cut short may have left a part. They are listed before the fence
-        # checks the lease, so that a coordinator that was paused lists none of its successor's.
-        orphans = [] if launch.restore_step else [*frozen.stored_parts(self._directory.checkpoints)]
-        self._lease.fence(launch.generation)
-        if launch.restore_step < self._pruning_below:  # steps being deleted will be saved again
-            self._pruner.submit(lambda: None).result()
-        self._pruner.submit(commits.delete, orphans)
-        assign = partial(
-            self._assignment,
-            generation=launch.generation,
-            slices=len(launch.slices),
-            restore_step=launch.restore_step,
-            last_step=launch.last_step,
-            oom_retries=launch.oom_retries,
-        )
-        self._recorder.record(events.HostsAssigned(self._pool.launch(launch.slices, assign)))
-
-    def _commit(self, commit: messages.Commit) -> None:
-        # Metrics first: the steps up to a committed checkpoint never run again.
-        self._recorder.flush()
-        self._lease.check()
-        checkpoints = self._directory.checkpoints
-        commits.commit(checkpoints, commit.step, commit.manifests)
-        self._recorder.record(events.Committed(commit.step, list(commit.kept)))
-        self._recorder.flush()
-        self._pruner.submit(commits.delete, commits.withdraw(checkpoints, commit.kept))
-        self._pruner.submit(lambda: commits.delete(commits.unused_parts(checkpoints, commit.kept)))
-        if not self._pruning_below:
-            self._pruner.submit(paths.remove_tree, self._directory.initial_weights)
-        self._pruning_below = commit.step
-
-    def _sync_storage(self) -> list[dict[str, Any]]:
-        """Checks the lease, flushes the journal, and returns new stop and resize requests."""
-        if self._directory.in_bucket and self._ticked_at - self._synced_at < _BUCKET_TICK_S:
-            return []
-        self._synced_at = self._ticked_at
-        self._lease.check()
-        self._recorder.flush()
-        return requests.receive(self._directory.requests, self._lease.number)
+    def _await_storage(self, is_stopping: bool) -> None:
+        """The journal's last entries wait for failing storage too, but not against a stop."""
+        self._storage.finish()
+        while not self._storage.is_done(_TICK_S):
+            is_stopping |= (
+                self._stop.is_set() or messages.StopRequested() in self._storage.observe()
+            )
+            if is_stopping and (failure := self._storage.failure):
+                bucket.stop_retrying()  # or the command's last writes would each wait for minutes
+                raise StoppedUnrecorded(failure)
+        self._storage.observe()  # raises what may have ended the thread

@@ -11,7 +11,7 @@ from shoal.checkpoint import commits
 from shoal.compilation import cache
 from shoal.control.policy.messages import TookOver
 from shoal.control.policy.rules import Rules
-from shoal.control.policy.state import State
+from shoal.control.policy.state import Cordons, State
 from shoal.control.ray.address import checked_address
 from shoal.data.cache import store
 from shoal.driver import resume
@@ -108,7 +108,9 @@ class Launch:
         recorder.record(start.launched(lease.number, self._uri), *map(events.Notice, notices))
         recorder.flush()
         directory.preparation.unlink(missing_ok=True)
-        state = State(rules, start.checkpoints, len(history.incidents))
+        state = State(
+            rules, start.checkpoints, len(history.incidents), Cordons.of(history.cordoned)
+        )
         with tracking(directory, lease.number, self._uri, self._console) as catch_up, recorder:
             if state.committed_step < state.rules.total_steps:
                 self._coordinate(start.checked, state, earlier, lease, recorder, catch_up)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from shoal.job.limits import CountOrZero, Machines, NonNegative, Positive
+from shoal.job.limits import MAX_ITEMS, CountOrZero, Machines, NonNegative, Positive, at_most
 from shoal.job.section import Section, problem
 
 # The most chips in a single-host slice. On these types a chip is one JAX device.
@@ -59,6 +59,8 @@ class Cluster(StageCluster):
     """Each slice has this many hosts, and each host runs one JAX process."""
     devices_per_host: Machines = 1
     """Each host uses this many GPUs or TPU chips. On CPU they are virtual devices."""
+    spare_slices: Annotated[int, Field(ge=0, le=MAX_ITEMS), at_most(MAX_ITEMS)] = 0
+    """The run keeps this many more slices reserved and warm, to step in for any that it loses."""
     device_tflops: Positive | None = None
     """The [`mfu` metric](speed.md#utilisation-and-traces) takes this as one device's peak TFLOP/s.
     The default is the vendor's bfloat16 figure, or a measurement on CPU."""

@@ -2,10 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field, field_validator, model_validator
@@ -51,12 +51,26 @@ class Checkpoint(Section):
     stage, and before a stop or a resize."""
     every_seconds: Positive | None = None
     """A checkpoint is also saved once this many seconds have passed since the last one, or since
-    training resumed."""
+    the stage or the launch began."""
     keep: Count = 3
     """The run keeps this many of its newest checkpoints. It always keeps the final checkpoint of
     each stage too."""
     keep_every: Count | None = None
     """A checkpoint is saved at every multiple of this step, and is never deleted."""
+    snapshot_every_steps: Steps | Literal["auto"] | None = "auto"
+    """The hosts keep a [snapshot](recovery.md#snapshots) of the state in their memory after every
+    this many steps, and recover from it. `auto` takes as many as cost 1% of the time, and `null`
+    takes none."""
+
+    @field_validator("snapshot_every_steps", mode="wrap")
+    @classmethod
+    def _explain_choices(cls, given: Any, check: Callable[[Any], Any]) -> Any:
+        try:
+            return check(given)
+        except pydantic.ValidationError:
+            raise ValueError(
+                f"should be auto, null, or from 1 to at most {MAX_STEPS:,} steps"
+            ) from None
 
 
 class StartFrom(Section):

@@ -11,7 +11,7 @@ from shoal.storage import json_files, paths
 from shoal.storage.bucket import BucketPath
 from shoal.storage.paths import AnyPath, AnyPathLike
 
-FORMAT = 2
+FORMAT = 3
 _FOLDERS = (
     *("checkpoints", "journal", "lease", "requests", "companions", "pins"),
     *("frozen", "cache", "logs"),

@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from shoal.errors import JobError, LeaseLost
+from shoal.errors import JobError, LeaseLost, StorageError
 from shoal.rundir import store_clock
 from shoal.storage import json_files, paths
 from shoal.storage.paths import AnyPath
@@ -27,6 +27,7 @@ RENEW_S, EXPIRE_S = 2.0, 30.0
 _GENERATION = "generation.json"
 _WATCH_S = 1.5 * RENEW_S  # long enough to see a renewal
 _RELEASE_S = 5.0
+_FENCE_S = 30.0
 _POLL_S = 0.2
 _MAX_SKEW_S = 24 * 3600.0
 _first_seen: dict[AnyPath, tuple[float, float]] = {}  # a file's time, and since when it has had it
@@ -51,9 +52,16 @@ class Lease:
         json_files.write(self.folder / _GENERATION, [self.number, generation])
 
     def check_generation(self, generation: int) -> None:
-        """Raises `LeaseLost` if this generation of workers has been fenced off."""
+        """Waits until the earlier generations are fenced off. Raises `LeaseLost` if this one is."""
+        ours, deadline = [self.number, generation], time.monotonic() + _FENCE_S
         self.check()
-        if json_files.read(self.folder / _GENERATION) not in (None, [self.number, generation]):
+        while (fence := json_files.read(self.folder / _GENERATION) or []) < ours:
+            if time.monotonic() > deadline:
+                raise StorageError(
+                    "the coordinator has not been able to write to the run directory"
+                )
+            time.sleep(0.1)
+        if fence != ours:
             raise LeaseLost("newer workers have taken over")
 
     def check(self) -> None:

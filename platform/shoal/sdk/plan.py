@@ -1,6 +1,7 @@
 """`shoal plan`: each stage's memory, estimated or compiled, with no cluster, data or weights."""
 
 import tempfile
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from shoal.planning.hardware import (
 )
 from shoal.planning.mesh_summary import describe_mesh
 from shoal.planning.remedies import remedies
+from shoal.planning.snapshot_memory import snapshot_bytes, why_no_room
 from shoal.planning.tpu_compiler import TpuCompiler
 from shoal.pretrained.pins import Pins
 from shoal.rundir.directory import RunDirectory
@@ -57,7 +59,9 @@ def plan(
         with blamed_on_trainer(job):
             trainer = build_trainer(job)
             planner = MemoryPlanner(trainer, model_shapes(trainer), job.cluster, 1, _capacity(job))
-            stages = [_plan_stage(planner, spec, compiler, bool(target)) for spec in checked.specs]
+            stages = [
+                _plan_stage(planner, spec, job, compiler, bool(target)) for spec in checked.specs
+            ]
     return {
         "name": job.name,
         "method": "compiled" if compile else "estimate",
@@ -66,7 +70,7 @@ def plan(
         "host_limit_bytes": planner.capacity.host,
         "fits": all(stage["fits"] for stage in stages),
         "stages": stages,
-        "notices": checked.notices,
+        "notices": [*checked.notices, *_snapshot_notices(job, stages)],
     }
 
 
@@ -88,20 +92,22 @@ def _on_target(job: Job, target: str) -> Job:
 
 
 def _plan_stage(
-    planner: MemoryPlanner, spec: StageSpec, compiler: TpuCompiler | None, by_target: bool
+    planner: MemoryPlanner, spec: StageSpec, job: Job, compiler: TpuCompiler | None, by_target: bool
 ) -> dict[str, Any]:
     """The figures are those of the smallest size, and `sizes` has the largest too."""
     sizes = sorted({spec.cluster.slices.min, spec.cluster.slices.max})
     planners = [replace(planner, slices=slices) for slices in sizes]
     outcomes = [_choose_settings(at_size, spec, compiler) for at_size in planners]
-    figures = [_figures(f, *outcome) for f, outcome in zip(planners, outcomes, strict=True)]
+    figures = [_figures(f, *outcome, job) for f, outcome in zip(planners, outcomes, strict=True)]
     chosen, shapes = outcomes[0][0], planners[0].abstract_stage(outcomes[0][0])
     parameters = count_parameters(trainer := planner.trainer, shapes.model)
     active = (
         trainer.active_parameters if isinstance(trainer, CountsActiveParameters) else parameters
     )
     failing = [
-        (f, *o) for f, o, size in zip(planners, outcomes, figures, strict=True) if not size["fits"]
+        (f, *o)
+        for f, o in zip(planners, outcomes, strict=True)
+        if not o[1].fits(f.cluster, f.capacity)
     ]
     return {
         "name": spec.name,
@@ -111,7 +117,7 @@ def _plan_stage(
         "trainable_parameters": shapes.stage.trainable_parameters,
         **figures[0],
         "estimated_device_bytes": planners[0].estimate(chosen).device,
-        "fits": not failing,
+        "fits": all(size["fits"] for size in figures),
         "sizes": figures,
         "remedies": remedies(*failing[0], by_target) if failing else [],
         "mesh": describe_mesh(shapes, planner.cluster),
@@ -131,13 +137,29 @@ def _choose_settings(
     return attempt, footprint
 
 
-def _figures(planner: MemoryPlanner, spec: StageSpec, footprint: MemoryEstimate) -> dict[str, Any]:
+def _figures(
+    planner: MemoryPlanner, spec: StageSpec, footprint: MemoryEstimate, job: Job
+) -> dict[str, Any]:
+    every, host = job.checkpoint.snapshot_every_steps, footprint.host(planner.cluster)
+    snapshots = snapshot_bytes(planner.abstract_stage(spec), planner.cluster) if every else 0
+    no_room = why_no_room(snapshots, host, planner.capacity.host) if every else None
+    snapshots = 0 if no_room and every == "auto" else snapshots
     return {
         "slices": planner.slices,
         "memory": str(spec.memory),
         "microbatch_size": planner.layout(spec).microbatch_size,
         "device_bytes": footprint.device,
-        "host_bytes": footprint.host(planner.cluster),
+        "host_bytes": host + snapshots,
+        "snapshot_bytes": snapshots,
+        "no_room_for_snapshots": no_room,
         "bytes": asdict(footprint),
-        "fits": footprint.fits(planner.cluster, planner.capacity),
+        "fits": footprint.fits(planner.cluster, planner.capacity) and not (no_room and snapshots),
     }
+
+
+def _snapshot_notices(job: Job, stages: list[dict[str, Any]]) -> Iterator[str]:
+    is_auto = job.checkpoint.snapshot_every_steps == "auto"
+    verdict = "are off" if is_auto else "do not fit, so set checkpoint.snapshot_every_steps=null"
+    for stage in stages:
+        if reason := next(filter(None, (s["no_room_for_snapshots"] for s in stage["sizes"])), None):
+            yield f"the snapshots of stage {stage['name']} {verdict}: {reason}"

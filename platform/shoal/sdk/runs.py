@@ -103,6 +103,27 @@ class Run:
             )
         requests.send(self._directory.requests, self._launch_number(), {"resize": slices})
 
+    def uncordon(self, node: str | None = None) -> list[dict[str, str]]:
+        """Lets the run use a cordoned node again, or all of them, and returns those nodes.
+
+        `node` is an address or the start of a Ray node id. A run that is not live does so when it
+        resumes.
+        """
+        cordoned = self._history().cordoned
+        named = [
+            n for n in cordoned if node in (None, n["node"]) or n["node_id"].startswith(str(node))
+        ]
+        if not named:
+            listed = ", ".join(f"{each['node']} ({each['node_id'][:8]})" for each in cordoned)
+            problem = (
+                f"has not cordoned {node!r}, only {listed}" if listed else "has cordoned no node"
+            )
+            raise JobError(f"{self.run_dir} {problem}")
+        launch = self._launch_number() + (not self._is_live())
+        for each in named:
+            requests.send(self._directory.requests, launch, {"uncordon": each["node_id"]})
+        return named
+
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
         """Returns the status once the run has finished or stopped; raises if it has failed."""
         self._until(lambda: not self._is_live(), timeout)

@@ -4,7 +4,7 @@ import errno
 import os
 import posixpath
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Literal, NamedTuple
 
@@ -38,9 +38,19 @@ _reached: set[str] = set()  # the buckets that have replied to this process
 _outage_callbacks: list[Callable[[str], None]] = []
 
 
-def on_outage(callback: Callable[[str], None]) -> None:
+@contextmanager
+def on_outage(callback: Callable[[str], None]) -> Iterator[None]:
     """Calls `callback(reason)` at each retry of a failing request, on that request's thread."""
     _outage_callbacks.append(callback)
+    try:
+        yield
+    finally:
+        _outage_callbacks.remove(callback)
+
+
+def stop_retrying() -> None:
+    """Lets requests fail at once, until a bucket has replied again."""
+    _reached.clear()
 
 
 class CredentialsRefused(StorageError, PermissionError):
@@ -183,9 +193,12 @@ class BucketPath:
 
         Only a bucket that has replied before is retried: otherwise the cause is likely a setting.
         """
-        timeout_s = OUTAGE_S if self.bucket in _reached else 0
+
+        def may_retry(error: BaseException) -> bool:
+            return self.bucket in _reached and _is_transient(error)
+
         try:
-            return with_retries(lambda: self._attempt(call), _is_transient, timeout_s, _announce)
+            return with_retries(lambda: self._attempt(call), may_retry, OUTAGE_S, _announce)
         except Exception as error:  # each store's client has its own exception types
             if _is_local(error):
                 raise
@@ -225,7 +238,7 @@ class BucketPath:
 
 
 def _announce(error: BaseException) -> None:
-    for callback in _outage_callbacks:
+    for callback in list(_outage_callbacks):
         callback(_reason(error))
 
 

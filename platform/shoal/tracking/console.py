@@ -15,6 +15,7 @@ from shoal_dashboards.units import format_bytes
 
 _LINE_EVERY_S = 10.0
 _HOSTS_SHOWN = 8
+_SOURCES = {"memory": "memory", "peer": "a peer's memory", "storage": "storage"}
 _MEMORY = {
     "active": "active",
     "peak": "peak",
@@ -96,8 +97,9 @@ class Console:
                 self.say(f"step {step}/{self._total}  {shown}", "cyan")
             case events.Incident(over=False) as incident:
                 self.warn(f"after step {incident.step}, {incident.cause}")
-            case events.Incident(steps_lost=lost, downtime_s=downtime):
-                self.say(f"Downtime {downtime:.1f} s; steps to train again: {lost}")
+            case events.Incident(steps_lost=lost, downtime_s=downtime, restored_from=source):
+                restored = f"; restored from {_SOURCES[source]}" if source else ""
+                self.say(f"Downtime {downtime:.1f} s; steps to train again: {lost}{restored}")
             case events.Notice(text):
                 self.warn(text)
 

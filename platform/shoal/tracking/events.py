@@ -102,12 +102,19 @@ class Incident:
     downtime_s: Number
     phases_s: dict[str, Number]
     over: bool = False
-    restored_from: RestoredFrom | None = None  # None until it is over, or if nothing was restored
+    restored_from: RestoredFrom | None = None  # None until it is over, or if there was nothing
 
 
 @dataclass(frozen=True)
 class Cordoned:
     """The nodes that are left out from now on, each with its `node_id`, `node` and `reason`."""
+
+    nodes: list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Straggling:
+    """The nodes that are now steadily slower than the rest, listed as in `Cordoned`."""
 
     nodes: list[dict[str, str]]
 
@@ -129,5 +136,6 @@ Event = (
     | Committed
     | Incident
     | Cordoned
+    | Straggling
     | Notice
 )

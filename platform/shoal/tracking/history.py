@@ -26,6 +26,7 @@ class History:
     hosts: list[dict[str, Any]] = field(default_factory=list)
     incidents: list[events.Incident] = field(default_factory=list)
     cordoned: list[dict[str, str]] = field(default_factory=list)
+    stragglers: list[dict[str, str]] = field(default_factory=list)
     replays: Replays = field(default_factory=Replays)
     latest: dict[str, events.Number] = field(default_factory=dict)  # each metric's last value
     latest_number: int = 0
@@ -51,7 +52,7 @@ class History:
                 self.latest |= event.values
             case events.Launched() as launch:
                 self.launch, self.state, self.detail, self.hosts = launch, "starting", "", []
-                self.step = launch.restore_step
+                self.step, self.stragglers = launch.restore_step, []
                 earlier = [step for step in self.checkpoints if step < self.step]
                 self.checkpoints = [*earlier, self.step] if self.step else []
                 self.step_times.go_to(self.step)
@@ -71,6 +72,8 @@ class History:
                 self.incidents[incident.number - 1 :] = [incident]
             case events.Cordoned(nodes):
                 self.cordoned = nodes
+            case events.Straggling(nodes):
+                self.stragglers = nodes
 
     def copy(self) -> "History":
         # Incidents never change, and there may be thousands.
@@ -102,6 +105,7 @@ class History:
             "hosts": self.hosts,
             "incidents": [vars(i) | {"phases_s": dict(i.phases_s)} for i in self.incidents],
             "cordoned": self.cordoned,
+            "stragglers": self.stragglers,
             "replays": {"compared": self.replays.compared, "differences": self.replays.differences},
         }
 

@@ -5,7 +5,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Self
 
-from shoal.errors import LeaseLost, ShoalError
+from shoal.errors import LeaseLost, ShoalError, StoppedUnrecorded
 from shoal.tracking import summaries
 from shoal.tracking.console import Console
 from shoal.tracking.events import Event, HostsAssigned, Notice, StateChanged
@@ -57,6 +57,8 @@ class Recorder:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is None:
             self.flush()
+            return
+        if isinstance(error, StoppedUnrecorded):
             return
         detail = str(error) if isinstance(error, ShoalError | OSError) else repr(error)
         stopped = isinstance(error, KeyboardInterrupt)

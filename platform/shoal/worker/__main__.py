@@ -3,8 +3,8 @@
 python -m shoal.worker IMPORT_ROOT
 
 Standard input is a socket, which first brings the job as a line of JSON. Each request after that
-carries three open files: a worker's input, its reports and its log. The answers are 0 once ready,
-and then each worker's process id and exit code.
+carries four open files: a worker's input, its reports, its log and its link to the snapshots.
+The answers are 0 once ready, and then each worker's process id and exit code.
 """
 
 import ctypes
@@ -16,6 +16,7 @@ import socket
 import sys
 import threading
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from shoal.job.schema import Job
@@ -43,7 +44,7 @@ def serve(import_root: str) -> None:
 
     host = socket.socket(fileno=sys.stdin.fileno())
     host.sendall(FORK_ANSWER.pack(0))
-    while files := socket.recv_fds(host, 1, 3)[1]:
+    while files := socket.recv_fds(host, 1, 4)[1]:
         if (pid := os.fork()) == 0:
             _work(shapes, *files)
         with suppress(ProcessLookupError):
@@ -54,7 +55,7 @@ def serve(import_root: str) -> None:
         host.sendall(FORK_ANSWER.pack(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
 
 
-def _work(shapes: Model | None, input_pipe: int, reports: int, log: int) -> NoReturn:
+def _work(shapes: Model | None, input_pipe: int, reports: int, log: int, link: int) -> NoReturn:
     _die_with_parent()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for file, standard in ((input_pipe, 0), (log, 1), (log, 2)):
@@ -65,7 +66,7 @@ def _work(shapes: Model | None, input_pipe: int, reports: int, log: int) -> NoRe
 
         assignment = Assignment.model_validate_json(sys.stdin.buffer.readline())
         threading.Thread(target=_exit_when_input_closes, daemon=True).start()
-        train(assignment, shapes, channel)
+        train(assignment, shapes, channel, Connection(link))
     # The host ends this process. Leaving earlier would abort the ranks that are still saving.
     _exit_when_input_closes()
 

@@ -1,5 +1,6 @@
 """The worker's reports to its host: one JSON object a line."""
 
+import itertools
 import json
 import re
 import threading
@@ -9,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import TextIO
 
 from shoal.errors import ShoalError
+from shoal.storage.outages import is_storage_failure
 from shoal.tracking import codec
 from shoal.worker.protocol import MemoryKind, Phase, Progress, Raised, Report
 
@@ -17,7 +19,8 @@ class Channel:
     def __init__(self, pipe: TextIO) -> None:
         self._pipe = pipe
         self._lock = threading.Lock()
-        self._progress = Progress("start")
+        self._phase: Phase = "start"
+        self._marks = itertools.count(1)
 
     def send(self, report: Report) -> None:
         line = json.dumps(codec.to_json(report)) + "\n"
@@ -26,12 +29,12 @@ class Channel:
             self._pipe.flush()
 
     def enter(self, phase: Phase) -> None:
-        self._progress = Progress(phase)
+        self._phase = phase
         self.mark()
 
     def mark(self) -> None:
         """Call before waiting for peers, so that the watchdog blames the rank that is not there."""
-        self.send(self._progress)
+        self.send(Progress(self._phase, next(self._marks)))
 
     @contextmanager
     def reporting_errors(self, during: str = "") -> Iterator[None]:
@@ -41,6 +44,11 @@ class Channel:
         except (Exception, SystemExit) as error:
             with suppress(OSError):  # the error may be that the disk is full
                 traceback.print_exc()
+            if is_storage_failure(error):
+                self.send(
+                    Raised(f"the storage failed{during}: {error}"[:1000], False, storage=True)
+                )
+                return
             ours = isinstance(error, ShoalError)
             text = str(error) if ours else f"{type(error).__name__}{during}: {error}"
             exhausted = exhausted_memory(error)

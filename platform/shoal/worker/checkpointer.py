@@ -38,6 +38,7 @@ class Checkpointer:
         self._completion: threading.Thread | None = None
         self._failure: Exception | None = None  # of the save in the background
         self._is_saving, self._has_saved = False, False
+        self._is_awaited_by_all, self._followed = True, 0
         self._frozen: set[str] = set()  # the arrays that the current stage never changes
         self._parts: list[frozen.FrozenPart] = []  # those whose arrays are still the model's
 
@@ -70,6 +71,13 @@ class Checkpointer:
         carry = restored.pop(folder / "carry", carry)
         return {path: array for item in restored.values() for path, array in item.items()}, carry
 
+    def follow(self, step: int) -> None:
+        """Call instead of `restore` if the state is a later one from a snapshot, or that step's.
+
+        The next save then shares that checkpoint's frozen parts.
+        """
+        self._followed = step
+
     def freeze(self, arrays: Collection[str]) -> None:
         """Call before a stage's first step, with the arrays that the stage never changes."""
         self._frozen = set(arrays)
@@ -80,7 +88,7 @@ class Checkpointer:
     ) -> None:
         """Returns once the state is off the devices, and reports `Saved` when it is written."""
         self.wait()
-        self._is_saving = True
+        self._is_saving, self._is_awaited_by_all = True, False
         self._channel.mark()
         self._start_saving(step, model, carry)
         once_copied()  # before `Saved`, after which this process may be ended
@@ -97,6 +105,12 @@ class Checkpointer:
             self._completion.join()
         if self._failure:
             raise self._failure
+
+    def wait_for_all_ranks(self) -> None:
+        self.wait()
+        if not self._is_awaited_by_all:
+            self._peers.barrier()
+            self._is_awaited_by_all = True
 
     def _read(self, wanted: dict[AnyPath, Any]) -> tuple[list[Any], str | None]:
         """Returns the items, or else the damage in what this rank read of them."""
@@ -120,9 +134,17 @@ class Checkpointer:
     @as_storage_errors()
     def _start_saving(self, step: int, model: Model, carry: Carry) -> None:
         if not self._has_saved and jax.process_index() == 0:  # a failed save ends its generation
+            self._check_fence()  # the coordinator writes it after any commit that it owes
             unwanted = leftovers.find(self._folder)
             self._check_fence()  # after the listing, so that it has nothing of newer workers
             commits.delete(unwanted)
+        if not self._has_saved and self._followed:
+            folder = self._folder / str(self._followed)
+            parts = self._peers.broadcast(
+                frozen.parts_of(folder) if jax.process_index() == 0 else []
+            )
+            self._parts = [frozen.FrozenPart(*part) for part in parts]
+            self.freeze(self._frozen)
         self._has_saved = True
         self._parts = [part for part in self._parts if self._is_intact(part)]
         self._save_frozen_part(step, model)

@@ -9,6 +9,7 @@ from jax.stages import Compiled
 from shoal.compilation.abstract_stage import AbstractStage
 from shoal.compilation.program import Program
 from shoal.compilation.programs import StagePrograms
+from shoal.planning.estimate import MemoryEstimate, estimate
 from shoal.trainer import Carry, LoadsWeights, Model
 from shoal.worker.batches import Batches
 
@@ -38,6 +39,10 @@ class CompiledStage:
         """Returns the programs that the step loop runs."""
         evaluation = [self.programs.evaluate()] if self.spec.data.eval_sets else []
         return [self.programs.step(), *evaluation, self.programs.all_finite()]
+
+    @cached_property
+    def planned(self) -> MemoryEstimate:
+        return estimate(self.abstract)
 
     @cached_property
     def batches(self) -> Batches:

@@ -30,7 +30,7 @@ class Executables:
         """All ranks call this with the same programs."""
         for program in programs:
             if _owner(program) == jax.process_index():
-                self._publish(program)
+                self.publish(program)
         self._peers.barrier()
         loaded = [self._load(program) for program in programs]
         votes = [executable is not None for executable in loaded]
@@ -40,7 +40,8 @@ class Executables:
             for program, executable, everywhere in zip(programs, loaded, agreed, strict=True)
         ]
 
-    def _publish(self, program: Program) -> None:
+    def publish(self, program: Program) -> None:
+        """Leaves the executable where `get` finds it. It involves no other rank."""
         if self._published.read(_launch_key(program)):
             return
         if serialized := self._cache.read(program.cache_key):

@@ -1,8 +1,10 @@
 """One worker's life: it joins the others, gets the state, and trains stage after stage."""
 
 import gc
+from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
+from multiprocessing.connection import Connection
 
 import jax
 
@@ -14,6 +16,7 @@ from shoal.job.spec import StageSpec
 from shoal.planning.mesh_summary import describe_mesh
 from shoal.pretrained.pins import Pins
 from shoal.rundir.directory import RunDirectory
+from shoal.storage import bucket
 from shoal.tracking.events import StageStarted
 from shoal.trainer import FreezesArrays, Model, Refills, Trainer, build_trainer, count_parameters
 from shoal.worker import distributed
@@ -23,10 +26,14 @@ from shoal.worker.compiled_stage import CompiledStage
 from shoal.worker.loop import Services, StepLoop, TrainState
 from shoal.worker.memory.meter import release_freed
 from shoal.worker.memory.report import StageMemory
-from shoal.worker.peak_flops import host_flops
+from shoal.worker.peak_flops import host_flops, slowest_step_s
 from shoal.worker.peers import Peers
 from shoal.worker.preemption import on_preemption_notice
-from shoal.worker.protocol import Assignment, Attempting, Noticed
+from shoal.worker.protocol import Assignment, Attempting, AwaitingStorage, Noticed
+from shoal.worker.snapshots.host_link import HostLink
+from shoal.worker.snapshots.reader import SnapshotDamaged
+from shoal.worker.snapshots.snapshotter import Snapshotter
+from shoal.worker.snapshots.writer import ShareWriter
 from shoal.worker.stages import PlannedStage, Stages
 
 
@@ -40,14 +47,17 @@ def preload(job: Job) -> Model:
         return model_shapes(build_trainer(job))
 
 
-def train(assignment: Assignment, shapes: Model | None, channel: Channel) -> None:
+def train(assignment: Assignment, shapes: Model | None, channel: Channel, host: Connection) -> None:
     channel.enter("connect")
     distributed.connect(assignment)
     on_preemption_notice(lambda: channel.send(Noticed()))
     channel.enter("restore")
-    with Pins(RunDirectory(assignment.job.run_dir)):
+    with (
+        bucket.on_outage(lambda reason: channel.send(AwaitingStorage(reason))),
+        Pins(RunDirectory(assignment.job.run_dir)),
+    ):
         trainer = build_trainer(assignment.job)  # anew, since it may hold files or connections
-        _Generation(assignment, trainer, shapes or model_shapes(trainer), channel).run()
+        _Generation(assignment, trainer, shapes or model_shapes(trainer), channel, host).run()
 
 
 def _initial_model(stage: CompiledStage) -> Model:
@@ -59,7 +69,12 @@ def _initial_model(stage: CompiledStage) -> Model:
 
 class _Generation:
     def __init__(
-        self, assignment: Assignment, trainer: Trainer, shapes: Model, channel: Channel
+        self,
+        assignment: Assignment,
+        trainer: Trainer,
+        shapes: Model,
+        channel: Channel,
+        host: Connection,
     ) -> None:
         self._assignment, self._channel = assignment, channel
         self._peers = peers = Peers("main", channel.mark)
@@ -70,10 +85,11 @@ class _Generation:
             folder, assignment.lease, assignment.generation, channel, peers
         )
         timer = SaveTimer(assignment.job.checkpoint.every_seconds, peers.broadcast)
-        self._services = Services(assignment, channel, self._checkpointer, timer)
+        self._snapshots = Snapshotter(assignment, HostLink(host), channel, self._checkpointer)
+        self._services = Services(assignment, channel, self._checkpointer, timer, self._snapshots)
 
     def run(self) -> None:
-        with suppress(CheckpointDamaged):
+        with suppress(CheckpointDamaged, SnapshotDamaged):
             for spec in self._stages.assigned:
                 if not self._run_stage(spec):
                     break
@@ -82,25 +98,34 @@ class _Generation:
 
     def _run_stage(self, spec: StageSpec) -> bool:
         """Returns whether to go on with the next stage."""
-        state, channel = self._state, self._channel
-        if not self._is_in_checkpoint:
+        state, channel, given = self._state, self._channel, self._assignment
+        if not (is_restoring := self._is_restoring):
             channel.enter("compile")
         planned = self._stages.plan(spec)
-        channel.send(Attempting(spec.index, planned.has_fallback))
         stage, memory = planned.stage, StageMemory(planned.stage, channel, self._peers)
+        slowest_s = slowest_step_s(stage.stage, given.job.cluster)
+        channel.send(Attempting(spec.index, planned.has_fallback, slowest_s))
         try:
-            phase = "restore" if self._is_in_checkpoint else "init"
             self._announce(stage)
             self._init_or_restore(planned)
             frozen = stage.stage.frozen_arrays if isinstance(stage.stage, FreezesArrays) else ()
             self._checkpointer.freeze(frozen)
-            memory.note(phase, (state.model, state.carry))
+            memory.note("restore" if is_restoring else "init", (state.model, state.carry))
+            loop = StepLoop(stage, state, memory, self._services)
+            if is_restoring and given.save_first:
+                loop.save(last=state.step == given.last_step)
+                self._checkpointer.wait()  # it may have failed before, so nothing builds on it yet
+                if state.step in (given.last_step, spec.last_step):
+                    return state.step < given.last_step
             channel.enter("compile")
+            if state.step >= spec.first_step and isinstance(stage.stage, Refills):
+                state.carry = stage.refill(state.model, state.carry, state.step + 1)
             stage.precompile([stage.programs.step()])
+            self._prepare_snapshots(stage, frozen)
             release_freed()
             memory.note("compile", None)
-            loop = StepLoop(stage, state, memory, self._services)
-            return loop.run(once_warm=partial(self._stages.compile_ahead, spec))
+            unsaved_s = given.unsaved_s if is_restoring and not given.save_first else 0.0
+            return loop.run(partial(self._stages.compile_ahead, spec), unsaved_s)
         except Exception as error:
             if exhausted_memory(error):
                 error.add_note(memory.breakdown())
@@ -117,22 +142,32 @@ class _Generation:
             state.carry = stage.begin(state.model, state.carry)
         elif state.step:
             self._place_state(stage)
-            if isinstance(stage.stage, Refills):
-                self._channel.enter("compile")
-                state.carry = stage.refill(state.model, state.carry, state.step + 1)
         else:
             state.model = _initial_model(stage)
             state.carry = stage.begin(state.model, None)
 
+    def _prepare_snapshots(self, stage: CompiledStage, frozen: Collection[str]) -> None:
+        if self._assignment.job.checkpoint.snapshot_every_steps is None:
+            return
+        if reason := self._stages.why_no_snapshots(stage):
+            self._snapshots.turn_off(reason)
+        else:
+            self._snapshots.begin_stage(
+                ShareWriter(stage.abstract.model, stage.abstract.carry, frozen)
+            )
+
     @property
-    def _is_in_checkpoint(self) -> bool:
-        """Whether the state is yet to be restored."""
-        return 0 < self._state.step == self._assignment.restore_step
+    def _is_restoring(self) -> bool:
+        return self._state.step > 0 and not self._state.model
 
     def _place_state(self, stage: CompiledStage) -> None:
         """Restores or reshards the state onto the stage's mesh."""
         state, wanted = self._state, (stage.abstract.model, stage.abstract.carry)
-        if self._is_in_checkpoint:
+        if self._is_restoring and self._assignment.snapshot:
+            state.model, state.carry = self._snapshots.restore(wanted)
+            self._checkpointer.follow(self._assignment.saved_step)
+            return
+        if self._is_restoring:
             state.model, state.carry = self._checkpointer.restore(state.step, *wanted)
             return
         arrays, tree = jax.tree.flatten((state.model, state.carry))

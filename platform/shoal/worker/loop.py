@@ -1,4 +1,4 @@
-"""The step loop of one stage, with its evaluations and checkpoints."""
+"""The step loop of one stage, with its evaluations, snapshots and checkpoints."""
 
 import time
 from collections.abc import Callable
@@ -14,15 +14,17 @@ from shoal.checkpoint.timer import SaveTimer
 from shoal.errors import RunFailed
 from shoal.rundir.directory import RunDirectory
 from shoal.tracking.events import Measured
-from shoal.trainer import Carry, Model
+from shoal.trainer import Carry, Metrics, Model
 from shoal.worker.channel import Channel
 from shoal.worker.checkpointer import Checkpointer
 from shoal.worker.compiled_stage import CompiledStage
 from shoal.worker.memory.report import StageMemory
+from shoal.worker.pace import PaceMeter
 from shoal.worker.peak_flops import peak_flops
 from shoal.worker.profiler import Profiler
 from shoal.worker.protocol import Assignment
 from shoal.worker.reporter import StepReporter
+from shoal.worker.snapshots.snapshotter import Snapshotter
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Services(NamedTuple):
     channel: Channel
     checkpointer: Checkpointer
     save_timer: SaveTimer
+    snapshots: Snapshotter
 
 
 class StepLoop:
@@ -46,17 +49,19 @@ class StepLoop:
         self, stage: CompiledStage, state: TrainState, memory: StageMemory, services: Services
     ) -> None:
         self._stage, self._spec, self._state, self._memory = stage, stage.spec, state, memory
-        self._assignment, self._channel, self._checkpointer, self._save_timer = services
+        self._assignment, self._channel, self._checkpointer = services[:3]
+        self._save_timer, self._snapshots = services.save_timer, services.snapshots
         self._job = job = self._assignment.job
         self._reporter = StepReporter(stage, self._channel, peak_flops(job.cluster))
         directory = RunDirectory(job.run_dir)
         self._profiler = Profiler(job.tracking.trace_steps, directory, self._reporter.drain)
+        self._pace = PaceMeter(self._reporter.drain)
 
-    def run(self, once_warm: Callable[[], None]) -> bool:
+    def run(self, once_warm: Callable[[], None], unsaved_s: float) -> bool:
         """Trains to the stage's end, or to an agreed stop. Returns whether to go on after it."""
         state, channel, first = self._state, self._channel, self._state.step + 1
         windows = self._stage.batches.windows(first)
-        self._save_timer.restart(state.step)
+        self._save_timer.restart(state.step, unsaved_s)
         with self._reporter as reporter:
             for step in range(first, self._spec.last_step + 1):
                 channel.enter("step")
@@ -69,21 +74,59 @@ class StepLoop:
                 state.step = step
                 last = self._all_stop_here() or step == self._assignment.last_step
                 evaluate, save = self._evaluation_is_due(), last or self._save_is_due()
-                reporter.add(step, metrics, started_at)
+                snapshot = self._snapshots.is_due(step)
+                reporter.add(step, metrics, started_at, self._snapshots.wait if snapshot else None)
+                if snapshot:
+                    jax.block_until_ready(metrics)
+                    channel.enter("snapshot")  # the report may wait for the one before
                 if evaluate or save or step == first:
-                    reporter.drain()
-                    reporter.tabulate(step, metrics)
-                    self._memory.report(step, state.model, state.carry)
+                    self._report_in_full(metrics)
                 if step == first and not last:
                     once_warm()
-                if evaluate:  # before the save, so that no restore can skip it
+                if evaluate:  # before the state is kept, so that no restore can skip it
                     self._evaluate()
+                if snapshot:
+                    self._snapshot(last)
                 if save:
-                    self._save(last)
-                self._profiler.after(step, last or step == self._spec.last_step)
+                    self.save(last)
+                if pace := self._pace.after_step(self._stage.batches.waited_s):
+                    channel.send(pace)
+                self._profiler.after(step, last or step == self._spec.last_step, channel)
                 if last:
                     return False
         return True
+
+    def save(self, last: bool) -> None:
+        state = self._state
+        if not self._is_finite():
+            self._checkpointer.wait()
+            raise RunFailed(
+                f"the state after step {state.step} is not finite, so it is not saved; "
+                "lower the learning rate and run again"
+            )
+        self._channel.enter("save")
+        once_copied = partial(self._memory.note, "save", None)
+        self._checkpointer.save(state.step, state.model, state.carry, last, once_copied)
+        self._save_timer.restart(state.step)
+
+    def _snapshot(self, last: bool) -> None:
+        state = self._state
+        self._reporter.drain()
+        arrays = state.model, state.carry
+        self._snapshots.take(state.step, arrays, self._reporter.step_s, self._is_finite)
+        if last:  # this process is ended as soon as it has saved
+            self._snapshots.wait()
+
+    def _is_finite(self) -> bool:
+        self._channel.enter("compile")
+        all_finite = self._stage.all_finite
+        self._channel.enter("step")  # a collective that hangs may spin, which is no progress
+        return bool(all_finite(self._state.model, self._state.carry))
+
+    def _report_in_full(self, metrics: Metrics) -> None:
+        self._reporter.drain()
+        self._reporter.tabulate(self._state.step, metrics)
+        self._memory.report(self._state.step, self._state.model, self._state.carry)
 
     def _all_stop_here(self) -> bool:
         """True on all ranks at the same step, soon after any of them gets SIGTERM."""
@@ -102,19 +145,6 @@ class StepLoop:
                 metrics = self._stage.stage.summarise(sums)
                 values = {_of_set(prefix, name): float(value) for name, value in metrics.items()}
                 self._channel.send(Measured(self._state.step, self._spec.name, values))
-
-    def _save(self, last: bool) -> None:
-        state = self._state
-        self._channel.enter("save")
-        if not self._stage.all_finite(state.model, state.carry):
-            self._checkpointer.wait()
-            raise RunFailed(
-                f"the state after step {state.step} is not finite, so it is not saved; "
-                "lower the learning rate and run again"
-            )
-        once_copied = partial(self._memory.note, "save", None)
-        self._checkpointer.save(state.step, state.model, state.carry, last, once_copied)
-        self._save_timer.restart(state.step)
 
     def _evaluation_is_due(self) -> bool:
         data = self._spec.data

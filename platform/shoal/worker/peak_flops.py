@@ -8,7 +8,9 @@ import jax
 import numpy as np
 
 from shoal.job.cluster import Cluster
+from shoal.trainer import CountsFlops, Stage
 
+_WORST_MFU = 0.005
 # The makers' figures for dense bfloat16, in TFLOP/s. The first name found in a device's applies.
 _TFLOPS = {
     "TPU v4": 275,
@@ -30,6 +32,14 @@ def peak_flops(cluster: Cluster) -> float | None:
     kind = jax.local_devices()[0].device_kind
     tflops = cluster.device_tflops or next((n for name, n in _TFLOPS.items() if name in kind), None)
     return tflops and tflops * 1e12 * jax.device_count()
+
+
+def slowest_step_s(stage: Stage, cluster: Cluster) -> float:
+    """Returns a step's time at an MFU that any healthy run exceeds, or 0 if it is not known."""
+    peak = peak_flops(cluster)
+    return (
+        stage.flops_per_step / (_WORST_MFU * peak) if peak and isinstance(stage, CountsFlops) else 0
+    )
 
 
 @cache

@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 
 from shoal.rundir.directory import RunDirectory
+from shoal.worker.channel import Channel
 
 
 class Profiler:
@@ -25,9 +26,10 @@ class Profiler:
             self._recording = self._directory.traces / f"step-{step}-rank-{jax.process_index()}"
             jax.profiler.start_trace(self._recording, profiler_options=options)
 
-    def after(self, step: int, is_last: bool) -> None:
+    def after(self, step: int, is_last: bool, channel: Channel) -> None:
         if self._recording and (is_last or step + 1 not in self._steps):
             self._drain()
+            channel.enter("trace")  # writing a large one takes longer than a step may
             jax.profiler.stop_trace()
             self._directory.publish(self._recording)
             self._recording = None

@@ -2,7 +2,7 @@
 
 import struct
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
@@ -11,9 +11,31 @@ from shoal.job.spec import StageSpec
 from shoal.rundir.lease import Lease
 from shoal.tracking.events import Measured, Notice, Profiled, StageStarted, Stepped, Tabulated
 
-Phase = Literal["start", "connect", "restore", "compile", "step", "evaluate", "save"]
+Phase = Literal[
+    "start", "connect", "restore", "compile", "step", "evaluate", "snapshot", "save", "trace"
+]
 MemoryKind = Literal["device", "host"]
 FORK_ANSWER = struct.Struct("i")  # from a fork server to its host
+
+
+class SnapshotId(NamedTuple):
+    step: int
+    generation: int
+
+
+@dataclass(frozen=True)
+class Share:
+    """One host's shards in a snapshot. Hosts that are replicas of each other have the same index.
+
+    Its buffer holds the tiles, and from `table_at` on a table of them, which `checksum` covers.
+    """
+
+    snapshot: SnapshotId
+    index: int
+    count: int  # of different shares, which together are the snapshot
+    size: int
+    table_at: int
+    checksum: int
 
 
 class Assignment(BaseModel):
@@ -25,6 +47,10 @@ class Assignment(BaseModel):
     lease: Lease
     generation: int
     restore_step: int  # 0: from the beginning
+    snapshot: SnapshotId | None = None  # of that step; without one, its checkpoint is restored
+    saved_step: int = 0  # of the last checkpoint
+    save_first: bool = False  # that step's checkpoint is still to be written
+    unsaved_s: float = 0.0  # since the last checkpoint
     last_step: int
     slices: int
     oom_retries: tuple[int, ...] = ()  # a stage's index, for each time that it ran out of memory
@@ -32,6 +58,7 @@ class Assignment(BaseModel):
     node: str  # this host's address
     rendezvous: str  # rank 0's, with a port
     environment: dict[str, str]
+    buddy: int | None = None  # the rank that keeps a copy of this one's share of each snapshot
 
 
 @dataclass(frozen=True)
@@ -39,6 +66,15 @@ class Progress:
     """A rank entered a phase, or is about to wait for its peers. All send the same sequence."""
 
     phase: Phase
+    count: int = 0  # its place in that sequence, since a host passes on only the latest
+
+
+@dataclass(frozen=True)
+class Pace:
+    """A rank's own speed, which the step time hides. Each figure is the best of several."""
+
+    input_s: float  # to read a batch
+    probe_s: float | None  # for a small matmul on its slowest device
 
 
 @dataclass(frozen=True)
@@ -47,6 +83,14 @@ class Attempting:
 
     stage: int
     has_fallback: bool  # `memory.mode: auto` has a smaller setting to try next
+    slowest_step_s: float = 0.0  # what a step would take if the devices were used very badly
+
+
+@dataclass(frozen=True)
+class Snapshotting:
+    """Rank 0 has reported all there is of this step, so a run may resume from its snapshot."""
+
+    step: int
 
 
 @dataclass(frozen=True)
@@ -62,6 +106,14 @@ class Saved:
 class Damaged:
     step: int
     reason: str
+    in_memory: bool = False  # a snapshot, not a checkpoint
+
+
+@dataclass(frozen=True)
+class AwaitingStorage:
+    """A rank is retrying a request to a bucket."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -74,6 +126,7 @@ class Raised:
     error: str
     permanent: bool  # another try cannot help
     exhausted: MemoryKind | None = None
+    storage: bool = False  # the storage failed, not the program
 
 
 @dataclass(frozen=True)
@@ -85,8 +138,15 @@ class Exited:
 
 
 @dataclass(frozen=True)
+class Stopped:
+    """The host has killed its worker and passed on all its reports, and holds these shares."""
+
+    shares: tuple[Share, ...]
+
+
+@dataclass(frozen=True)
 class Vitals:
-    """The host's view of its worker, sent about once a second."""
+    """The host's view of its worker, sent with each heartbeat."""
 
     busy: bool  # computing, reading or writing
     suspended: bool
@@ -94,12 +154,16 @@ class Vitals:
 
 Report = (
     Progress
+    | Pace
     | Attempting
+    | Snapshotting
     | Saved
     | Damaged
+    | AwaitingStorage
     | Noticed
     | Raised
     | Exited
+    | Stopped
     | Vitals
     | StageStarted
     | Stepped

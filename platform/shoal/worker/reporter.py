@@ -3,7 +3,9 @@
 import math
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from statistics import median_low
 from typing import Self
 
 import jax
@@ -23,6 +25,7 @@ class StepReporter:
         self._thread = ThreadPoolExecutor(1)
         self._pending: deque[Future[None]] = deque()
         self._finished_at = 0.0
+        self._step_times: deque[float] = deque(maxlen=5)
 
     def __enter__(self) -> Self:
         return self
@@ -30,10 +33,18 @@ class StepReporter:
     def __exit__(self, *_: object) -> None:
         self._thread.shutdown(wait=False)  # after an error, a step under way may never end
 
-    def add(self, step: int, metrics: Metrics, started_at: float) -> None:
+    @property
+    def step_s(self) -> float:
+        """The time of a typical recent step. Call `drain` first."""
+        return median_low(self._step_times)
+
+    def add(
+        self, step: int, metrics: Metrics, started_at: float, after: Callable[[], None] | None
+    ) -> None:
+        """The step is reported once it has finished and `after` has returned."""
         scalars = {name: value for name, value in metrics.items() if value.ndim != 2}
         scalars["data_wait_s"] = self._batches.waited_s
-        self._pending.append(self._thread.submit(self._report, step, scalars, started_at))
+        self._pending.append(self._thread.submit(self._report, step, scalars, started_at, after))
         self.drain(_STEPS_AHEAD)
 
     def tabulate(self, step: int, metrics: Metrics) -> None:
@@ -45,12 +56,17 @@ class StepReporter:
         while len(self._pending) > leave:
             self._pending.popleft().result()
 
-    def _report(self, step: int, metrics: Metrics, started_at: float) -> None:
+    def _report(
+        self, step: int, metrics: Metrics, started_at: float, after: Callable[[], None] | None
+    ) -> None:
         values = {name: float(value) for name, value in jax.device_get(metrics).items()}
         previous, self._finished_at = self._finished_at, time.perf_counter()
+        seconds, data = self._finished_at - max(started_at, previous), self._spec.data
+        self._step_times.append(seconds)
+        if after:
+            after()
         if jax.process_index() != 0:
             return
-        seconds, data = self._finished_at - max(started_at, previous), self._spec.data
         tokens = data.batch_size * data.seq_len
         if isinstance(self._stage, CountsTokens):
             tokens = self._stage.tokens_per_step

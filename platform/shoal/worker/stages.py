@@ -12,9 +12,10 @@ from shoal.job.spec import StageSpec
 from shoal.parallel.device_mesh import make_mesh
 from shoal.parallel.layout import Layout
 from shoal.planning.auto_memory import MemoryPlanner
+from shoal.planning.snapshot_memory import snapshot_bytes, why_no_room
 from shoal.rundir.directory import RunDirectory
 from shoal.trainer import Model, Trainer
-from shoal.worker.compiled_stage import CompiledStage, Compiler
+from shoal.worker.compiled_stage import CompiledStage
 from shoal.worker.executables import Executables
 from shoal.worker.memory.meter import release_freed, smallest_capacity
 from shoal.worker.peers import Peers
@@ -43,8 +44,9 @@ class Stages:
 
     @property
     def assigned(self) -> list[StageSpec]:
-        """The stages in which this generation trains."""
-        after, last = self._assignment.restore_step, self._assignment.last_step
+        """The stages in which this generation trains or saves."""
+        given = self._assignment
+        after, last = given.restore_step - given.save_first, given.last_step
         return [spec for spec in self._specs if after < spec.last_step and spec.first_step <= last]
 
     def plan(self, spec: StageSpec) -> PlannedStage:
@@ -62,6 +64,28 @@ class Stages:
         for spec in self.assigned:
             if 0 < spec.index - current.index <= _STAGES_AHEAD and spec.index not in self._planned:
                 self._submit(spec)
+        self._background.submit(self._compile_smaller, current)
+
+    def why_no_snapshots(self, stage: CompiledStage) -> str | None:
+        """Returns the reason, if `auto` must leave them off. All ranks call this."""
+        given, cluster = self._assignment, self._assignment.job.cluster
+        if given.job.checkpoint.snapshot_every_steps != "auto":
+            return None
+        needed, in_use = snapshot_bytes(stage.abstract, cluster), stage.planned.host(cluster)
+        return why_no_room(needed, in_use, smallest_capacity(cluster, given.node, self._peers).host)
+
+    def _compile_smaller(self, spec: StageSpec) -> None:
+        """Publishes the step for one slice fewer, which the loss of a slice will call for.
+
+        Only CPU executables are the same whether or not other processes exist.
+        """
+        given, cluster = self._assignment, self._assignment.job.cluster
+        slices = given.slices - 1
+        is_possible = cluster.accelerator == "cpu" and spec.memory.mode != "auto"
+        if is_possible and slices >= spec.cluster.slices.min and jax.process_index() == 0:
+            step = self._build(spec, slices).programs.step()
+            self._executables(self._peers).publish(step)
+            release_freed()
 
     def _submit(self, spec: StageSpec) -> None:
         peers = Peers(f"precompile-{spec.index}")
@@ -82,7 +106,7 @@ class Stages:
         return PlannedStage(self._build(first), previous, bool(fallbacks))
 
     def _compile(self, planned: PlannedStage, peers: Peers) -> None:
-        stage, previous, compiler = planned.stage, planned.previous, self._compiler(peers)
+        stage, previous, compiler = planned.stage, planned.previous, self._executables(peers).get
         assert previous
         clear_trace_caches()
         previous.precompile([previous.programs.finish()], compiler)
@@ -103,12 +127,12 @@ class Stages:
         attempts = planner.attempts(spec)
         return attempts[given.oom_retries.count(spec.index) :] or attempts[-1:]
 
-    def _build(self, spec: StageSpec) -> CompiledStage:
-        layout = Layout.of(spec, self._assignment.job.cluster, self._assignment.slices)
-        mesh = make_mesh(layout, jax.devices())
+    def _build(self, spec: StageSpec, slices: int | None = None) -> CompiledStage:
+        layout = Layout.of(spec, self._assignment.job.cluster, slices or self._assignment.slices)
+        mesh = make_mesh(layout, jax.devices()[: layout.devices])
         abstract = AbstractStage(self._trainer, self._shapes, spec, layout, mesh)
-        return CompiledStage(abstract, self._compiler(self._peers))
+        return CompiledStage(abstract, self._executables(self._peers).get)
 
-    def _compiler(self, peers: Peers) -> Compiler:
+    def _executables(self, peers: Peers) -> Executables:
         published = SignedStore(self._directory.executables, self._assignment.launch_token.encode())
-        return Executables(CompilationCache.of_this_machine(), published, peers).get
+        return Executables(CompilationCache.of_this_machine(), published, peers)

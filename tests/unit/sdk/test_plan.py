@@ -51,6 +51,27 @@ def test_the_estimates_state_bytes_are_those_of_real_arrays(tmp_path, changes):
         assert stage["bytes"][name] == real == shard_bytes(tree)
 
 
+def test_snapshots_count_towards_a_host_and_auto_leaves_them_out_where_they_do_not_fit(tmp_path):
+    def planned(every, across_slices="data", **cluster):
+        settings = {
+            "checkpoint": {"snapshot_every_steps": every},
+            "cluster": {"slices": 2} | cluster,
+        }
+        mesh = {"across_slices": across_slices}
+        plan = shoal.plan(toy_job(tmp_path, model={"width": 256}, mesh=mesh, **settings))
+        return plan | plan["stages"][0]
+
+    without, state = planned(None), 3 * 4 * 256 * 256  # weights and two moments
+    assert planned(1)["host_bytes"] - without["host_bytes"] == pytest.approx(2 * state, rel=0.01)
+    halves = planned(1, "fsdp")["snapshot_bytes"]  # a host's own, and its buddy's
+    assert halves == pytest.approx(2 * state, rel=0.01)
+    tight = {"host_memory_gib": (without["host_bytes"] + state) / GIB}
+    auto, fixed = planned("auto", **tight), planned(1, **tight)
+    assert (auto["fits"], auto["snapshot_bytes"], fixed["fits"]) == (True, 0, False)
+    assert "snapshots of stage only are off" in auto["notices"][-1]
+    assert "snapshot_every_steps=null" in fixed["notices"][-1]
+
+
 @pytest.mark.long
 def test_a_job_that_does_not_fit_exits_1_and_its_remedies_do(tmp_path):
     overrides = [

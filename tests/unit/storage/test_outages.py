@@ -124,9 +124,8 @@ def test_tensorstore_tells_why_a_bucket_fails(store, monkeypatch):
 def test_expired_credentials_are_an_outage_until_they_are_renewed(store):
     assert PATH.read_bytes() == b"a"
     store.refusals["old"], reasons = (400, "ExpiredToken"), []
-    bucket.on_outage(reasons.append)
-    bucket.on_outage(lambda _: store.use_key("new"))
-    assert PATH.stat().st_size == 1
+    with bucket.on_outage(reasons.append), bucket.on_outage(lambda _: store.use_key("new")):
+        assert PATH.stat().st_size == 1
     assert reasons == ["No."]
 
 

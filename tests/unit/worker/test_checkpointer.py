@@ -28,7 +28,10 @@ from support.hub_folders import assert_bit_identical
 # After an error, Orbax closes its event loop with the other reads or writes still under way.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 ALONE = SimpleNamespace(
-    reduce=lambda value, combine: combine([value]), first=lambda value: value, barrier=lambda: None
+    reduce=lambda value, combine: combine([value]),
+    first=lambda value: value,
+    barrier=lambda: None,
+    broadcast=lambda value: value,
 )
 SIZES = {"a": 1 << 14, "b": 1 << 14, "small": 8, "trained": 8}
 RANDOM = np.random.default_rng(0)
@@ -94,6 +97,14 @@ def test_frozen_arrays_are_written_once_and_restore_on_another_mesh(run):
     assert run.parts() == ["1-1-1"]
     assert sum(file.stat().st_size for file in files_in(second)) < MODEL["a"].nbytes / 8
     assert_bit_identical(stored(second), MODEL | {"trained": MODEL["trained"] + 1})
+
+
+def test_workers_that_resume_from_a_snapshot_keep_the_frozen_parts_of_the_last_checkpoint(run):
+    run.save(run.worker("a", "b"), 1)
+    resumed = run.worker("a", "b")
+    resumed.follow(1)
+    assert_bit_identical(stored(run.save(resumed, 2)), MODEL)
+    assert run.parts() == ["1-1-1"]
 
 
 def test_a_part_lasts_while_its_arrays_are_frozen_and_a_kept_checkpoint_needs_it(run):

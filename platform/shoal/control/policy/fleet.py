@@ -1,9 +1,14 @@
 """The slices that a run holds, and the choice of which to train on."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from rpds import HashTrieMap
+
+from shoal.control.policy.hosts import HostId, Node
 from shoal.control.policy.rules import Sizes
 
 SETTLE_S = 3.0  # slices that arrive together should cause one start, not one each
@@ -15,14 +20,14 @@ MIN_COOLDOWN_S, MAX_COOLDOWN_S = 10.0, 300.0
 
 @dataclass(frozen=True)
 class _Slice:
-    number: int
+    nodes: tuple[Node, ...]
     ready: bool = False
-    cordoned_until: float = -math.inf  # after a preemption notice; infinite if it is draining
+    avoided_until: float = -math.inf  # after a preemption notice; infinite if it is to be released
 
 
 @dataclass(frozen=True)
 class Fleet:
-    held: tuple[_Slice, ...] = ()  # in order of arrival
+    held: HashTrieMap[int, _Slice] = field(default_factory=HashTrieMap)  # by number
     reserved: int = 0
     limit: int | None = None  # from `shoal resize`
     changed_at: float = 0.0  # when a slice was last asked for, or arrived
@@ -32,18 +37,26 @@ class Fleet:
     def wanted(self, allowed: Sizes) -> int:
         return allowed.nearest(self.limit or allowed.max)
 
-    def choose(self, allowed: Sizes, now: float) -> tuple[int, ...] | None:
+    def node_of(self, host: HostId) -> Node:
+        return self.held[host.slice].nodes[host.bundle]
+
+    def on_nodes(self, nodes: Collection[Node]) -> list[int]:
+        return [n for n, held in self.held.items() if any(node in nodes for node in held.nodes)]
+
+    def choose(self, allowed: Sizes, now: float, used: Collection[int]) -> list[int] | None:
         """Returns the slices to run on, or None if there are too few or more are arriving."""
-        ready = [held for held in self.held if held.ready]
-        chosen = [held.number for held in ready if held.cordoned_until <= now]
-        # Training on a cordoned slice is still better than not training.
-        cordoned = [held.number for held in ready if now < held.cordoned_until < math.inf]
-        chosen += cordoned[: max(0, allowed.min - len(chosen))]
+        ready = [
+            (n, self.held[n].avoided_until) for n in self._best_first(used) if self.held[n].ready
+        ]
+        chosen = [number for number, until in ready if until <= now]
+        # Training on a slice that has had notice is still better than not training.
+        avoided = [number for number, until in ready if now < until < math.inf]
+        chosen += avoided[: max(0, allowed.min - len(chosen))]
         if len(chosen) >= (wanted := self.wanted(allowed)):
-            return tuple(sorted(chosen[:wanted]))
+            return chosen[:wanted]
         settled = now - self.changed_at >= (SETTLE_S if len(ready) == len(self.held) else WARM_UP_S)
         size = allowed.nearest(len(chosen))
-        return tuple(sorted(chosen[:size])) if settled and len(chosen) >= size else None
+        return chosen[:size] if settled and len(chosen) >= size else None
 
     def may_grow(self, now: float) -> bool:
         return now - self.changed_at >= self.cooldown_s
@@ -51,31 +64,34 @@ class Fleet:
     def is_short(self, allowed: Sizes, now: float) -> bool:
         return len(self.held) < allowed.min and now - self.changed_at >= SHORTAGE_AFTER_S
 
-    def surplus(self, in_use: Collection[int]) -> list[int]:
-        """Returns the idle slices to release: draining ones, and any beyond the reservation."""
-        idle = [held for held in self.held if held.number not in in_use]
-        idle.sort(key=lambda held: (held.cordoned_until, not held.ready))
+    def surplus(self, in_use: Collection[int], used: Collection[int]) -> list[int]:
+        """Returns the idle slices to release: those due to go, and any beyond the reservation."""
+        idle = [(n, self.held[n]) for n in self._best_first(used) if n not in in_use]
+        idle.sort(key=lambda each: (each[1].avoided_until, not each[1].ready))
         spare = self.reserved - len(in_use)
-        return [h.number for i, h in enumerate(idle) if i >= spare or h.cordoned_until == math.inf]
+        return [
+            n for i, (n, held) in enumerate(idle) if i >= spare or held.avoided_until == math.inf
+        ]
 
-    def granted(self, number: int, now: float) -> "Fleet":
-        return replace(self, held=(*self.held, _Slice(number)), changed_at=now)
+    def granted(self, number: int, nodes: tuple[Node, ...], now: float) -> Fleet:
+        return replace(self, held=self.held.insert(number, _Slice(nodes)), changed_at=now)
 
-    def ready(self, number: int, now: float) -> "Fleet":
-        held = tuple(replace(h, ready=True) if h.number == number else h for h in self.held)
-        return replace(self, held=held, changed_at=now) if held != self.held else self
-
-    def cordoned(self, number: int, until: float) -> "Fleet":
-        held = tuple(
-            replace(h, cordoned_until=max(until, h.cordoned_until)) if h.number == number else h
-            for h in self.held
+    def ready(self, number: int, now: float) -> Fleet:
+        if not (held := self.held.get(number)):
+            return self
+        return replace(
+            self, held=self.held.insert(number, replace(held, ready=True)), changed_at=now
         )
-        return replace(self, held=held)
 
-    def without(self, numbers: Collection[int]) -> "Fleet":
-        return replace(self, held=tuple(held for held in self.held if held.number not in numbers))
+    def avoiding(self, number: int, until: float) -> Fleet:
+        if not (held := self.held.get(number)) or until <= held.avoided_until:
+            return self
+        return replace(self, held=self.held.insert(number, replace(held, avoided_until=until)))
 
-    def after_loss(self, now: float) -> "Fleet":
+    def without(self, number: int) -> Fleet:
+        return replace(self, held=self.held.discard(number))
+
+    def after_loss(self, now: float) -> Fleet:
         """Doubles the cooldown if the loss comes soon after growing, and otherwise resets it."""
         if self.grown_at is None:
             return self
@@ -83,3 +99,7 @@ class Fleet:
         return replace(
             self, grown_at=None, cooldown_s=longer if now - self.grown_at < STABLE_S else 0
         )
+
+    def _best_first(self, used: Collection[int]) -> list[int]:
+        """The slices that were used last hold the snapshots."""
+        return sorted(self.held, key=lambda number: (number not in used, number))

@@ -3,11 +3,14 @@
 A journal `Event` is also a command: it tells the coordinator to record that event.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from shoal.control.policy.faults import Category
+from shoal.control.policy.hosts import HostId, Node
+from shoal.control.policy.snapshots import Holders
 from shoal.tracking.events import Event, Incident, Notice
-from shoal.worker.protocol import Report
+from shoal.worker.protocol import Report, SnapshotId
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,7 @@ class SliceGranted:
     """Ray has placed a slice. Its hosts reply, but are still importing."""
 
     slice: int
+    nodes: tuple[Node, ...]
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,26 @@ class SliceLost:
     category: Category = "preemption"
     ago_s: float = 0.0
     out_of_memory: bool = False
+    bundle: int | None = None  # only this host is gone, and the slice is granted again once whole
+
+
+@dataclass(frozen=True)
+class HostFailedToStart:
+    node: Node
+    cause: str
+
+
+@dataclass(frozen=True)
+class NodesListed:
+    """The ids of the cluster's nodes that are large enough for a host."""
+
+    ids: frozenset[str]
+
+
+@dataclass(frozen=True)
+class WorkersStarted:
+    generation: int
+    hosts: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -49,6 +73,18 @@ class Reported:
 
 
 @dataclass(frozen=True)
+class CommitWritten:
+    step: int
+
+
+@dataclass(frozen=True)
+class StorageChanged:
+    """The coordinator's own use of the run directory has begun to fail, or works again."""
+
+    failure: str | None
+
+
+@dataclass(frozen=True)
 class StopRequested:
     pass
 
@@ -56,6 +92,11 @@ class StopRequested:
 @dataclass(frozen=True)
 class ResizeRequested:
     slices: int
+
+
+@dataclass(frozen=True)
+class UncordonRequested:
+    node_id: str
 
 
 @dataclass(frozen=True)
@@ -74,14 +115,10 @@ class Paused:
     seconds: float
 
 
-@dataclass(frozen=True)
-class Tick:
-    """Time has passed, and every earlier observation has been delivered."""
-
-
 SliceChange = SliceGranted | SliceReady | SliceDraining | SliceLost
-Request = StopRequested | ResizeRequested
-Observation = SliceChange | Reported | Request | TookOver | Paused | Notice | Tick
+FromCluster = SliceChange | HostFailedToStart | NodesListed | WorkersStarted | Reported
+Request = StopRequested | ResizeRequested | UncordonRequested
+Observation = FromCluster | CommitWritten | StorageChanged | Request | TookOver | Paused | Notice
 
 
 @dataclass(frozen=True)
@@ -97,14 +134,36 @@ class Release:
 
 
 @dataclass(frozen=True)
+class Exclude:
+    """Take no new slice on these nodes, and only on these."""
+
+    node_ids: frozenset[str]
+
+
+@dataclass(frozen=True)
+class ListNodes:
+    pass
+
+
+@dataclass(frozen=True)
 class Launch:
-    """Start a generation of workers on these slices."""
+    """Start a generation of workers on these hosts, which are in the order of their ranks."""
 
     generation: int
-    slices: tuple[int, ...]
+    hosts: tuple[HostId, ...]
     restore_step: int
     last_step: int
+    buddies: tuple[int | None, ...]
+    snapshot: SnapshotId | None = None
+    holders: Holders = field(default_factory=dict)
+    saved_step: int = 0
+    save_first: bool = False
+    unsaved_s: float = 0.0
     oom_retries: tuple[int, ...] = ()
+
+    @property
+    def slices(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(host.slice for host in self.hosts))
 
 
 @dataclass(frozen=True)
@@ -114,16 +173,23 @@ class Interrupt:
 
 @dataclass(frozen=True)
 class Kill:
-    """End every worker of the live generation."""
+    """End every worker of the live generation. Each host then reports `Stopped`."""
 
 
 @dataclass(frozen=True)
 class Commit:
-    """Mark a checkpoint as complete, and delete those that are not in `kept`."""
+    """Mark a checkpoint as complete, and then observe `CommitWritten`."""
 
     step: int
     manifests: tuple[int, ...]  # each rank's checksum
+
+
+@dataclass(frozen=True)
+class Prune:
+    """Delete all checkpoints but these."""
+
     kept: tuple[int, ...]
 
 
-Command = Reserve | Release | Launch | Interrupt | Kill | Commit | Event
+ToCluster = Reserve | Release | Exclude | ListNodes | Launch | Interrupt | Kill
+Command = ToCluster | Commit | Prune | Event

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from shoal.control.policy.faults import Fault
-from shoal.tracking.events import Incident
+from shoal.tracking.events import Incident, RestoredFrom
 
 _SAME_INCIDENT_S = 45.0  # a silent host is declared lost within this
 
@@ -15,7 +15,7 @@ class Outage:
     incident: Incident
     phase: str
     since: float
-    slices: tuple[int, ...] = ()  # in use when the fault came
+    slices: frozenset[int] = frozenset()  # in use when the fault came
     opened_at: float = 0.0
     provisional: bool = False  # a worker is blamed, but a lost host may yet prove to be the cause
 
@@ -35,6 +35,13 @@ class Outage:
         incident = replace(self.incident, category=fault.category, cause=fault.cause)
         return replace(self, incident=incident, provisional=False)
 
-    def end(self, restored_step: int, now: float) -> Incident:
-        lost = max(0, self.incident.step - restored_step)
-        return replace(self.enter("", now).incident, steps_lost=lost, over=True)
+    def after_step(self, step: int) -> "Outage":
+        """The report of a step may arrive after that of the fault which followed it."""
+        return replace(self, incident=replace(self.incident, step=step))
+
+    def resuming(self, step: int, source: RestoredFrom | None) -> "Outage":
+        lost = max(0, self.incident.step - step)
+        return replace(self, incident=replace(self.incident, steps_lost=lost, restored_from=source))
+
+    def end(self, now: float) -> Incident:
+        return replace(self.enter("", now).incident, over=True)

@@ -1,346 +1,175 @@
-"""The coordinator's decisions, a pure function: (state, observation, now) -> (state, commands).
+"""The coordinator's decisions, a pure function: (state, observations, now) -> (state, commands).
 
-A run alternates between having a live generation of workers and having none. A generation ends
-either by a graceful stop (save, then kill; no step is lost) or by a fault (kill, then restore).
+A run alternates between having a generation of workers and having none. `recovery` ends one,
+`launching` starts the next, and `reports` follows it in between.
 """
 
 import copy
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
-from shoal.control.policy import messages
-from shoal.control.policy.faults import Fault
+from shoal.control.policy import cordoning, launching, messages, recovery, reports, stragglers
 from shoal.control.policy.messages import Command, Observation
 from shoal.control.policy.outage import Outage
 from shoal.control.policy.state import Generation, State
-from shoal.control.policy.watchdog import Watchdog
+from shoal.control.policy.transition import Transition
 from shoal.tracking import events
-from shoal.worker import protocol
 
 ROOT_CAUSE_WAIT_S = 1.0  # if an error is secondary to a peer's death, that is reported within this
-MAX_SKIPPED_STEPS = 5
-_BEFORE_FIRST_STEP = ("start", "connect", "restore", "compile")
+STOP_GRACE_S = 15.0  # how long a stop waits for storage or hosts to save with
+_STILL_WAITING_S = 15.0  # a worker that waits for the storage says so more often than this
 
 
-def decide(state: State, observation: Observation, now: float) -> tuple[State, list[Command]]:
-    """Returns the next state and the commands to carry out. `state` itself is not changed."""
-    transition = _Transition(state := copy.copy(state), now)
-    if not state.ended:
-        transition.observe(observation)
-    # A thousand hosts report many times a second, and the next tick is soon enough to supervise.
-    if state.generation and not isinstance(observation, messages.Reported):
-        transition.supervise(state.generation)
+def decide(
+    state: State, observations: Iterable[Observation], now: float
+) -> tuple[State, list[Command]]:
+    """Returns the next state and the commands to carry out. `state` itself is not changed.
+
+    An observation costs the same on any number of hosts. What looks at them all runs once a call.
+    """
+    change = Transition(state := copy.copy(state), now)
+    for observation in observations:
+        if not state.ended:
+            _observe(change, observation)
+    if not state.ended and _stop_is_overdue(state, now):
+        change.warn(f"the run stops without saving any step after {state.committed_step}")
+        change.end("stopped")
+    if not state.ended and state.live:
+        _supervise(change, state.live)
+    if not state.ended and state.generation and not state.live and not state.generation.awaited:
+        recovery.conclude(change, state.generation)
     if not state.ended and not state.generation:
-        transition.launch_or_end(is_tick=isinstance(observation, messages.Tick))
-    return state, transition.commands
+        _launch_or_end(change)
+    return state, change.commands
 
 
-class _Transition:
-    """One call of `decide`: it updates its own copy of the state, and collects the commands."""
+def _observe(change: Transition, observation: Observation) -> None:
+    state, now = change.state, change.now
+    match observation:
+        case messages.Reported(number, rank, report):
+            if state.generation and number == state.generation.number:
+                reports.on_report(change, state.generation, rank, report)
+        case messages.WorkersStarted(number, hosts):
+            if state.live and number == state.live.number:
+                change.commands.append(events.HostsAssigned(hosts))
+        case messages.SliceGranted(number, nodes):
+            state.fleet = state.fleet.granted(number, nodes, now)
+            cordoning.release_slices_on_cordoned_nodes(change, [number])
+        case messages.SliceReady(number):
+            state.fleet = state.fleet.ready(number, now)
+        case messages.SliceDraining(number, cause):
+            recovery.on_notice(change, number, cause, avoid_until=math.inf)
+        case messages.SliceLost():
+            recovery.on_slice_lost(change, observation)
+        case messages.HostFailedToStart():
+            cordoning.on_failure_to_start(change, observation)
+        case messages.NodesListed(ids):
+            state.cordons = replace(state.cordons, cluster=ids)
+        case messages.CommitWritten(step):
+            reports.on_commit(change, step)
+        case messages.StorageChanged(failure):
+            _on_storage(change, failure)
+        case messages.StopRequested() if not state.stopping:
+            state.stop_asked_at = now
+        case messages.ResizeRequested(slices):
+            state.fleet = replace(state.fleet, limit=slices, cooldown_s=0.0)
+        case messages.UncordonRequested(node_id):
+            cordoning.pardon(change, [node for node in state.cordons.reasons if node.id == node_id])
+        case messages.Paused(seconds):
+            _excuse_silence(change, seconds)
+        case messages.TookOver(_, ago_s, events.Incident() as unfinished):
+            state.outage = Outage(unfinished, "relaunch", now - ago_s).enter("wait", now)
+        case messages.TookOver(step, ago_s):
+            change.open_outage("preemption", "the coordinator died", step, "relaunch", now - ago_s)
+        case events.Notice():
+            change.commands.append(observation)
 
-    def __init__(self, state: State, now: float) -> None:
-        self.state, self.now = state, now
-        self.commands: list[Command] = []
 
-    def observe(self, observation: Observation) -> None:
-        """Applies one observation to the state."""
-        state, generation = self.state, self.state.generation
-        match observation:
-            case messages.Reported(number, rank, report):
-                if generation and number == generation.number:
-                    self._on_report(generation, rank, report)
-            case messages.SliceGranted(number):
-                state.fleet = state.fleet.granted(number, self.now)
-            case messages.SliceReady(number):
-                state.fleet = state.fleet.ready(number, self.now)
-            case messages.SliceDraining(number, cause):
-                self._on_preemption(number, cause, cordon_until=math.inf)
-            case messages.SliceLost():
-                self._on_slice_lost(observation)
-            case messages.StopRequested():
-                state.stopping = True
-            case messages.ResizeRequested(slices):
-                state.fleet = replace(state.fleet, limit=slices, cooldown_s=0.0)
-            case messages.Paused(seconds) if generation:
-                watchdog = generation.watchdog.extended(seconds, self.now)
-                state.generation = replace(generation, watchdog=watchdog)
-            case messages.TookOver(_, ago_s, events.Incident() as unfinished):
-                state.outage = Outage(unfinished, "relaunch", self.now - ago_s)
-                self._enter_phase("wait")
-            case messages.TookOver(step, ago_s):
-                cause = "the coordinator died"
-                self._open_outage("preemption", cause, step, "relaunch", self.now - ago_s)
-            case events.Notice():
-                self.commands.append(observation)
+def _supervise(change: Transition, live: Generation) -> None:
+    """With a live generation: recovers from a fault or a hang, or begins a graceful stop."""
+    state = change.state
+    launching.update_reservation(change, live.allowed, live.slices)
+    if live.suspected:
+        if change.now - live.suspected.at >= ROOT_CAUSE_WAIT_S:
+            recovery.on_fault(change, live, live.suspected)
+    elif hang := live.watchdog.hang(state.rules.cluster, change.now):
+        recovery.on_fault(change, live, hang)
+    elif state.stopping or live.preemption or recovery.better_size(change, live):
+        recovery.begin_graceful_stop(change, live)
+    elif change.now - live.paces_checked_at >= stragglers.CHECK_EVERY_S:
+        stragglers.check(change, live)
 
-    def supervise(self, generation: Generation) -> None:
-        """With a live generation: recovers from a fault or a hang, or begins a graceful stop."""
-        state, watchdog = self.state, generation.watchdog
-        self._update_reservation(generation.slices)
-        if generation.suspected:
-            if self.now - generation.suspected.at >= ROOT_CAUSE_WAIT_S:
-                self._on_fault(generation, generation.suspected)
-        elif hang := watchdog.hang(state.rules.cluster.hang_timeout_s, self.now):
-            self._on_fault(generation, Fault("failure", hang, watchdog.progressed_at))
-        elif state.stopping or generation.preemption or self._better_size(generation):
-            self._begin_graceful_stop(generation)
 
-    def launch_or_end(self, is_tick: bool) -> None:
-        """With no live generation: ends the run, launches a generation, or waits."""
-        state = self.state
-        if state.committed_step >= state.rules.total_steps:
-            self._end("finished")
-        elif state.stopping:
-            self._end("stopped")
-        elif reason := state.retries.exceeded(state.rules.cluster):
-            if is_tick:  # until then, a lost host may still turn out to be the cause
-                self._end("failed", reason)
+def _launch_or_end(change: Transition) -> None:
+    """With no generation: ends the run, launches a generation, or waits."""
+    state = change.state
+    if state.saved_step >= state.rules.total_steps:
+        if state.committing:
+            _wait_for_storage(change)
         else:
-            self._update_reservation(())
-            slices, held = state.fleet.choose(state.allowed, self.now), len(state.fleet.held)
-            if slices and self.now >= state.not_before:
-                self._launch(slices)
-            elif state.fleet.is_short(state.allowed, self.now):
-                need = f"{state.allowed.min} slices needed, each {state.rules.cluster.describe()}"
-                self._set_run_state("waiting", f"Ray has {held} of the {need}")
-            else:
-                self._set_run_state("starting")
+            change.end("finished")
+        return
+    point = launching.resume_point(state)
+    while not state.stopping and launching.update_reservation(change, point.allowed, frozenset()):
+        point = launching.resume_point(state)  # without the snapshots on the released slices
+    slices = state.fleet.choose(point.allowed, change.now, launching.last_used(state))
+    failure = state.retries.exceeded(state.rules.cluster, state.cordons.reasons)
+    if state.committing and (state.stopping or failure or not point.snapshot):
+        _wait(change, point)
+    elif state.stopping and (failure or not point.save_first):
+        change.end("stopped")
+    elif failure:
+        change.end("failed", failure)
+    elif slices and change.now >= state.not_before:
+        launching.launch(change, point, slices)
+    else:
+        _wait(change, point)
 
-    # Slices
 
-    def _better_size(self, generation: Generation) -> int | None:
-        """Returns the number of slices to resize to, if the generation should resize."""
-        fleet, size = self.state.fleet, len(generation.slices)
-        chosen = len(fleet.choose(self.state.allowed, self.now) or generation.slices)
-        return chosen if chosen < size or (chosen > size and fleet.may_grow(self.now)) else None
+def _wait(change: Transition, point: launching.ResumePoint) -> None:
+    state = change.state
+    if state.fleet.is_short(point.allowed, change.now):
+        need = f"{point.allowed.min} slices needed, each {state.rules.cluster.describe()}"
+        hint = "; `shoal uncordon` gives it the cordoned nodes back" * bool(state.cordons.reasons)
+        change.publish("waiting", f"Ray has {len(state.fleet.held)} of the {need}{hint}")
+        cordoning.on_shortage(change)
+    else:
+        _wait_for_storage(change)
 
-    def _update_reservation(self, in_use: tuple[int, ...]) -> None:
-        state = self.state
-        count = max(state.fleet.wanted(state.allowed), len(in_use))
-        if count != state.fleet.reserved:
-            state.fleet = replace(state.fleet, reserved=count, changed_at=self.now)
-            self.commands.append(messages.Reserve(count))
-        if surplus := state.fleet.surplus(set(in_use)):
-            state.fleet = state.fleet.without(surplus)
-            self.commands += map(messages.Release, surplus)
 
-    def _on_preemption(self, number: int, cause: str, cordon_until: float) -> None:
-        """Cordons a slice that got a preemption notice. `supervise` then stops its workers."""
-        state, generation = self.state, self.state.generation
-        state.fleet = state.fleet.cordoned(number, cordon_until)
-        if generation and number in generation.slices and not generation.preemption:
-            state.generation = replace(generation, preemption=cause)
-            state.fleet = state.fleet.after_loss(self.now)
+def _wait_for_storage(change: Transition) -> None:
+    state, outage = change.state, change.state.outage
+    if state.storage.failure:
+        change.publish("waiting", f"the storage fails: {state.storage.failure}")
+    elif outage and outage.incident.category == "storage":
+        change.publish("waiting", f"the run tries again, since {outage.incident.cause}")
+    elif not state.committing:
+        change.publish("starting")
 
-    def _on_slice_lost(self, lost: messages.SliceLost) -> None:
-        state, generation, outage = self.state, self.state.generation, self.state.outage
-        in_use = generation is not None and lost.slice in generation.slices
-        fault = Fault(lost.category, lost.cause, self.now - lost.ago_s)
-        fault = replace(fault, exhausted="host") if lost.out_of_memory else fault
-        state.fleet = state.fleet.without([lost.slice])
-        if outage and outage.includes(lost.slice, self.now):
-            if in_use:
-                self._kill()
-            if outage.provisional:  # a worker was blamed, but this loss is the root cause
-                state.retries = state.retries.with_root_cause(fault)
-                state.not_before = self.now + state.retries.backoff_s
-                state.outage = outage.with_root_cause(fault)
-                self.commands.append(state.outage.incident)
-        elif generation and in_use:
-            self._on_fault(generation, fault, provisional=False)
-        else:
-            return
-        state.fleet = state.fleet.after_loss(self.now)
 
-    # Workers' reports
+def _on_storage(change: Transition, failure: str | None) -> None:
+    state = change.state
+    if failure and not state.storage.failure:
+        change.warn(f"the run directory's storage fails ({failure}); the run waits for it to save")
+    elif state.storage.failure and not failure:
+        change.warn("the run directory's storage works again")
+        _excuse_silence(change, math.inf)
+        if state.outage and state.outage.incident.category == "storage":
+            state.not_before = change.now
+    state.storage = replace(state.storage, failure=failure)
 
-    def _on_report(self, generation: Generation, rank: int, report: protocol.Report) -> None:
-        state, cluster = self.state, self.state.rules.cluster
-        watchdog = generation.watchdog.on_report(rank, report, self.now)
-        generation = state.generation = replace(generation, watchdog=watchdog)
-        match report:
-            case protocol.Progress(phase) if rank == 0:
-                self._enter_phase(phase)
-            case (
-                events.StageStarted()
-                | events.Measured()
-                | events.Tabulated()
-                | events.Profiled()
-                | events.Notice()
-            ):
-                self.commands.append(report)
-            case protocol.Attempting(stage, has_fallback):
-                fallback_stage = stage if has_fallback else None
-                state.generation = replace(generation, fallback_stage=fallback_stage)
-            case events.Stepped():
-                self._on_step(generation, report)
-            case protocol.Saved():
-                self._on_save(generation, rank, report)
-            case protocol.Damaged(step, reason):
-                self._on_damaged_checkpoint(step, reason)
-            # `Interrupt` reaches rank 0 as a notice too, and that one is no preemption.
-            case protocol.Noticed() if rank or not generation.interrupted:
-                number = generation.slices[rank // cluster.hosts_per_slice]
-                cause = f"the worker of rank {rank} got notice of preemption"
-                self._on_preemption(number, cause, cordon_until=self.now + cluster.notice_s)
-            case protocol.Exited() | protocol.Raised():
-                if not (fault := Fault.of(rank, report, self.now)).may_be_secondary:
-                    self._on_fault(generation, fault)
-                elif fault.permanent or not generation.suspected:
-                    state.generation = replace(generation, suspected=fault)
 
-    def _on_step(self, generation: Generation, stepped: events.Stepped) -> None:
-        state, step = self.state, stepped.step
-        skipped = generation.skipped_steps + 1 if stepped.values.get("skipped") else 0
-        state.generation = replace(
-            generation, step=step, stepped_at=self.now, skipped_steps=skipped
+def _stop_is_overdue(state: State, now: float) -> bool:
+    """A stop waits for a save for as long as that gets on, and only briefly for a chance to."""
+    if state.stop_asked_at is None or now - state.stop_asked_at <= STOP_GRACE_S:
+        return False
+    is_failing = state.storage.failure or now - state.storage.awaited_at < _STILL_WAITING_S
+    return bool(is_failing) or not (state.generation or state.committing)
+
+
+def _excuse_silence(change: Transition, seconds: float) -> None:
+    if live := change.state.live:
+        change.state.generation = replace(
+            live, watchdog=live.watchdog.extended(seconds, change.now)
         )
-        state.retries = state.retries.after_step(step)
-        self.commands.append(stepped)
-        self._close_outage()
-        self._set_run_state("running")
-        if skipped >= MAX_SKIPPED_STEPS:
-            cause = f"{skipped} steps in a row, up to {step}, were not finite"
-            self._end("failed", f"{cause}; lower the learning rate or check the data")
-        elif skipped:
-            text = f"step {step} was not finite, so its update was skipped"
-            self.commands.append(events.Notice(text))
-
-    def _on_save(self, generation: Generation, rank: int, report: protocol.Saved) -> None:
-        """Commits a checkpoint once every rank has saved its part."""
-        state, hosts = self.state, len(generation.watchdog.ranks)
-        step, last = report.step, report.last
-        saved = generation.saved | {(step, rank, report.checksum)}
-        done = {pair for pair in saved if pair[0] == step}
-        if len(done) < hosts:
-            state.generation = replace(generation, saved=saved)
-            return
-        state.generation = replace(generation, saved=saved - done)
-        state.checkpoints = state.rules.retained([*state.checkpoints, step])
-        self.commands.append(
-            messages.Commit(step, tuple(c for *_, c in sorted(done)), state.checkpoints)
-        )
-        if last:
-            self._finish_graceful_stop(generation)
-
-    def _on_damaged_checkpoint(self, step: int, reason: str) -> None:
-        state = self.state
-        self._kill()
-        self.commands.append(events.Notice(f"skipping the damaged checkpoint {step}: {reason}"))
-        state.checkpoints = tuple(kept for kept in state.checkpoints if kept < step)
-        if not state.checkpoints:
-            self._end("failed", "every checkpoint is damaged; restore one, or pass --fresh")
-
-    # Starting and ending a generation
-
-    def _launch(self, slices: tuple[int, ...]) -> None:
-        state, step = self.state, self.state.committed_step
-        last_step = state.rules.span_after(step)[0]
-        watchdog = Watchdog.start(len(slices) * state.rules.cluster.hosts_per_slice, self.now)
-        state.generations += 1
-        state.generation = Generation(state.generations, slices, last_step, watchdog, step)
-        state.retries = state.retries.after_step(step)
-        self.commands.append(
-            messages.Launch(state.generations, slices, step, last_step, state.oom_retries)
-        )
-        self._enter_phase("start")
-        self._set_run_state("starting")
-
-    def _begin_graceful_stop(self, generation: Generation) -> None:
-        """Asks the workers to save and stop, or ends them at once if they have nothing to save."""
-        state = self.state
-        starting = generation.watchdog.phase in _BEFORE_FIRST_STEP
-        if starting and generation.step == state.committed_step:
-            self._finish_graceful_stop(generation)
-        elif not generation.interrupted:
-            state.generation = replace(generation, interrupted=True)
-            self.commands.append(messages.Interrupt())
-
-    def _finish_graceful_stop(self, generation: Generation) -> None:
-        """Ends a generation whose steps are all saved, and records a preemption or a resize."""
-        state, size, step = self.state, len(generation.slices), generation.step
-        self._kill()
-        if state.stopping or step == generation.last_step:
-            return
-        new_size, since = self._better_size(generation), generation.stepped_at or self.now
-        if generation.preemption or not (new_size or generation.interrupted):
-            cause = generation.preemption or "a worker got notice of preemption"
-            self._open_outage("preemption", cause, step, "save", since, generation.slices)
-            return
-        if (new_size or size) > size:
-            state.fleet = replace(state.fleet, grown_at=self.now)
-        if generation.stepped_at is not None:  # otherwise no training was interrupted
-            cause = f"the run changed size from {size} to {new_size or size} slices"
-            self._open_outage("resize", cause, step, "save", since)
-
-    def _on_fault(self, generation: Generation, fault: Fault, provisional: bool = True) -> None:
-        """Kills the generation. `provisional`: a lost slice may yet prove to be the root cause."""
-        state, step = self.state, generation.step
-        self._kill()
-        self._open_outage(fault.category, fault.cause, step, "detect", fault.at, generation.slices)
-        if self._retry_with_less_memory(generation, fault):
-            return
-        assert state.outage
-        state.outage = replace(state.outage, provisional=provisional)
-        state.retries = state.retries.after_fault(fault)
-        state.not_before = self.now + state.retries.backoff_s
-        if fault.permanent:
-            self._end("failed", fault.cause)
-
-    def _retry_with_less_memory(self, generation: Generation, fault: Fault) -> bool:
-        """Returns whether `memory.mode: auto` handles the fault, outside the retry budget."""
-        # Smaller settings offload to the host, so they relieve a host only if it is the device.
-        on_cpu = self.state.rules.cluster.accelerator == "cpu"
-        curable = fault.exhausted == "device" or (fault.exhausted == "host" and on_cpu)
-        if not curable or generation.fallback_stage is None:
-            return False
-        self.state.oom_retries += (generation.fallback_stage,)
-        text = "the stage ran out of memory; retrying with a smaller memory setting"
-        self.commands.append(events.Notice(f"{text}, since memory.mode is auto"))
-        return True
-
-    def _kill(self) -> None:
-        if self.state.generation:
-            self.state.generation = None
-            self.commands.append(messages.Kill())
-
-    # Incidents and the run's state, for the journal
-
-    def _open_outage(
-        self,
-        category: events.IncidentCategory,
-        cause: str,
-        step: int,
-        phase: str,
-        since: float,
-        slices: tuple[int, ...] = (),
-    ) -> None:
-        """Records an incident, whose downtime from `since` until now was spent in `phase`."""
-        state = self.state
-        if state.outage:  # the two must not count the same seconds
-            since = max(since, state.outage.since)
-            self._close_outage(since)
-        state.incidents += 1
-        lost = max(0, step - state.committed_step)
-        incident = events.Incident(state.incidents, category, cause, step, lost, 0.0, {})
-        state.outage = Outage(incident, phase, since, slices, self.now).enter("wait", self.now)
-        self.commands.append(state.outage.incident)
-
-    def _close_outage(self, at: float | None = None) -> None:
-        if outage := self.state.outage:
-            self.commands.append(outage.end(self.state.committed_step, at or self.now))
-            self.state.outage = None
-
-    def _enter_phase(self, phase: str) -> None:
-        if self.state.outage:
-            self.state.outage = self.state.outage.enter(phase, self.now)
-
-    def _end(self, outcome: events.RunState, detail: str = "") -> None:
-        self._kill()
-        self._close_outage()
-        self._set_run_state(outcome, detail)
-
-    def _set_run_state(self, run_state: events.RunState, detail: str = "") -> None:
-        if (change := events.StateChanged(run_state, detail)) != self.state.published:
-            self.state.published = change
-            self.commands.append(change)

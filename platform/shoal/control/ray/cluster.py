@@ -131,7 +131,8 @@ def private_hosts(job: Job) -> int:
     """Returns how many hosts a private cluster gets: the job's maximum, if memory allows."""
     sizes, per_slice = [stage.cluster.slices for stage in job.stages], job.cluster.hosts_per_slice
     room = machine_bytes() // _HOST_BYTES // per_slice
-    return per_slice * max(max(size.min, min(size.max, room)) for size in sizes)
+    spare = job.cluster.spare_slices
+    return per_slice * max(max(size.min, min(size.max + spare, room)) for size in sizes)
 
 
 def usable_cores() -> int:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import TextIO
 
 import psutil
 
@@ -34,7 +35,7 @@ class ForkServer:
     def __init__(self, import_root: str, environment: Mapping[str, str], log: Path) -> None:
         self._socket, theirs = socket.socketpair()
         self._log = log
-        with theirs, log.open("w") as output:
+        with theirs, open_log(log) as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "shoal.worker", import_root],
                 stdin=theirs.fileno(),
@@ -55,8 +56,8 @@ class ForkServer:
             code = self._process.wait()
             raise RuntimeError(f"importing the trainer ended with code {code}; see {self._log}")
 
-    def fork(self, input_pipe: int, reports: int, log: int) -> int:
-        socket.send_fds(self._socket, [b"."], [input_pipe, reports, log])
+    def fork(self, *files: int) -> int:
+        socket.send_fds(self._socket, [b"."], files)
         if (pid := self.answer()) is None:
             raise RuntimeError(f"the fork server died; see {self._log}")
         return pid
@@ -85,11 +86,12 @@ class WorkerProcess:
         server: ForkServer,
         assignment: Assignment,
         log: Path,
+        files: tuple[int, int],
         deliver: Callable[[Report], object],
     ) -> None:
+        """`files` are the open log, and the worker's end of its link to the snapshots."""
         (their_input, input_pipe), (reports, their_reports) = os.pipe(), os.pipe()
-        with log.open("w") as output:
-            self.pid, self.log = server.fork(their_input, their_reports, output.fileno()), log
+        self.pid, self.log = server.fork(their_input, their_reports, *files), log
         os.close(their_input)
         os.close(their_reports)
         self._usage, self._oom_kills = (0.0, 0), _oom_kills()
@@ -112,7 +114,8 @@ class WorkerProcess:
                 os.killpg(self.pid, signal.SIGKILL)  # any process that the trainer started
             deliver(Exited(code, code == -signal.SIGKILL and _oom_kills() > self._oom_kills))
 
-        threading.Thread(target=relay_reports, daemon=True).start()
+        self._relay = threading.Thread(target=relay_reports, daemon=True)
+        self._relay.start()
         self._exit = threading.Thread(target=wait_for_exit, daemon=True)
         self._exit.start()
 
@@ -134,14 +137,27 @@ class WorkerProcess:
     def interrupt(self) -> None:
         self._signal(signal.SIGTERM)
 
-    def kill(self) -> None:
+    def kill(self, timeout_s: float) -> None:
+        """Returns once its last reports are delivered, or after the timeout."""
         self._signal(signal.SIGKILL)
+        self._relay.join(timeout_s)
+
+    def await_exit(self) -> None:
         self._exit.join()
 
     def _signal(self, number: int) -> None:
         if self._exit.is_alive():
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
+
+
+def open_log(path: Path) -> TextIO:
+    """A process starts without its log if the disk is full."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("w")
+    except OSError:
+        return Path(os.devnull).open("w")
 
 
 def _waits_for_storage(pid: int) -> bool:

@@ -74,12 +74,17 @@ def cpus_of_container() -> int:
     return int(utils.get_num_cpus(override_docker_cpu_warning=True))
 
 
-def start_node(gcs_address: str, resources: Mapping[str, float], object_store_bytes: int) -> str:
-    """Starts a node on loopback that lives as long as this process, and returns its id."""
+def start_node(
+    gcs_address: str,
+    resources: Mapping[str, float],
+    object_store_bytes: int,
+    address: str = "127.0.0.1",
+) -> str:
+    """Starts a node that lives as long as this process, and returns its id."""
     custom = dict(resources)
     settings = RayParams(
         gcs_address=gcs_address,
-        node_ip_address="127.0.0.1",
+        node_ip_address=address,
         num_cpus=int(custom.pop("CPU", 1)),
         num_gpus=int(custom.pop("GPU", 0)),
         resources=custom,

@@ -19,7 +19,7 @@ from shoal.control.ray import internals
 from shoal.errors import JobError
 from shoal.job.cluster import Cluster
 
-_SLICE_NAME = "ray.io/tpu-slice-name"
+_SLICE_NAME, _NODE_ID = "ray.io/tpu-slice-name", "ray.io/node-id"
 _ASSEMBLY_S = 120.0  # the hosts of a new TPU slice join within this of each other
 
 
@@ -30,8 +30,15 @@ class Reservation:
     makes the autoscaler bring a whole one, and then the others by that slice's name.
     """
 
-    def __init__(self, cluster: Cluster, owner: str, avoid: frozenset[str] = frozenset()) -> None:
-        self._cluster, self._owner, self._avoid = cluster, owner, avoid
+    def __init__(
+        self,
+        cluster: Cluster,
+        owner: str,
+        excluded: frozenset[str],
+        avoid: frozenset[str] = frozenset(),
+    ) -> None:
+        """It takes no node with an id in `excluded`, and no TPU slice with a name in `avoid`."""
+        self._cluster, self._owner, self._excluded, self._avoid = cluster, owner, excluded, avoid
         self._claim: PlacementGroup | None = None
         self._hosts: PlacementGroup | None = None
         self._slice: str | None = None
@@ -40,11 +47,12 @@ class Reservation:
         labels = {"ray.io/tpu-topology": cluster.topology} if cluster.topology else {}
         if cluster.topology and cluster.hosts_per_slice > 1:
             head = internals.tpu_head_resource(cluster.topology, _ray_type(cluster))
-            labels |= {_SLICE_NAME: f"!in({','.join(sorted(avoid))})"} if avoid else {}
+            labels |= _not_in(_SLICE_NAME, avoid | _tpu_slices_of(excluded))
             self._claim = placement_group(
                 [{head: 1}], name=self._new_name(), bundle_label_selector=[labels]
             )
         else:
+            labels |= _not_in(_NODE_ID, excluded)
             self._hosts = placement_group(
                 [host_resources(cluster)] * cluster.hosts_per_slice,
                 "SPREAD",
@@ -71,17 +79,20 @@ class Reservation:
         cluster = self._cluster
         if self._slice is None:
             complete = frozenset(filter(self._is_complete, self._avoid))
-            return Reservation(cluster, self._owner, self._avoid - complete) if complete else None
+            return self._avoiding(self._avoid - complete) if complete else None
         overdue = time.monotonic() - self._claimed_at > _ASSEMBLY_S
         if not self._is_complete(self._slice) and (
             overdue or tpu.get_num_ready_tpu_slices(str(cluster.topology), _ray_type(cluster))
         ):
-            return Reservation(cluster, self._owner, self._avoid | {self._slice})
+            return self._avoiding(self._avoid | {self._slice})
         return None
 
     def release(self) -> None:
         for group in filter(None, (self._hosts, self._claim)):
             remove_placement_group(group)
+
+    def _avoiding(self, tpu_slices: frozenset[str]) -> "Reservation":
+        return Reservation(self._cluster, self._owner, self._excluded, tpu_slices)
 
     def _is_complete(self, tpu_slice: str) -> bool:
         return len(tpu.get_tpu_nodes_for_slice(tpu_slice)) >= self._cluster.hosts_per_slice
@@ -125,6 +136,16 @@ def host_resources(cluster: Cluster) -> dict[str, float]:
     return resources
 
 
+def nodes_with_room(cluster: Cluster) -> frozenset[str]:
+    """Returns the ids of the live nodes that are large enough for a host, whether free or not."""
+    needs = host_resources(cluster).items()
+    return frozenset(
+        node["NodeID"]
+        for node in ray.nodes()
+        if node["Alive"] and all(node["Resources"].get(name, 0) >= need for name, need in needs)
+    )
+
+
 def check_topology(cluster: Cluster) -> None:
     if not internals.is_tpu_topology(str(cluster.topology), _ray_type(cluster)):
         known = internals.tpu_topologies(tpu.get_tpu_version_from_type(_ray_type(cluster)))
@@ -150,6 +171,15 @@ def wait_for_free_devices(cluster: Cluster) -> None:
     """Waits for a killed worker's TPU chips, which stay busy for a moment."""
     if cluster.accelerator == "tpu":
         internals.wait_for_tpu_chips()
+
+
+def _not_in(label: str, values: frozenset[str]) -> dict[str, str]:
+    return {label: f"!in({','.join(sorted(values))})"} if values else {}
+
+
+def _tpu_slices_of(node_ids: frozenset[str]) -> frozenset[str]:
+    nodes = [node for node in ray.nodes() if node["NodeID"] in node_ids] if node_ids else []
+    return frozenset(filter(None, map(tpu.get_tpu_slice_name_from_node, nodes)))
 
 
 def _ray_type(cluster: Cluster) -> str:

@@ -1,193 +1,236 @@
 """The slices that a run holds or has asked Ray for, each with its placement and host actors."""
 
 import itertools
+import secrets
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, Self
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 
 from shoal.control.policy import messages
+from shoal.control.policy.hosts import HostId, Node
 from shoal.control.ray import internals, placement
-from shoal.control.ray.host import Host, Node, WorkerSetup
+from shoal.control.ray.calls import Calls
+from shoal.control.ray.host import Host, WorkerSetup
 from shoal.errors import JobError, RunFailed
 from shoal.tracking.events import Notice
-from shoal.worker.protocol import Assignment
 
-_CALL_TIMEOUT_S = 30.0  # for calls that do no work
+_HOST = ray.remote(Host)
+_CLOSE_S = 30.0
 _HEALTH_CHECK_S = 1.0
 _MAX_MISSED_CHECKS = 20  # Ray takes about a minute to give up on a machine that has vanished
 _MAX_STARTUP_FAILURES = 5
+_MERGE_AFTER_S = 30.0  # until then, Ray may find new nodes for the lost hosts
+_HEARTBEATS_PER_S, _MAX_HEARTBEAT_S = 500, 8.0  # of all hosts together, and at most once a second
+_BATCHING_S = 2e-5  # for each host: a decision looks at them all, so replies gather for a moment
 
 
 @dataclass(eq=False)
-class _HostHandle:
-    """One host of a slice. Exactly one call to it is in flight, to the method `calling`."""
-
-    slice: int
+class HostHandle:
+    id: HostId
+    name: str
     actor: Any
-    calling: Literal["locate", "warm_up", "poll"] = "locate"
+    calling: Literal["locate", "warm_up", "poll"] = "locate"  # one such call is always in flight
     node: Node = Node("unknown", "")  # noqa: RUF009
+    rank: int | None = None  # while it has a worker
     missed_checks: int = 0  # since its last reply; a clock would also count our own pauses
+
+    def __str__(self) -> str:
+        rank = "" if self.rank is None else f" of rank {self.rank}"
+        return f"the host{rank} on node {self.node.address}"
 
 
 @dataclass
 class _Slice:
     reservation: placement.Reservation
-    hosts: list[_HostHandle] = field(default_factory=list)
-    granted: bool = False  # from then on the state machine decides when it is released
+    hosts: dict[int, HostHandle] = field(default_factory=dict)  # by bundle
+    located: set[int] = field(default_factory=set)
+    warm: set[int] = field(default_factory=set)
+    granted: bool = False  # while it is, the state machine decides when it is released
+    broken: bool = False  # it has lost a host, and keeps the others warm until Ray has a new one
     draining: bool = False
     rejected: bool = False
 
 
+def start_actor(name: str, options: dict[str, Any], *arguments: Any) -> Any:
+    return _HOST.options(name=name, **options).remote(*arguments)
+
+
 class SlicePool:
-    """Carries out the state machine's commands on Ray, and turns replies into observations."""
+    """Keeps slices on Ray, and turns what their hosts say into observations. It never blocks."""
 
     def __init__(self, setup: WorkerSetup) -> None:
         self._cluster, self._setup = setup.job.cluster, setup
         self._owner = placement.take_over(setup.job.run_dir)
         self._slices: dict[int, _Slice] = {}
-        self._numbers = itertools.count()
-        self._calls: dict[Any, _HostHandle] = {}
-        self._working: list[_HostHandle] = []
-        self._observations: deque[messages.Observation] = deque()
+        self._numbers, self._calls = itertools.count(), Calls()
+        self._observations: list[messages.Observation] = []
+        self._excluded: frozenset[str] = frozenset()
         self._wanted = self._startup_failures = 0
-        self._checked_at = self._retry_at = 0.0
+        self._checked_at = self._retry_at = self._broken_at = 0.0
         self._has_started = False  # once a slice has worked, a bad host is no reason to end the run
+        self.wake = self._calls.wake
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        hosts = [host for host in self._calls.values() if host.calling != "locate"]
-        self._wanted = 0
-        self._gather({host: host.actor.close.remote() for host in hosts})
+        closing = [host.actor.close.remote() for host in self._hosts() if host.calling != "locate"]
+        ray.wait(closing, num_returns=len(closing) or 1, timeout=_CLOSE_S)
         for number in list(self._slices):
             self.release(number)
+
+    def observe(self, timeout_s: float) -> list[messages.Observation]:
+        time.sleep(self._size * _BATCHING_S)
+        self._calls.run_callbacks(0 if self._observations else timeout_s)
+        if time.monotonic() - self._checked_at >= _HEALTH_CHECK_S:
+            self._check_health()
+        observations, self._observations = self._observations, []
+        return observations
 
     def reserve(self, count: int) -> None:
         """Asks for `count` slices in all. Those that stay pending are the autoscaler's demand."""
         self._wanted = count
         pending = [number for number, held in self._slices.items() if not held.granted]
         while pending and len(self._slices) > count:
-            self.release(pending.pop())
+            self._withdraw(pending.pop())
         while len(self._slices) < count:
-            self._request(placement.Reservation(self._cluster, self._owner))
+            self._request(placement.Reservation(self._cluster, self._owner, self._excluded))
 
     def release(self, number: int) -> None:
         if released := self._slices.pop(number, None):
-            self._calls = {call: h for call, h in self._calls.items() if h.slice != number}
             with suppress(RayError):
-                for host in released.hosts:
+                for host in released.hosts.values():
                     ray.kill(host.actor)
                 released.reservation.release()
+            self._checked_at = 0.0  # so that its replacement is asked for at once
 
-    def observe(self, timeout_s: float) -> Iterator[messages.Observation]:
-        """Yields all new observations, including any that arise while the caller handles them."""
-        if not self._calls:
-            time.sleep(timeout_s)
-        elif not self._observations:
-            ray.wait(list(self._calls), timeout=timeout_s)
-        for call in ray.wait(list(self._calls), num_returns=len(self._calls) or 1, timeout=0)[0]:
-            if host := self._calls.pop(call, None):
-                self._on_reply(host, call)
-        if time.monotonic() - self._checked_at >= _HEALTH_CHECK_S:
-            self._check_health()
-        while self._observations:
-            yield self._observations.popleft()
+    def exclude(self, node_ids: frozenset[str]) -> None:
+        """A placement group's selector is fixed, so those that are pending are asked for anew."""
+        self._excluded = node_ids
+        for number in [number for number, held in self._slices.items() if not held.granted]:
+            self._withdraw(number)
 
-    def launch(
-        self, slices: Sequence[int], assign: Callable[..., Assignment]
-    ) -> list[dict[str, Any]]:
-        """Starts a worker on each host of the slices, and returns where each one runs."""
-        if not all(number in self._slices for number in slices):
-            return []  # lost a moment ago, which the next observation will say
-        hosts = self._working = [host for number in slices for host in self._slices[number].hosts]
-        if not (ports := self._gather({hosts[0]: hosts[0].actor.free_port.remote()})):
-            return []
-        first = hosts[0].node.address
-        rendezvous = f"{f'[{first}]' if ':' in first else first}:{ports[hosts[0]]}"
-        calls, locations = {}, {}
-        for rank, host in enumerate(hosts):
-            index = rank // self._cluster.hosts_per_slice
-            variables = placement.multislice_variables(first, len(slices), index)
-            where: dict[str, Any] = {"rank": rank, "node": host.node.address}
-            assignment = assign(**where, rendezvous=rendezvous, environment=variables)
-            calls[host] = host.actor.launch.remote(assignment)
-            locations[host] = {"slice": index, **where, "node_id": host.node.id}
-        workers = self._gather(calls)
-        return [locations[host] | {"pid": pid, "log": log} for host, (pid, log) in workers.items()]
+    def list_nodes(self) -> None:
+        self.tell(messages.NodesListed(placement.nodes_with_room(self._cluster)))
 
-    def interrupt(self) -> None:
-        """Sends rank 0 a preemption notice, which it passes on to all ranks."""
-        self._gather(
-            {host: host.actor.interrupt.remote() for host in self._held(self._working[:1])}
-        )
+    def host(self, host: HostId) -> HostHandle | None:
+        """Returns None for one that was lost a moment ago, which an observation will say."""
+        held = self._slices.get(host.slice)
+        return held.hosts.get(host.bundle) if held and host.bundle in held.warm else None
 
-    def kill(self) -> None:
-        self._gather({host: host.actor.kill.remote() for host in self._held(self._working)})
-        self._working = []
+    def call(
+        self, host: HostHandle, reference: Any, then: Callable[[Any], None] | None = None
+    ) -> None:
+        """Passes the reply on, unless the host is lost first."""
+
+        def on_done(done: Future[Any]) -> None:
+            if not self._holds(host):
+                return
+            if error := done.exception():
+                self._on_host_lost(host, error)
+            elif then:
+                then(done.result())
+
+        self._calls.when_done(reference, on_done)
+
+    def tell(self, observation: messages.Observation) -> None:
+        self._observations.append(observation)
+
+    @property
+    def _size(self) -> int:
+        return len(self._slices) * self._cluster.hosts_per_slice
+
+    def _hosts(self) -> Iterable[HostHandle]:
+        return [host for held in self._slices.values() for host in held.hosts.values()]
+
+    def _holds(self, host: HostHandle) -> bool:
+        held = self._slices.get(host.id.slice)
+        return held is not None and held.hosts.get(host.id.bundle) is host
 
     def _request(self, reservation: placement.Reservation) -> None:
         self._slices[number := next(self._numbers)] = _Slice(reservation)
         self._start_hosts(number)
 
+    def _withdraw(self, number: int) -> None:
+        """Releases a slice that is not granted. The hosts of a broken one hold snapshots."""
+        if self._slices[number].broken:
+            self.tell(messages.SliceLost(number, "its slice was given up"))
+        self.release(number)
+
     def _start_hosts(self, number: int) -> None:
         held = self._slices[number]
-        for index, options in enumerate(held.reservation.actor_options()):
-            arguments = self._setup, f"slice-{number}-host-{index}"
-            actor: Any = ray.remote(Host).options(**options).remote(*arguments)
-            held.hosts.append(host := _HostHandle(number, actor))
-            self._calls[actor.locate.remote()] = host
+        for bundle, options in enumerate(held.reservation.actor_options()):
+            if bundle not in held.hosts:
+                label, name = f"slice-{number}-host-{bundle}", f"shoal-host-{secrets.token_hex(8)}"
+                actor = start_actor(name, options, self._setup, label)
+                host = held.hosts[bundle] = HostHandle(HostId(number, bundle), name, actor)
+                self._call_again(host)
+
+    def _call_again(self, host: HostHandle) -> None:
+        heartbeat_s = min(_MAX_HEARTBEAT_S, max(1.0, self._size / _HEARTBEATS_PER_S))
+        arguments = [heartbeat_s] if host.calling == "poll" else []
+        reference = getattr(host.actor, host.calling).remote(*arguments)
+        self.call(host, reference, partial(self._on_reply, host))
+
+    def _on_reply(self, host: HostHandle, reply: Any) -> None:
+        number, bundle = host.id
+        held, whole, host.missed_checks = self._slices[number], self._cluster.hosts_per_slice, 0
+        if host.calling == "poll":
+            self._observations += reply
+        elif host.calling == "warm_up":
+            host.calling = "poll"
+            held.warm.add(bundle)
+            if len(held.warm) == whole:
+                self._has_started, self._startup_failures = True, 0
+                self.tell(messages.SliceReady(number))
+        elif reply is None:
+            self._reject(held)
+        else:
+            host.calling, host.node = "warm_up", reply
+            held.located.add(bundle)
+            if len(held.located) == whole:
+                held.granted, held.broken = True, False
+                self.tell(
+                    messages.SliceGranted(number, tuple(held.hosts[n].node for n in range(whole)))
+                )
+        self._call_again(host)
 
     def _check_health(self) -> None:
         """Checks what no call reports: silent hosts, draining nodes and pending placements."""
         self._checked_at = time.monotonic()
         draining = internals.draining_nodes()
-        for host in list(self._calls.values()):
+        for host in filter(self._holds, self._hosts()):
             host.missed_checks += host.calling == "poll"
-            held = self._slices.get(host.slice)
+            held = self._slices[host.id.slice]
             if host.missed_checks > _MAX_MISSED_CHECKS:
                 self._on_host_lost(host, TimeoutError(), ago_s=_MAX_MISSED_CHECKS * _HEALTH_CHECK_S)
-            elif held and held.granted and host.node.id in draining and not held.draining:
+            elif held.granted and host.node.id in draining and not held.draining:
                 held.draining = True
-                cause = f"Ray is draining {self._describe(host)}"
-                self._observations.append(messages.SliceDraining(host.slice, cause))
+                self.tell(messages.SliceDraining(host.id.slice, f"Ray is draining {host}"))
+        self._merge_broken_slices()
         for number, held in list(self._slices.items()):
             if not held.granted and (other := held.reservation.alternative()):
                 self.release(number)
                 self._request(other)
-            elif not held.hosts:
+            elif len(held.hosts) < self._cluster.hosts_per_slice:
                 self._start_hosts(number)
         if time.monotonic() >= self._retry_at:
             self.reserve(self._wanted)
 
-    def _on_reply(self, host: _HostHandle, call: Any) -> None:
-        try:
-            reply = ray.get(call)
-        except RayError as error:
-            self._on_host_lost(host, error)
-            return
-        held, host.missed_checks = self._slices[host.slice], 0
-        if host.calling == "poll":
-            self._observations += reply
-        elif host.calling == "warm_up":
-            host.calling = "poll"
-            if all(peer.calling == "poll" for peer in held.hosts):
-                self._has_started, self._startup_failures = True, 0
-                self._observations.append(messages.SliceReady(host.slice))
-        elif reply is None:
-            self._reject(held)
-        else:
-            host.calling, host.node = "warm_up", reply
-            if all(peer.calling != "locate" for peer in held.hosts):
-                held.granted = True
-                self._observations.append(messages.SliceGranted(host.slice))
-        self._calls[getattr(host.actor, host.calling).remote()] = host
+    def _merge_broken_slices(self) -> None:
+        """Gives up the most broken slice, if its hosts would make another one whole."""
+        broken = sorted((len(held.located), n) for n, held in self._slices.items() if held.broken)
+        if len(broken) > 1 and broken[0][0] + broken[-1][0] >= self._cluster.hosts_per_slice:
+            waited_s = time.monotonic() - self._broken_at
+            if waited_s > _MERGE_AFTER_S:
+                self._withdraw(broken[0][1])
 
     def _reject(self, held: _Slice) -> None:
         """Refuses a slice that cannot see the run directory.
@@ -202,44 +245,38 @@ class SlicePool:
         if not self._has_started:
             raise JobError(message)
         if not held.rejected:
-            self._observations.append(Notice(message))
+            self.tell(Notice(message))
         held.rejected = True
 
-    def _gather(self, calls: dict[_HostHandle, Any]) -> dict[_HostHandle, Any]:
-        """Returns the replies that come in time, and reports the other hosts' slices as lost."""
-        replies, deadline = {}, time.monotonic() + _CALL_TIMEOUT_S
-        for host, call in calls.items():
-            try:
-                replies[host] = ray.get(call, timeout=max(0.1, deadline - time.monotonic()))
-            except RayError as error:
-                self._on_host_lost(host, error)
-        return replies
-
-    def _on_host_lost(self, host: _HostHandle, error: Exception, ago_s: float = 0.0) -> None:
-        if host.slice not in self._slices:
-            return
-        if host.calling != "poll" and self._wanted:
+    def _on_host_lost(self, host: HostHandle, error: BaseException, ago_s: float = 0.0) -> None:
+        number, bundle = host.id
+        held = self._slices[number]
+        if host.calling != "poll":
             self._on_startup_failure(host, error)
+        # Ray gives a lost bundle another node. The hosts of a TPU slice come only together.
+        keeps_others = host.calling == "poll" and len(held.warm) > 1 and not self._cluster.topology
+        keeps_others &= not held.draining
+        lost = messages.SliceLost(number, f"{host} was lost", ago_s=ago_s)
         if internals.was_oom_killed(host.actor):
-            cause = f"{self._describe(host)} ran out of memory"
-            lost = messages.SliceLost(host.slice, cause, "failure", out_of_memory=True)
-        else:
-            lost = messages.SliceLost(host.slice, f"{self._describe(host)} was lost", ago_s=ago_s)
-        self._observations.append(lost)
-        self.release(host.slice)
+            lost = messages.SliceLost(number, f"{host} ran out of memory", "failure", 0.0, True)
+        self.tell(replace(lost, bundle=bundle if keeps_others else None))
+        if not keeps_others:
+            self.release(number)
+            return
+        ray.kill(held.hosts.pop(bundle).actor)
+        held.located.discard(bundle)
+        held.warm.discard(bundle)
+        held.granted, held.broken = False, True
+        self._broken_at, self._checked_at = time.monotonic(), 0.0
 
-    def _on_startup_failure(self, host: _HostHandle, error: Exception) -> None:
+    def _on_startup_failure(self, host: HostHandle, error: BaseException) -> None:
         reason = " ".join(str(getattr(error, "cause", error)).split())[:500]
         self._startup_failures += 1
         if self._has_started:  # Ray may well offer the same bad host again
             self._retry_at = time.monotonic() + min(60, 5 * (self._startup_failures - 1))
-            self._observations.append(Notice(f"{self._describe(host)} did not start: {reason}"))
+            self.tell(Notice(cause := f"{host} did not start: {reason}"))
+            if isinstance(error, RayTaskError):  # so its node is alive
+                self.list_nodes()
+                self.tell(messages.HostFailedToStart(host.node, cause))
         elif self._startup_failures >= _MAX_STARTUP_FAILURES * self._wanted:
             raise RunFailed(f"Shoal's hosts do not start on the cluster: {reason}")
-
-    def _describe(self, host: _HostHandle) -> str:
-        rank = f" of rank {self._working.index(host)}" if host in self._working else ""
-        return f"the host{rank} on node {host.node.address}"
-
-    def _held(self, hosts: Iterable[_HostHandle]) -> list[_HostHandle]:
-        return [host for host in hosts if host.slice in self._slices]

@@ -5,7 +5,6 @@ from typing import Any
 import jax
 
 from shoal.parallel.memory_spaces import shard_bytes
-from shoal.planning.estimate import estimate
 from shoal.tracking.events import Measured, Profiled
 from shoal.trainer import Carry, Model
 from shoal.worker.channel import Channel
@@ -18,7 +17,7 @@ from shoal.worker.peers import Peers
 class StageMemory:
     def __init__(self, stage: CompiledStage, channel: Channel, peers: Peers) -> None:
         self._stage, self._channel, self._peers = stage, channel, peers
-        self._meter, self._planned = Meter(), estimate(stage.abstract)
+        self._meter, self._planned = Meter(), stage.planned
         self._phases: dict[str, dict[str, int]] = {}
 
     def note(self, phase: str, state: Any) -> None:

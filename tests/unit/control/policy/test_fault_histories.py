@@ -3,6 +3,7 @@
 import pytest
 
 from support.simulation import Simulation
+from support.tiers import extended, long
 
 
 def check(seed, slices, hosts_per_slice, faulty_rounds, default_budgets=False):
@@ -18,6 +19,7 @@ def check(seed, slices, hosts_per_slice, faulty_rounds, default_budgets=False):
                 "finished",
                 world.ends[-1],
             )
+            assert set(world.ends) <= world.stored
         incidents = world.incidents.values()
         assert list(world.incidents) == list(range(1, len(incidents) + 1))
         assert all(incident.over for incident in incidents)
@@ -39,7 +41,7 @@ UNTIL_THE_END = 5000  # more rounds than any run lasts
 
 @pytest.mark.parametrize(("slices", "hosts_per_slice"), SMALL)
 @pytest.mark.parametrize(
-    "seeds", [range(200), pytest.param(range(200, 750), marks=pytest.mark.long)], ids=str
+    "seeds", [range(120), long(range(120, 400)), extended(range(400, 3000))], ids=str
 )
 def test_any_burst_of_faults_keeps_the_progress_and_the_run_finishes(
     slices, hosts_per_slice, seeds

@@ -1,0 +1,87 @@
+"""From a kill to the next finished step with 1 GiB of state: from memory, and from storage.
+
+python benchmarks/large_state.py [--baseline OTHER_CHECKOUT]
+
+Each kill follows a commit, so no run has many steps to train again, and the checkpoint is still in
+the page cache. Both favour storage. A baseline needs `make install` first.
+"""
+
+import argparse
+import json
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from harness import ShoalRun, send
+
+# 90 million parameters, each with two moments, in float32.
+JOB: dict[str, Any] = {
+    "name": "large-state",
+    "trainer": "moe",
+    "model": {
+        "model_type": "qwen3_moe",
+        "vocab_size": 257,
+        "hidden_size": 1024,
+        "num_hidden_layers": 6,
+        "num_experts": 0,
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+    },
+    "data": {"train": "sample:random-tokens", "seq_len": 8, "batch_size": 1},
+    "optimizer": {"lr": 1e-4},
+    "stages": [{"name": "only", "steps": 1_000_000}],
+}
+
+
+def measure(name: str, python: Path, checkpoint: dict[str, Any], repeats: int) -> float:
+    seconds, restores = [], []
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        settings = {"run_dir": f"{folder}/run", "checkpoint": {"keep": 1} | checkpoint}
+        (job := Path(folder, "job.yaml")).write_text(json.dumps(JOB | settings))
+        with ShoalRun(job, {}, python) as run:
+            for _ in range(repeats):
+                known = run.history.checkpoints
+                run.until(lambda known=known: run.history.checkpoints not in (known, []))
+                old = run.next_step(lambda _: True)
+                began = time.time()
+                send(old.workers[0], signal.SIGKILL)
+                new = run.next_step(lambda step, old=old: step.workers != old.workers)
+                run.until(lambda: run.history.incidents[-1].over)
+                seconds.append(new.time - began)
+                restores.append(run.history.incidents[-1].phases_s["restore"])
+            step_s, source = (
+                run.history.latest["step_time_s"],
+                run.history.incidents[-1].restored_from,
+            )
+    print(
+        f"{name}: {median(seconds):.2f} s ({min(seconds):.2f}-{max(seconds):.2f}), of which "
+        f"{median(restores):.2f} s restoring{f' from {source}' if source else ''}; "
+        f"a step takes {step_s:.2f} s",
+        flush=True,
+    )
+    return median(seconds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--baseline", type=lambda text: Path(text).absolute())
+    parser.add_argument("--repeats", type=int, default=5)
+    given = parser.parse_args()
+    saves, here = {"every_steps": 20}, Path(sys.executable)
+    memory = measure("Memory", here, saves | {"snapshot_every_steps": 1}, given.repeats)
+    others = {"Storage": (here, saves | {"snapshot_every_steps": None})}
+    others |= (
+        {"The baseline": (given.baseline / ".venv/bin/python", saves)} if given.baseline else {}
+    )
+    for name, (python, checkpoint) in others.items():
+        print(f"  {measure(name, python, checkpoint, given.repeats) / memory:.1f} times as long")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""A worker's connection to its host's snapshots. One thread at a time may use it."""
+
+import mmap
+import os
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from typing import Any
+
+import numpy as np
+
+from shoal.worker.protocol import Share, SnapshotId
+from shoal.worker.snapshots import messages
+
+_MAPPED = 4  # a host's buffers: two of its own and two of its buddy's
+
+
+class HostLink:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._mapped: dict[int, np.ndarray] = {}  # by inode; mapping anew would fault in each page
+
+    def ask(self, request: messages.Request) -> Any:
+        self._connection.send(request)
+        return self._connection.recv()
+
+    def claim(self, request: messages.Claim) -> np.ndarray | None:
+        """Returns a buffer to fill, or None if the host has no memory to spare."""
+        return self._receive_buffer() if self.ask(request) else None
+
+    def local_shares(self, snapshot: SnapshotId) -> dict[Share, np.ndarray]:
+        return {share: self._receive_buffer() for share in self.ask(messages.OpenLocal(snapshot))}
+
+    def unmap(self) -> None:
+        """Lets the memory of buffers go that the host has given up."""
+        self._mapped.clear()
+
+    def _receive_buffer(self) -> np.ndarray:
+        with os.fdopen(recv_handle(self._connection), "r+b") as file:
+            if (inode := os.fstat(file.fileno()).st_ino) not in self._mapped:
+                if len(self._mapped) == _MAPPED:
+                    self.unmap()
+                self._mapped[inode] = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+        return self._mapped[inode]

@@ -91,6 +91,7 @@ class Cluster:
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # a head reports that it does not report
             "RAY_worker_niceness": "0",
         }
         self.nodes: dict[str, Node] = {}

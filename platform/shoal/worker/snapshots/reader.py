@@ -77,7 +77,8 @@ class SnapshotReader:
 
     def _tile(self, name: str, position: Position) -> np.ndarray:
         copies = self._copies(self._tiling.holders(name, position))
-        return self._first_sound((copy.tile(name, position) for copy in copies), name)
+        path = name.partition("/")[2]  # within the model or the carry
+        return self._first_sound((copy.tile(name, position) for copy in copies), path)
 
     def _first_sound(self, candidates: Iterable[Any], what: str) -> Any:
         for candidate in candidates:

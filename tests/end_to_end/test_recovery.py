@@ -18,6 +18,7 @@ from support.processes import (
     shoal_command,
     training_values,
 )
+from support.tiers import extended, long
 
 
 def staged_moe(folder, steps=6, **changes):
@@ -82,19 +83,28 @@ def moe_reference(tmp_path_factory, fully_optimised):
     return job
 
 
-@pytest.mark.long
 @pytest.mark.promise(1)
+@pytest.mark.parametrize("source", [long("memory"), extended("storage")])
 def test_kills_in_every_stage_of_the_moe_leave_its_losses_bit_identical(
-    tmp_path, fully_optimised, mlflow, moe_reference
+    tmp_path, fully_optimised, mlflow, moe_reference, source
 ):
-    job = staged_moe(tmp_path, tracking={"uri": mlflow})
+    saves, snapshots = (1000, 1) if source == "memory" else (3, None)
+    checkpoint = {"every_steps": saves, "snapshot_every_steps": snapshots}
+    job = staged_moe(tmp_path, tracking={"uri": mlflow}, checkpoint=checkpoint)
     # Before any checkpoint, inside a stage, just after a stage change, and after an evaluation.
     kills = [(3, 0, 0), (6, 1, 3), (9, 0, 6), (12, 1, 9), (14, 1, 12), (18, 0, 15)]
     hold(job, *(step for step, _, _ in kills))
     with Running(job, env=fully_optimised) as running:
         for step, rank, committed in kills:
+            if source == "memory":  # only the stages' ends are saved, and none can be read
+                committed -= committed % 6
+                running.until(lambda now, step=committed: now["committed_step"] == step)
+                for file in Path(job.run_dir).glob("checkpoints/*/*/ocdbt.process_*/d/*"):
+                    file.unlink()
             kill_at(running, job, step, rank, committed)
-        assert len(running.ends_with(0)["incidents"]) == len(kills)
+        incidents = running.ends_with(0)["incidents"]
+    assert [incident["restored_from"] for incident in incidents][1:] == [source] * (len(kills) - 1)
+    assert source == "storage" or all(incident["steps_lost"] <= 1 for incident in incidents)
 
     rows = training_values(metrics_of(job))
     assert rows == training_values(metrics_of(moe_reference))

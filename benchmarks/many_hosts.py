@@ -17,6 +17,7 @@ from typing import Any
 from unittest import mock
 
 import ray
+import rich.console
 
 import shoal
 from harness import small_moe
@@ -94,8 +95,7 @@ class SimulatedHosts:
         while True:
             began, step = time.monotonic(), self._step + 1
             for rank in self._names:
-                for mark in range(4):
-                    self._send(rank, protocol.Progress("step", 4 * step + mark))
+                self._send(rank, protocol.Progress("step", step))
                 if step % 10 == 0:
                     self._send(rank, protocol.Pace(0.001, 0.001))
             await asyncio.sleep(began + 1 - time.monotonic())
@@ -151,7 +151,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, private_cluster(cpus=1):
         job = shoal.load_job(small_moe(Path(folder), size))
         specs, directory = check_job(job).specs, RunDirectory(job.run_dir)
-        hosts = ray.remote(SimulatedHosts).options(max_concurrency=10**5).remote()
+        hosts = (
+            ray.remote(SimulatedHosts)
+            .options(max_concurrency=10**5, enable_task_events=False)
+            .remote()
+        )
         with (
             hold(directory.lease, 1) as lease,
             mock.patch.object(placement, "Reservation", return_value=reservation),
@@ -160,7 +164,8 @@ def main() -> None:
             pool.SlicePool(WorkerSetup(job, "", {}, lease)) as slices,
         ):
             history, stop = History(), threading.Event()
-            recorder = Recorder(JournalWriter(directory.journal, lease.check), history, Console())
+            quiet = Console(rich.console.Console(quiet=True))
+            recorder = Recorder(JournalWriter(directory.journal, lease.check), history, quiet)
             threading.Thread(target=observe, args=(history, hosts, given.steps, stop)).start()
             Coordinator(job, specs, lease, recorder, slices, stop).run(State(Rules.of(job)), [])
 

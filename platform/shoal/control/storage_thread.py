@@ -36,7 +36,7 @@ class StorageThread:
         self._failure: str | None = None
         self._told: str | None = None
         self._round_began_at = time.monotonic()
-        self._closing = False
+        self._closing = self._deleting = False
         self._pruner = ThreadPoolExecutor(1)  # deleting terabytes must not hold up a commit
         self._pruning_below = 0
         self._thread = threading.Thread(target=self._work, name="storage", daemon=True)
@@ -66,7 +66,7 @@ class StorageThread:
 
     @property
     def failure(self) -> str | None:
-        is_stuck = time.monotonic() - self._round_began_at > _STUCK_S
+        is_stuck = not self._deleting and time.monotonic() - self._round_began_at > _STUCK_S
         return self._failure or (f"no answer for {_STUCK_S:.0f} s" if is_stuck else None)
 
     def excuse_pause(self) -> None:
@@ -123,15 +123,14 @@ class StorageThread:
             self._results.put(_as_observation(request))
 
     def _on_bucket_outage(self, reason: str) -> None:
-        if threading.current_thread() is self._thread:
-            self._failure = reason
+        self._failure = reason
 
     def _fence(self, generation: int, restore_step: int) -> None:
         # Each first save that was cut short may have left a part. They are listed before the fence
         # checks the lease, so that a coordinator that was paused lists none of its successor's.
         orphans = [] if restore_step else [*frozen.stored_parts(self._directory.checkpoints)]
         if restore_step < self._pruning_below:  # steps being deleted will be saved again
-            self._pruner.submit(int).result()
+            self._await_deletions()
         self._lease.fence(generation)
         self._pruner.submit(commits.delete, orphans)
 
@@ -153,8 +152,13 @@ class StorageThread:
 
     def _finish(self) -> None:
         self._recorder.flush()
-        self._pruner.shutdown()
+        self._await_deletions()
         self.abandon()
+
+    def _await_deletions(self) -> None:
+        self._deleting = True  # that takes long on storage that works
+        self._pruner.submit(int).result()
+        self._round_began_at, self._deleting = time.monotonic(), False
 
 
 def _as_observation(request: dict[str, Any]) -> messages.Request:

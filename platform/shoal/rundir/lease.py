@@ -69,6 +69,8 @@ class Lease:
         path = _path(self.folder, self.number)
         # A file that does not parse is being renewed at this moment.
         mine = path.exists() and json_files.read(path) in (None, self.holder)
+        if not mine and not latest_number(self.folder):  # a mount that is away, not a takeover
+            raise StorageError(f"{self.folder} is missing")
         if not mine or _path(self.folder, self.number + 1).exists():
             raise LeaseLost(f"another coordinator took over {self.folder.parent}; this one ends")
 

@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from shoal.errors import ShoalError, StorageError, first_line
 from shoal.storage.redaction import without_credentials
 
-_ANYWHERE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ESTALE, errno.EIO)
+_ANYWHERE = (errno.ESTALE, errno.EIO)
 # Elsewhere these may come from a user's own file or socket. s3fs gives EBUSY when it is throttled.
 _IN_RUN_DIRECTORY = (
     *_ANYWHERE,
+    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS),
     *(errno.EACCES, errno.EPERM, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN),
     *(errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ECONNABORTED),
 )

@@ -33,7 +33,7 @@ class Checkpointer:
         self._folder, self._parts_folder = folder, frozen.parts_folder(folder)
         self._check_fence = partial(lease.check_generation, generation)
         self._part_name = partial(frozen.part_name, launch=lease.number, generation=generation)
-        self._channel, self._peers = channel, peers
+        self._lease, self._channel, self._peers = lease, channel, peers
         self._orbax = OrbaxIO(folder, FOREVER_S)
         self._completion: threading.Thread | None = None
         self._failure: Exception | None = None  # of the save in the background
@@ -127,6 +127,7 @@ class Checkpointer:
 
     def _agree_on_damage(self, step: int, found: str | None) -> None:
         if found:
+            self._lease.check()  # files also seem to be missing while a mount is away
             self._channel.send(Damaged(step, found))
         if damage := self._peers.first(found):
             raise CheckpointDamaged(damage)

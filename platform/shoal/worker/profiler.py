@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 
 from shoal.rundir.directory import RunDirectory
+from shoal.storage.outages import as_storage_errors
 from shoal.worker.channel import Channel
 
 
@@ -18,6 +19,7 @@ class Profiler:
         self._directory, self._drain = directory, drain
         self._recording: Path | None = None
 
+    @as_storage_errors()
     def before(self, step: int) -> None:
         if step in self._steps and not self._recording:
             self._drain()
@@ -26,6 +28,7 @@ class Profiler:
             self._recording = self._directory.traces / f"step-{step}-rank-{jax.process_index()}"
             jax.profiler.start_trace(self._recording, profiler_options=options)
 
+    @as_storage_errors()
     def after(self, step: int, is_last: bool, channel: Channel) -> None:
         if self._recording and (is_last or step + 1 not in self._steps):
             self._drain()

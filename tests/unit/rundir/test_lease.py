@@ -9,7 +9,7 @@ import pytest
 
 import shoal
 from shoal.driver.launch import _takeover_from_last_launch
-from shoal.errors import LeaseLost
+from shoal.errors import LeaseLost, StorageError
 from shoal.rundir import lease, store_clock
 from shoal.rundir.directory import RunDirectory
 from shoal.storage import json_files
@@ -84,6 +84,15 @@ def test_a_holder_that_was_replaced_writes_nothing_more(tmp_path):
         with pytest.raises(LeaseLost):
             writer.flush()
     assert notices(tmp_path / "journal") == []
+
+
+def test_a_mount_that_is_away_is_no_takeover(tmp_path):
+    with lease.hold(tmp_path / "mounted", 1) as held:
+        (tmp_path / "mounted").rename(tmp_path / "away")
+        with pytest.raises(StorageError):
+            held.check()
+        (tmp_path / "away").rename(tmp_path / "mounted")
+        held.check()
 
 
 def test_only_the_newest_generation_of_workers_may_save(tmp_path):

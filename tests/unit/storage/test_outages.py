@@ -87,10 +87,11 @@ TENSORSTORE_FULL = "RESOURCE_EXHAUSTED: Failed to allocate [os_error_code='28']"
 @pytest.mark.parametrize(
     ("error", "anywhere", "reason"),
     [
-        (FULL, True, "No space left on device"),
-        (caused_by(FULL, ValueError("in a library")), True, "No space left on device"),
-        (ValueError(TENSORSTORE_FULL), True, "No space left on device"),
+        (FULL, False, "No space left on device"),
+        (caused_by(FULL, ValueError("in a library")), False, "No space left on device"),
+        (ValueError(TENSORSTORE_FULL), False, "No space left on device"),
         (StorageError("it is away"), True, "it is away"),
+        (caused_by(OSError(errno.ESTALE, "no"), ValueError()), True, "Stale file handle"),
         (PermissionError(errno.EACCES, "no", "mine.txt"), False, "Permission denied"),
         (FileNotFoundError(errno.ENOENT, "no", "mine.txt"), False, None),
         (caused_by(FULL, JobError("choose another folder")), False, None),

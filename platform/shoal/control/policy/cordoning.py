@@ -17,42 +17,33 @@ from shoal.control.policy.transition import Transition
 from shoal.tracking import events
 
 REMEMBERED_S = 24 * 3600.0  # two faults further apart than this are no pattern
+_SOON_S = 600.0  # a cordon has not helped if its fault is back within this
 PAROLE_S = 600.0  # a run that has too few slices for this long tries its cordoned nodes again
 
 
 def judge(change: Transition, generation: Generation, fault: Fault) -> None:
     """Call once a killed generation's hosts have all answered, so that none of them was lost."""
-    state = change.state
+    state, in_use = change.state, len(set(generation.nodes))
     nodes = frozenset(generation.nodes[rank] for rank in fault.ranks)
-    if not 0 < len(nodes) <= max(1, len(set(generation.nodes)) // 2):
+    if not 0 < len(nodes) <= max(1, in_use // 2):
         return
     state.retries = state.retries.with_latest(fault := replace(fault, nodes=nodes))
     alike = [f for f in state.retries.faults if f.nodes and f.symptom == fault.symptom]
-    if not frozenset.intersection(*(each.nodes for each in alike)):
-        if innocent := [
-            node for each in alike for node in each.nodes if node in state.cordons.reasons
-        ]:
-            change.warn("the fault follows the run from node to node, so it is the program's")
-            _lift(change, innocent)
+    if _is_the_programs(change, fault, alike):
         return
-    for node in sorted(nodes):
-        # It failed under two ranks, and with other nodes to compare it to.
-        is_proven = len(set(generation.nodes)) > 1 and any(
-            earlier.ranks.isdisjoint(fault.ranks) for earlier in alike
-        )
-        is_second = _blame(change, node)
-        if not (is_proven or _can_do_without(change, generation, node)):
-            rank = min(rank for rank in fault.ranks if generation.nodes[rank] == node)
-            node_of = dict(zip(generation.hosts, generation.nodes, strict=True)).__getitem__
-            hosts_per_slice = state.rules.cluster.hosts_per_slice
-            state.ranks = with_rank_moved(state.ranks, rank, node_of, hosts_per_slice)
-        elif is_second:
-            _cordon(change, node, f"it failed twice; the second time, {fault.cause}")
+    repeaters = _blame(change, nodes)
+    # It failed under two ranks, and with other nodes to compare it to.
+    is_proven = in_use > 1 and any(earlier.ranks.isdisjoint(fault.ranks) for earlier in alike)
+    if is_proven or _can_do_without(change, generation, nodes):
+        _cordon(change, repeaters, fault)
+    else:
+        node_of = dict(zip(generation.hosts, generation.nodes, strict=True)).__getitem__
+        hosts_per_slice = state.rules.cluster.hosts_per_slice
+        state.ranks = with_rank_moved(state.ranks, min(fault.ranks), node_of, hosts_per_slice)
 
 
 def on_failure_to_start(change: Transition, failed: messages.HostFailedToStart) -> None:
-    if _blame(change, failed.node):
-        _cordon(change, failed.node, f"it failed twice; the second time, {failed.cause}")
+    _cordon(change, _blame(change, [failed.node]), Fault("failure", failed.cause, change.now))
 
 
 def on_shortage(change: Transition) -> None:
@@ -75,39 +66,68 @@ def pardon(change: Transition, nodes: Collection[Node]) -> None:
 def release_slices_on_cordoned_nodes(change: Transition, numbers: Collection[int]) -> None:
     state = change.state
     for number in numbers:
-        if not state.cordons.reasons.keys().isdisjoint(state.fleet.held[number].nodes):
+        if any(node in state.cordons.reasons for node in state.fleet.held[number].nodes):
             state.fleet = state.fleet.avoiding(number, math.inf)
 
 
-def _blame(change: Transition, node: Node) -> bool:
-    """Returns whether the node has been blamed before."""
-    cordons = change.state.cordons
-    change.state.cordons = replace(cordons, blamed_at=cordons.blamed_at.insert(node, change.now))
-    return change.now - cordons.blamed_at.get(node, -math.inf) <= REMEMBERED_S
-
-
-def _can_do_without(change: Transition, generation: Generation, node: Node) -> bool:
-    fleet, cordons = change.state.fleet, change.state.cordons
-    if len(fleet.held) - len(fleet.on_nodes({node, *cordons.reasons})) >= generation.allowed.min:
+def _is_the_programs(change: Transition, fault: Fault, alike: list[Fault]) -> bool:
+    """Also lifts the cordons that it led to. `alike` has the faults since training last got on."""
+    cordons, now = change.state.cordons, change.now
+    innocent = [
+        node
+        for node, cause in cordons.causes.items()
+        if node not in fault.nodes
+        and cause.symptom == fault.symptom
+        and (now - cause.at < _SOON_S or not cause.ranks.isdisjoint(fault.ranks))
+    ]
+    if innocent:
+        change.warn("the fault follows the run from node to node, so it is the program's")
+        change.state.cordons = replace(
+            cordons, excused_at=cordons.excused_at | {fault.symptom: now}
+        )
+        _lift(change, set(innocent))
         return True
-    taken = {each for held in fleet.held.values() for each in held.nodes} | {node, *cordons.reasons}
-    return bool(cordons.cluster - {each.id for each in taken})
+    if len(alike) > 1:  # it stops the run, so it is excused only if it moves
+        return not frozenset.intersection(*(each.nodes for each in alike))
+    return now - cordons.excused_at.get(fault.symptom, -math.inf) <= REMEMBERED_S
 
 
-def _cordon(change: Transition, node: Node, reason: str) -> None:
-    cordons = change.state.cordons
-    cordoned = sum(each.id in cordons.cluster for each in cordons.reasons)
-    if node not in cordons.reasons and cordoned < len(cordons.cluster) // 2:
+def _blame(change: Transition, nodes: Collection[Node]) -> list[Node]:
+    """Returns those that have been blamed before."""
+    cordons, now = change.state.cordons, change.now
+    blamed_at = cordons.blamed_at.update(dict.fromkeys(nodes, now))
+    change.state.cordons = replace(cordons, blamed_at=blamed_at)
+    return sorted(n for n in nodes if now - cordons.blamed_at.get(n, -math.inf) <= REMEMBERED_S)
+
+
+def _can_do_without(change: Transition, generation: Generation, nodes: frozenset[Node]) -> bool:
+    fleet, cordons = change.state.fleet, change.state.cordons
+    left_out = {*nodes, *cordons.reasons}
+    if len(fleet.held) - len(fleet.on_nodes(left_out)) >= generation.allowed.min:
+        return True
+    taken = {each for held in fleet.held.values() for each in held.nodes} | left_out
+    return len(cordons.cluster - {each.id for each in taken}) >= len(nodes)
+
+
+def _cordon(change: Transition, nodes: list[Node], fault: Fault) -> None:
+    cordons, reason = change.state.cordons, f"it failed twice; the second time, {fault.cause}"
+    room = len(cordons.cluster) // 2 - sum(each.id in cordons.cluster for each in cordons.reasons)
+    if not (new := [node for node in nodes if node not in cordons.reasons][: max(0, room)]):
+        return
+    for node in new:
         change.warn(f"node {node.address} ({node.id[:8]}) is cordoned, since {reason}")
-        _set(change, cordons.reasons | {node: reason})
-        release_slices_on_cordoned_nodes(change, list(change.state.fleet.held))
+    cause = replace(fault, at=change.now)
+    change.state.cordons = replace(cordons, causes=cordons.causes | dict.fromkeys(new, cause))
+    _set(change, cordons.reasons | dict.fromkeys(new, reason))
+    release_slices_on_cordoned_nodes(change, list(change.state.fleet.held))
 
 
 def _lift(change: Transition, nodes: Collection[Node]) -> None:
     cordons = change.state.cordons
     for node in nodes:
         cordons = replace(cordons, blamed_at=cordons.blamed_at.discard(node))
-    change.state.cordons = cordons
+    causes = {node: cause for node, cause in cordons.causes.items() if node not in nodes}
+    change.state.cordons = replace(cordons, causes=causes)
     _set(change, {node: why for node, why in cordons.reasons.items() if node not in nodes})
 
 

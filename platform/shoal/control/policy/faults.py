@@ -47,7 +47,7 @@ class Fault:
             return cls(category, cause, now, report.permanent, True, report.exhausted, ranks)
         if report.out_of_memory:
             cause = f"{worker} was killed because its host ran out of memory"
-            return cls("failure", cause, now, exhausted="host")
+            return cls("failure", cause, now, exhausted="host", ranks=itself)
         if -report.code not in set(signal.Signals):
             cause = f"{worker} exited with code {report.code}"
             return cls("failure", cause, now, may_be_secondary=True, ranks=itself)
@@ -60,7 +60,7 @@ class Fault:
     @property
     def symptom(self) -> str:
         """The cause, without what tells one rank or host from another."""
-        return re.sub(r"\d+( and \d+ more)?", "", self.cause)[:80]
+        return re.sub(r"0x[0-9a-f]+|\d+( and \d+ more)?", "", self.cause)[:80]
 
     def or_root_cause(self, later: "Fault") -> "Fault":
         """Returns the likelier cause of two faults that came within a moment of each other."""

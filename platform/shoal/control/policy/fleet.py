@@ -40,6 +40,12 @@ class Fleet:
     def node_of(self, host: HostId) -> Node:
         return self.held[host.slice].nodes[host.bundle]
 
+    def is_ready(self, number: int) -> bool:
+        return number in self.held and self.held[number].ready
+
+    def is_leaving(self, number: int) -> bool:
+        return self.held[number].avoided_until == math.inf
+
     def on_nodes(self, nodes: Collection[Node]) -> list[int]:
         return [n for n, held in self.held.items() if any(node in nodes for node in held.nodes)]
 
@@ -66,12 +72,10 @@ class Fleet:
 
     def surplus(self, in_use: Collection[int], used: Collection[int]) -> list[int]:
         """Returns the idle slices to release: those due to go, and any beyond the reservation."""
-        idle = [(n, self.held[n]) for n in self._best_first(used) if n not in in_use]
-        idle.sort(key=lambda each: (each[1].avoided_until, not each[1].ready))
+        idle = [(n, self.held[n]) for n in self.held if n not in in_use]
+        idle.sort(key=lambda e: (e[1].avoided_until, not e[1].ready, e[0] not in used, e[0]))
         spare = self.reserved - len(in_use)
-        return [
-            n for i, (n, held) in enumerate(idle) if i >= spare or held.avoided_until == math.inf
-        ]
+        return [n for i, (n, _) in enumerate(idle) if i >= spare or self.is_leaving(n)]
 
     def granted(self, number: int, nodes: tuple[Node, ...], now: float) -> Fleet:
         return replace(self, held=self.held.insert(number, _Slice(nodes)), changed_at=now)

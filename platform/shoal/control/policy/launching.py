@@ -26,14 +26,34 @@ class ResumePoint:
 def resume_point(state: State) -> ResumePoint:
     """Call only while the run has steps left to train or to save."""
     rules, step = state.rules, state.saved_step
-    if not (found := state.snapshots.newest(not_before=max(1, step))):
+    next_save = rules.save_after(step)  # which no recovery may skip
+    if not (found := state.snapshots.newest(max(1, step), next_save)):
         return ResumePoint(step, *rules.span_after(step))
     snapshot, holders = found
-    is_wanted = state.stopping or state.storage.owes_save or rules.saves(snapshot.step)
+    is_wanted = state.stopping or state.storage.owes_save or snapshot.step == next_save
     save_first = is_wanted and snapshot.step > step
     last_step, allowed = rules.span_after(snapshot.step - save_first)
     last_step = snapshot.step if state.stopping else last_step
     return ResumePoint(snapshot.step, last_step, allowed, snapshot, holders, save_first)
+
+
+def rescue(change: Transition, point: ResumePoint) -> bool:
+    """Launches workers only to save, if steps would be lost with slices that are to be released.
+
+    Those may be faulty, so they get one try. Returns whether it launched.
+    """
+    state, used = change.state, last_used(change.state)
+    if point.step in (state.saved_step, state.rescued_step) or not all(
+        map(state.fleet.is_ready, used)
+    ):
+        return False
+    leaving = [host for host in state.ranks if state.fleet.is_leaving(host.slice)]
+    if not leaving or state.snapshots.without_hosts(leaving).newest(point.step, point.step):
+        return False
+    state.rescued_step, allowed = point.step, state.rules.span_after(point.step - 1)[1]
+    saving = replace(point, last_step=point.step, allowed=allowed, save_first=True)
+    launch(change, saving, sorted(used))
+    return True
 
 
 def update_reservation(change: Transition, allowed: Sizes, in_use: frozenset[int]) -> bool:

@@ -115,6 +115,8 @@ def on_notice(change: Transition, number: int, cause: str, avoid_until: float) -
 def better_size(change: Transition, generation: Generation) -> int | None:
     """Returns the number of slices to resize to, if the generation should resize."""
     fleet, size = change.state.fleet, len(generation.slices)
+    if size == min(fleet.wanted(generation.allowed), len(fleet.held)):
+        return None  # as nearly always, and choosing looks at every slice
     chosen = fleet.choose(generation.allowed, change.now, generation.slices) or generation.slices
     is_better = len(chosen) < size or (len(chosen) > size and fleet.may_grow(change.now))
     return len(chosen) if is_better else None

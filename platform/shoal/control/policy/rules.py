@@ -55,10 +55,11 @@ class Rules:
             last_step = later_step
         return last_step, size
 
-    def saves(self, step: int) -> bool:
-        """Returns whether the job asks for a checkpoint of this step."""
-        periods = self.checkpoint.every_steps, self.checkpoint.keep_every
-        return any(p and step % p == 0 for p in periods) or any(step == s for s, _ in self.stages)
+    def save_after(self, step: int) -> int:
+        """Returns the next step of which the job asks for a checkpoint."""
+        periods = filter(None, (self.checkpoint.every_steps, self.checkpoint.keep_every))
+        ends = (last_step for last_step, _ in self.stages if last_step > step)
+        return min(*ends, *(step + period - step % period for period in periods))
 
     def retained(self, steps: Sequence[int]) -> tuple[int, ...]:
         """Returns the checkpoints to keep: the newest, each stage's last, and `keep_every`'s."""

@@ -38,11 +38,11 @@ class Snapshots:
         }
         return Snapshots(HashTrieMap(held), snapshot.step if snapshot else 0)
 
-    def newest(self, not_before: int) -> tuple[SnapshotId, Holders] | None:
+    def newest(self, not_before: int, not_after: int) -> tuple[SnapshotId, Holders] | None:
         found: dict[SnapshotId, Holders] = defaultdict(lambda: defaultdict(list))
         for host, shares in self.held.items():
             for share in shares:
-                if not_before <= share.snapshot.step <= self.latest_step:
+                if not_before <= share.snapshot.step <= min(not_after, self.latest_step):
                     found[share.snapshot][share.index].append((host, share))
         for snapshot in sorted(found, reverse=True):
             holders = {

@@ -55,6 +55,8 @@ class Generation:
 class Cordons:
     reasons: dict[Node, str] = field(default_factory=dict)  # of the nodes that are left out
     blamed_at: HashTrieMap[Node, float] = field(default_factory=HashTrieMap)
+    causes: dict[Node, Fault] = field(default_factory=dict)  # of this launch's cordons
+    excused_at: dict[str, float] = field(default_factory=dict)  # the program's own symptoms
     cluster: frozenset[str] = frozenset()  # the ids of the nodes that could take a host
     short_since: float | None = None  # while the run has too few slices
 
@@ -90,6 +92,7 @@ class State:
 
     snapshots: Snapshots = field(default_factory=Snapshots)
     committing: tuple[int, ...] = ()  # saved by all ranks, and waiting for the storage
+    rescued_step: int = 0
     saved_at: float | None = None
     storage: Storage = field(default_factory=Storage)
 

@@ -111,6 +111,8 @@ def _launch_or_end(change: Transition) -> None:
             change.end("finished")
         return
     point = launching.resume_point(state)
+    if launching.rescue(change, point):
+        return
     while not state.stopping and launching.update_reservation(change, point.allowed, frozenset()):
         point = launching.resume_point(state)  # without the snapshots on the released slices
     slices = state.fleet.choose(point.allowed, change.now, launching.last_used(state))

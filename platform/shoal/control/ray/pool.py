@@ -21,13 +21,13 @@ from shoal.control.ray.host import Host, WorkerSetup
 from shoal.errors import JobError, RunFailed
 from shoal.tracking.events import Notice
 
-_HOST = ray.remote(Host)
+_HOST: Any = ray.remote(enable_task_events=False)(Host)  # Ray would keep a record of each poll
 _CLOSE_S = 30.0
 _HEALTH_CHECK_S = 1.0
-_MAX_MISSED_CHECKS = 20  # Ray takes about a minute to give up on a machine that has vanished
+_OVERDUE_S = 19.0  # after a heartbeat is due; Ray takes about a minute to give up on a machine
 _MAX_STARTUP_FAILURES = 5
 _MERGE_AFTER_S = 30.0  # until then, Ray may find new nodes for the lost hosts
-_HEARTBEATS_PER_S, _MAX_HEARTBEAT_S = 500, 8.0  # of all hosts together, and at most once a second
+_HEARTBEATS_PER_S = 250  # of all hosts together; each costs the coordinator most of a millisecond
 _BATCHING_S = 2e-5  # for each host: a decision looks at them all, so replies gather for a moment
 
 
@@ -39,6 +39,7 @@ class HostHandle:
     calling: Literal["locate", "warm_up", "poll"] = "locate"  # one such call is always in flight
     node: Node = Node("unknown", "")  # noqa: RUF009
     rank: int | None = None  # while it has a worker
+    heartbeat_s: float = 1.0
     missed_checks: int = 0  # since its last reply; a clock would also count our own pauses
 
     def __str__(self) -> str:
@@ -174,8 +175,8 @@ class SlicePool:
                 self._call_again(host)
 
     def _call_again(self, host: HostHandle) -> None:
-        heartbeat_s = min(_MAX_HEARTBEAT_S, max(1.0, self._size / _HEARTBEATS_PER_S))
-        arguments = [heartbeat_s] if host.calling == "poll" else []
+        host.heartbeat_s = max(1.0, self._size / _HEARTBEATS_PER_S)
+        arguments = [host.heartbeat_s] if host.calling == "poll" else []
         reference = getattr(host.actor, host.calling).remote(*arguments)
         self.call(host, reference, partial(self._on_reply, host))
 
@@ -209,8 +210,8 @@ class SlicePool:
         for host in filter(self._holds, self._hosts()):
             host.missed_checks += host.calling == "poll"
             held = self._slices[host.id.slice]
-            if host.missed_checks > _MAX_MISSED_CHECKS:
-                self._on_host_lost(host, TimeoutError(), ago_s=_MAX_MISSED_CHECKS * _HEALTH_CHECK_S)
+            if (silent_s := host.missed_checks * _HEALTH_CHECK_S) > host.heartbeat_s + _OVERDUE_S:
+                self._on_host_lost(host, TimeoutError(), ago_s=silent_s - _HEALTH_CHECK_S)
             elif held.granted and host.node.id in draining and not held.draining:
                 held.draining = True
                 self.tell(messages.SliceDraining(host.id.slice, f"Ray is draining {host}"))

@@ -16,7 +16,7 @@ from ray.exceptions import RayError
 from shoal.control.ray.snapshot_store import Buffer, SnapshotStore
 from shoal.worker.protocol import Share
 from shoal.worker.snapshots import messages
-from shoal.worker.snapshots.messages import BLOCK_BYTES
+from shoal.worker.snapshots.messages import BLOCK_BYTES, Outcome
 
 _BLOCKS_IN_FLIGHT = 2  # they pass through Ray's object store, which may be small
 _HOLDERS_TRIED = 4
@@ -78,17 +78,17 @@ class SnapshotServer:
             case messages.Fetch():
                 return self._fetch(request), []
 
-    def _seal(self, request: messages.Seal) -> float | None:
+    def _seal(self, request: messages.Seal) -> tuple[Outcome, float]:
         began, buffer = time.process_time(), self._store.seal(request.share)
-        if not buffer or (request.copy_to_buddy and not self._copy_to_buddy(request, buffer)):
-            return None
+        outcome = Outcome.SEALED if buffer else Outcome.NOT_COPIED
+        if buffer and request.copy_to_buddy:
+            outcome = self._copy_to_buddy(request, buffer)
         copying_s = 2 * (time.process_time() - began)  # this host also receives as much
         if self._rank == 0:
             self._await_report(request.share.snapshot.step)
-        return copying_s
+        return outcome, copying_s
 
-    def _copy_to_buddy(self, request: messages.Seal, buffer: Buffer) -> bool:
-        """Returns whether the buddy had room. If it is gone, this generation is about to end."""
+    def _copy_to_buddy(self, request: messages.Seal, buffer: Buffer) -> Outcome:
         share, calls = request.share, deque[Any]()
         with suppress(RayError, ValueError):
             receive = self._actor(self._others.buddy).receive_block
@@ -96,10 +96,10 @@ class SnapshotServer:
                 block = buffer.data[offset : min(share.size, offset + BLOCK_BYTES)]
                 calls.append(receive.remote(share, request.keep, offset, block))
                 if len(calls) == _BLOCKS_IN_FLIGHT and not ray.get(calls.popleft()):
-                    return False
+                    return Outcome.NO_ROOM
                 self.blocks_moved += 1
-            return all(ray.get(list(calls)))
-        return False
+            return Outcome.SEALED if all(ray.get(list(calls))) else Outcome.NO_ROOM
+        return Outcome.NOT_COPIED
 
     def _fetch(self, request: messages.Fetch) -> bytes:
         with suppress(RayError, ValueError):  # the latter if no actor has that name any more

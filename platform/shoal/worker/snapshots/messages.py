@@ -1,10 +1,19 @@
 """What a worker asks of its host, which owns the memory of snapshots and treats it as bytes."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 
 from shoal.worker.protocol import Share, SnapshotId
 
 BLOCK_BYTES = 8 << 20  # the most that passes between hosts in one call
+
+
+class Outcome(IntEnum):
+    """Of a seal. The highest of all ranks counts."""
+
+    SEALED = 0
+    NOT_COPIED = 1  # the buddy did not answer, so the snapshot before stays
+    NO_ROOM = 2
 
 
 @dataclass(frozen=True)
@@ -19,7 +28,7 @@ class Claim:
 
 @dataclass(frozen=True)
 class Seal:
-    """The claimed buffer is filled. The reply is the CPU time that copying it took, or None."""
+    """The claimed buffer is filled. The reply is an `Outcome`, and the CPU time that it took."""
 
     share: Share
     keep: SnapshotId | None

@@ -2,7 +2,7 @@
 
 A snapshot is copied between two steps, and sealed during the next: checksummed, copied to the
 buddy, and acknowledged by all ranks. Only then may the snapshot before it be overwritten, and the
-step of the next one be reported. So with an interval of n, a fault costs at most n steps.
+step of the next one be reported. So with a snapshot each step, a fault costs at most one.
 """
 
 import time
@@ -20,6 +20,7 @@ from shoal.worker.peers import Peers
 from shoal.worker.protocol import Assignment, Damaged, SnapshotId, Snapshotting
 from shoal.worker.snapshots import messages
 from shoal.worker.snapshots.host_link import HostLink
+from shoal.worker.snapshots.messages import Outcome
 from shoal.worker.snapshots.reader import SnapshotDamaged, SnapshotReader
 from shoal.worker.snapshots.schedule import SnapshotCosts
 from shoal.worker.snapshots.writer import ShareWriter
@@ -36,7 +37,7 @@ class Snapshotter:
         )
         self._peers, self._sealing_peers = Peers("snapshot", channel.mark), Peers("seal")
         self._thread = ThreadPoolExecutor(1, "seal")
-        self._sealing: Future[bool] | None = None  # whether every host had room
+        self._sealing: Future[Outcome] | None = None
         self._sealed = assignment.snapshot
         self._writer: ShareWriter | None = None
         self._costs, self._next_step = SnapshotCosts(), 0
@@ -88,7 +89,7 @@ class Snapshotter:
     def take(self, step: int, state: Any, step_s: float, is_finite: Callable[[], bool]) -> None:
         """Call once the step is reported. Returns when the state may be donated."""
         began = time.perf_counter()
-        if self._sealing and not self._sealing.result():
+        if self._sealing and self._sealing.result() == Outcome.NO_ROOM:
             self.turn_off("a host has too little memory free")
         if not (self._writer and self._may_follow_save(step, step_s) and is_finite()):
             return
@@ -117,17 +118,17 @@ class Snapshotter:
 
     def _seal(
         self, writer: ShareWriter, snapshot: SnapshotId, buffer: np.ndarray | None, paused_s: float
-    ) -> bool:
-        began, cpu_began, copying_s = time.perf_counter(), time.thread_time(), None
+    ) -> Outcome:
+        began, cpu_began = time.perf_counter(), time.thread_time()
+        outcome, copying_s = Outcome.NO_ROOM, 0.0
         if buffer is not None:
             buddy = self._assignment.buddy
             copy = buddy is not None and not writer.is_replica_of(buddy)
             share = writer.finish(snapshot, buffer)
-            copying_s = self._host.ask(messages.Seal(share, self._sealed, copy))
-        if not self._sealing_peers.reduce(copying_s is not None, all):
-            return False
-        self._sealed = snapshot
+            outcome, copying_s = self._host.ask(messages.Seal(share, self._sealed, copy))
+        if (outcome := Outcome(self._sealing_peers.reduce(outcome, max))) == Outcome.SEALED:
+            self._sealed = snapshot
         if jax.default_backend() == "cpu":  # the background takes its cores from the step
-            paused_s += time.thread_time() - cpu_began + (copying_s or 0)
+            paused_s += time.thread_time() - cpu_began + copying_s
         self._costs.add(paused_s, time.perf_counter() - began)
-        return True
+        return outcome

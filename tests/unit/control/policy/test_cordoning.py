@@ -39,7 +39,9 @@ def cordoned(run):
     return [node.id for node in run.state.cordons.reasons]
 
 
-@pytest.mark.parametrize("how", [ECC, Exited(-11), Exited(3), None], ids=repr)
+@pytest.mark.parametrize(
+    "how", [ECC, Exited(-11), Exited(3), Exited(-9, out_of_memory=True), None], ids=repr
+)
 def test_the_node_that_fails_twice_is_left_out_and_not_its_victims(how):
     run = Script(ELASTIC, ready=4, cluster={"max_failures": 1})
     fail(run, 2, how)
@@ -110,9 +112,29 @@ def test_a_run_on_one_node_moves_only_if_there_is_another():
 
 def test_at_most_half_of_the_cluster_is_ever_cordoned():
     run = Script(ELASTIC, ready=4)
-    for step in range(1, 12):
-        run.step(step), fail(run, 0)
+    for step, error in enumerate("aabbccdd", 1):
+        run.step(step), fail(run, 0, Raised(error, False))
     assert len(cordoned(run)) == 2
+
+
+def test_a_fault_that_follows_the_run_while_it_gets_on_leaves_no_node_cordoned():
+    run = Script({"min": 1, "max": 8}, ready=8)
+    for step in range(1, 12):
+        run.step(step), fail(run, 0, Raised(f"KeyError: <Foo at {0xABC * step:#x}>", False))
+    assert (cordoned(run), run.state.ended) == ([], False)
+    fail(run, 3), fail(run, 3)
+    assert len(cordoned(run)) == 1
+
+
+def test_a_slice_that_has_the_only_snapshot_saves_it_before_it_is_released():
+    run = Script(1, ready=1, cluster={"hosts_per_slice": 4})
+    run.vacant = {"spare"}
+    for step in (1, 2):
+        run.step(step), run.snapshot(step), fail(run, rank_on(run, "node-0-2"))
+    assert (cordoned(run), run.launched[1:]) == (["node-0-2"], ((0,), 2, 2))
+    assert Release(0) in run.save(2, last=True)
+    run.arrive(1)
+    assert run.launched[1:] == ((1,), 2, 20)
 
 
 @pytest.mark.parametrize("by_user", [True, False])

@@ -101,7 +101,8 @@ def test_a_damaged_snapshot_gives_way_to_the_checkpoint_and_uses_no_budget():
 
 @pytest.mark.parametrize(("step", "last_step"), [(5, 20), (20, 20)])
 def test_a_save_that_was_cut_short_is_made_again_from_its_snapshot(step, last_step):
-    run = trained(Script(), step)
+    run = Script(checkpoints=(step - 5,) * (step > 5))
+    trained(run, *range(step, min(20, step + 1) + 1))
     run.report(Exited(-9))
     assert (run.launched[2:], run.last(Launch).save_first) == ((step, last_step), True)
 

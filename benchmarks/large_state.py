@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("--baseline", type=lambda text: Path(text).absolute())
     parser.add_argument("--repeats", type=int, default=5)
     given = parser.parse_args()
-    saves, here = {"every_steps": 20}, Path(sys.executable)
+    saves, here = {"every_steps": 8}, Path(sys.executable)
     memory = measure("Memory", here, saves | {"snapshot_every_steps": 1}, given.repeats)
     others = {"Storage": (here, saves | {"snapshot_every_steps": None})}
     others |= (

@@ -11,10 +11,11 @@ from jax.sharding import Mesh, NamedSharding
 from shoal.compilation.abstract_stage import AbstractStage
 from shoal.compilation.options import Effort, compiler_options
 from shoal.compilation.program import Program
-from shoal.parallel.memory_spaces import placed
+from shoal.parallel.memory_spaces import placed, shard_bytes
 from shoal.trainer import Batch, Carry, Model, Refills
 
 _SMALL_STEP_FLOPS = 5e9  # for one device; about a tenth of a second on a core
+_SMALL_STATE_BYTES = 1 << 20  # checking it unoptimized takes 2 ms, before every snapshot
 _FEW_BATCHES = 32  # of evaluation in a stage: too few to win back the seconds of optimizing
 
 
@@ -81,7 +82,7 @@ class StagePrograms:
     def all_finite(self) -> Program:
         """(model, carry) -> whether they are fit to be saved"""
         arguments = (self._model, self._carry)
-        effort: Effort = "none" if self._is_small else "full"
+        effort: Effort = "none" if shard_bytes(arguments) < _SMALL_STATE_BYTES else "full"
         return self._program("all_finite", _all_finite, arguments, self._replicated, effort=effort)
 
     def _program(

@@ -107,6 +107,11 @@ class _Generation:
         channel.send(Attempting(spec.index, planned.has_fallback, slowest_s))
         try:
             self._announce(stage)
+            # Restoring a snapshot runs no collective, so the step can be compiled beside it.
+            overlaps = (
+                is_restoring and given.snapshot and not (planned.previous or given.save_first)
+            )
+            compiling = self._stages.compile_step_meanwhile(stage) if overlaps else None
             self._init_or_restore(planned)
             frozen = stage.stage.frozen_arrays if isinstance(stage.stage, FreezesArrays) else ()
             self._checkpointer.freeze(frozen)
@@ -118,6 +123,8 @@ class _Generation:
                 if state.step in (given.last_step, spec.last_step):
                     return state.step < given.last_step
             channel.enter("compile")
+            if compiling:
+                compiling.result()
             if state.step >= spec.first_step and isinstance(stage.stage, Refills):
                 state.carry = stage.refill(state.model, state.carry, state.step + 1)
             stage.precompile([stage.programs.step()])

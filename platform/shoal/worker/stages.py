@@ -58,6 +58,10 @@ class Stages:
         ahead = self._compiled.pop(planned.stage.spec.index, None)
         ahead.result() if ahead else self._compile(planned, self._peers)
 
+    def compile_step_meanwhile(self, stage: CompiledStage) -> Future[None]:
+        compiler = self._executables(Peers("first-step")).get
+        return self._background.submit(stage.precompile, [stage.programs.step()], compiler)
+
     def compile_ahead(self, current: StageSpec) -> None:
         if self._assignment.job.cluster.accelerator == "gpu":
             return  # XLA's autotuner runs kernels, which would take the step's time and memory

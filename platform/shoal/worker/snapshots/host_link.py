@@ -1,7 +1,8 @@
-"""A worker's connection to its host's snapshots. One thread at a time may use it."""
+"""A worker's connection to its host's snapshots."""
 
 import mmap
 import os
+import threading
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any
@@ -16,19 +17,23 @@ _MAPPED = 4  # a host's buffers: two of its own and two of its buddy's
 
 class HostLink:
     def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+        self._connection, self._lock = connection, threading.RLock()
         self._mapped: dict[int, np.ndarray] = {}  # by inode; mapping anew would fault in each page
 
     def ask(self, request: messages.Request) -> Any:
-        self._connection.send(request)
-        return self._connection.recv()
+        with self._lock:
+            self._connection.send(request)
+            return self._connection.recv()
 
     def claim(self, request: messages.Claim) -> np.ndarray | None:
         """Returns a buffer to fill, or None if the host has no memory to spare."""
-        return self._receive_buffer() if self.ask(request) else None
+        with self._lock:
+            return self._receive_buffer() if self.ask(request) else None
 
     def local_shares(self, snapshot: SnapshotId) -> dict[Share, np.ndarray]:
-        return {share: self._receive_buffer() for share in self.ask(messages.OpenLocal(snapshot))}
+        with self._lock:
+            shares = self.ask(messages.OpenLocal(snapshot))
+            return {share: self._receive_buffer() for share in shares}
 
     def unmap(self) -> None:
         """Lets the memory of buffers go that the host has given up."""

@@ -1,6 +1,8 @@
 """Restores a snapshot onto any mesh, from this host's memory and from that of others."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
@@ -13,6 +15,8 @@ from shoal.worker.snapshots.host_link import HostLink
 from shoal.worker.snapshots.messages import BLOCK_BYTES
 from shoal.worker.snapshots.table import Table, checksum
 from shoal.worker.snapshots.tiling import Box, Position, is_key, local_boxes, named_leaves, raw
+
+_THREADS = 8  # checksumming and copying release the GIL
 
 
 class SnapshotDamaged(Exception):
@@ -54,7 +58,9 @@ class SnapshotReader:
         self._tiling = self._first_sound(tables, "its table").tiling
 
     def restore(self, abstract: Any) -> Any:
-        arrays = [self._array(name, array) for name, array in named_leaves(abstract).items()]
+        leaves = named_leaves(abstract)
+        with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
+            arrays = list(pool.map(self._array, leaves, leaves.values()))
         return jax.block_until_ready(jax.tree.unflatten(jax.tree.structure(abstract), arrays))
 
     def _array(self, name: str, abstract: jax.ShapeDtypeStruct) -> jax.Array:

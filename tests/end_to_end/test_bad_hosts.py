@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support.gates import await_hold, gate, hold
+from support.in_process import programs_of
 from support.jobs import ENDLESS, toy_job
 from support.processes import Running, metrics_of, runs_on, shoal_command
 from support.tiers import extended
@@ -26,11 +28,11 @@ def node_ids(listed):
     ("action", "cause"), [("raise", "told to fail"), extended("hold", "hung in step")]
 )
 def test_of_four_nodes_the_one_that_always_fails_is_cordoned_and_the_rest_finish(
-    tmp_path, nodes, toy_reference, action, cause
+    tmp_path, nodes, action, cause
 ):
     ids = named_nodes(nodes, "abcd")
     size = {"slices": {"min": 1, "max": 4}, "hang_timeout_s": 10 if action == "hold" else None}
-    job = toy_job(tmp_path, cluster=size, checkpoint=EACH_STEP, data={"microbatch_size": 1})
+    job = toy_job(tmp_path, cluster=size, checkpoint=EACH_STEP, data={"batch_size": 12})
     for step in range(4, 21):
         gate(job, action, f"{step}@b").touch()
     with Running(job, env=nodes.env) as running:
@@ -43,8 +45,13 @@ def test_of_four_nodes_the_one_that_always_fails_is_cordoned_and_the_rest_finish
     )
     rows = metrics_of(job)
     assert [row["devices"] for row in rows] == [4] * 3 + [3] * 17
-    losses = [row["loss"] for row in toy_reference]
-    assert [row["loss"] for row in rows] == pytest.approx(losses, rel=1e-4)
+    [undisturbed] = programs_of(toy_job(tmp_path / "reference", data={"batch_size": 12}))
+    model = undisturbed.initial_model()
+    state = model, undisturbed.begin(model, None)
+    for step, row in enumerate(rows, 1):
+        batches = (undisturbed.batches.train(step),)
+        *state, metrics = undisturbed.step(*state, batches, np.int32(step))
+        assert row["loss"] == pytest.approx(float(metrics["loss"]), rel=1e-4)
 
 
 @pytest.mark.extended

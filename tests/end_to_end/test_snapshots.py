@@ -11,7 +11,6 @@ from support.gates import await_hold, gate, hold
 from support.jobs import toy_job
 from support.processes import Running, metrics_of, training_values
 from support.snapshots import damage_snapshots, snapshot_buffers
-from support.tiers import extended
 
 pytestmark = pytest.mark.long
 EACH_STEP = {"every_steps": 1000, "snapshot_every_steps": 1}
@@ -74,8 +73,9 @@ def test_a_killed_crashed_or_hung_worker_resumes_from_memory_and_damage_from_sto
     assert not any(map(snapshot_buffers, actors))
 
 
+@pytest.mark.extended
 @pytest.mark.promise(1)
-@pytest.mark.parametrize("mesh", [SHARDED, extended({})], ids=["sharded", "replicas"])
+@pytest.mark.parametrize("mesh", [SHARDED, {}], ids=["sharded", "replicas"])
 def test_a_lost_node_costs_one_step_at_most_unless_its_buddy_goes_too(
     tmp_path, nodes, toy_reference, mesh
 ):

@@ -121,4 +121,4 @@ def test_other_fields_need_another_format():
         inner = [value for value in vars(state).values() if hasattr(value, "__dict__")]
         return len(vars(state)) + sum(map(count, inner))
 
-    assert (summaries.FORMAT, count(Cursor())) == (1, 42)
+    assert (summaries.FORMAT, count(Cursor())) == (1, 43)

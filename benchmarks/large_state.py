@@ -1,4 +1,4 @@
-"""From a kill to the next finished step with 1 GiB of state: from memory, and from storage.
+"""Recovery from a kill with 1 GiB of state: from memory, and from storage.
 
 python benchmarks/large_state.py [--baseline OTHER_CHECKOUT]
 
@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness import ShoalRun, send
 
@@ -39,33 +39,41 @@ JOB: dict[str, Any] = {
 }
 
 
-def measure(name: str, python: Path, checkpoint: dict[str, Any], repeats: int) -> float:
-    seconds, restores = [], []
+class Recovery(NamedTuple):
+    """Seconds that one kill took."""
+
+    restoring: float
+    to_the_next_step: float
+    to_a_new_step: float  # one that the run had not finished before the kill
+
+
+def recover(run: ShoalRun) -> Recovery:
+    known = run.history.checkpoints
+    run.until(lambda: run.history.checkpoints not in (known, []))
+    old = run.next_step(lambda _: True)
+    seen, began = len(run.steps), time.time()
+    send(old.workers[0], signal.SIGKILL)
+    first = run.next_step(lambda step: step.workers != old.workers)
+    furthest = max(step.number for step in run.steps if step.workers == old.workers)
+    new = run.until(lambda: next((s for s in run.steps[seen:] if s.number > furthest), None))
+    run.until(lambda: run.history.incidents[-1].over)
+    restoring = run.history.incidents[-1].phases_s["restore"]
+    return Recovery(restoring, first.time - began, new.time - began)
+
+
+def measure(name: str, python: Path, checkpoint: dict[str, Any], repeats: int) -> Recovery:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         settings = {"run_dir": f"{folder}/run", "checkpoint": {"keep": 1} | checkpoint}
         (job := Path(folder, "job.yaml")).write_text(json.dumps(JOB | settings))
         with ShoalRun(job, {}, python) as run:
-            for _ in range(repeats):
-                known = run.history.checkpoints
-                run.until(lambda known=known: run.history.checkpoints not in (known, []))
-                old = run.next_step(lambda _: True)
-                began = time.time()
-                send(old.workers[0], signal.SIGKILL)
-                new = run.next_step(lambda step, old=old: step.workers != old.workers)
-                run.until(lambda: run.history.incidents[-1].over)
-                seconds.append(new.time - began)
-                restores.append(run.history.incidents[-1].phases_s["restore"])
-            step_s, source = (
-                run.history.latest["step_time_s"],
-                run.history.incidents[-1].restored_from,
-            )
-    print(
-        f"{name}: {median(seconds):.2f} s ({min(seconds):.2f}-{max(seconds):.2f}), of which "
-        f"{median(restores):.2f} s restoring{f' from {source}' if source else ''}; "
-        f"a step takes {step_s:.2f} s",
-        flush=True,
-    )
-    return median(seconds)
+            trials = [recover(run) for _ in range(repeats)]
+    print(f"{name}, with steps of {run.history.latest['step_time_s']:.2f} s")
+    print(f"  steps lost: {[incident.steps_lost for incident in run.history.incidents]}")
+    columns = list(zip(*trials, strict=True))
+    for what, seconds in zip(Recovery._fields, columns, strict=True):
+        spread = f"{min(seconds):.2f}-{max(seconds):.2f}"
+        print(f"  {what.replace('_', ' ')}: {median(seconds):.2f} s ({spread})", flush=True)
+    return Recovery(*map(median, columns))
 
 
 def main() -> None:
@@ -80,7 +88,8 @@ def main() -> None:
         {"The baseline": (given.baseline / ".venv/bin/python", saves)} if given.baseline else {}
     )
     for name, (python, checkpoint) in others.items():
-        print(f"  {measure(name, python, checkpoint, given.repeats) / memory:.1f} times as long")
+        pairs = zip(measure(name, python, checkpoint, given.repeats), memory, strict=True)
+        print("  over memory's:", ", ".join(f"{other / ours:.1f}" for other, ours in pairs))
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ $(LIBTPU): $(READY)
 libtpu: $(READY)
 	@$(MAKE) --no-print-directory $(LIBTPU) || echo 'warning: no libtpu, so NOTHING IS COMPILED FOR TPUS'
 
-# Only for the test that compiles for GPUs, which needs the compiler but no driver or GPU.
+# Only for the tests that compile for GPUs, which need the compiler but no driver or GPU.
 $(CUDA): $(READY)
 	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --no-deps \
@@ -93,7 +93,7 @@ ui: $(READY)
 test: $(READY)
 	$(PYTEST) -m 'not long and not extended' $(ARGS)
 
-test-long: $(READY) libtpu smollm2
+test-long: $(READY) libtpu cuda smollm2
 	$(PYTEST) -m 'long and not extended' $(ARGS)
 
 test-extended: $(READY) $(TORCH) $(MINIO) libtpu cuda chromium smollm2 granite

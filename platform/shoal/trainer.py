@@ -139,7 +139,7 @@ class StepBytes(NamedTuple):
 class EstimatesMemory(Protocol):
     """Optional: for `shoal plan` and `memory.mode: auto`, which otherwise count only the state."""
 
-    honours: frozenset[str]  # the keys under `memory` that the stage supports
+    honours: frozenset[str]  # the `memory` keys that it supports, and perhaps `reduce_dtype`
 
     def step_bytes(self, model: Model) -> StepBytes:
         """`model` is abstract, with shardings."""

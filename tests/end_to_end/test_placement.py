@@ -33,6 +33,14 @@ def reason_for_failing(status):
 
 
 @pytest.mark.extended
+def test_an_a100_of_a_given_size_is_placed_on_what_ray_detects(tmp_path, nodes):
+    nodes.add_node(CPU=1, GPU=1, **{"accelerator_type:A100": 1})
+    job = toy_job(tmp_path, cluster={"accelerator": "gpu", "type": "a100-80g", "max_failures": 0})
+    with Running(job, env=nodes.env) as running:
+        assert reason_for_failing(running.ends_with(1))
+
+
+@pytest.mark.extended
 def test_gpu_hosts_get_the_type_that_they_ask_for_and_see_only_their_own_devices(tmp_path, nodes):
     nodes.add_node(CPU=2, GPU=4, **{"accelerator_type:A100": 1})
     nodes.add_node(

@@ -6,8 +6,8 @@ import re
 import sys
 from pathlib import Path
 
+from shoal.planning.absent_devices import absent_devices, offline_environment
 from shoal.planning.hardware import target_cluster
-from shoal.planning.tpu_compiler import absent_devices, offline_environment
 
 
 def main(target, stage, folder):

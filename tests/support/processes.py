@@ -26,6 +26,10 @@ BIN = Path(sys.executable).parent
 PATIENCE_S = int(os.environ.get("SHOAL_TEST_PATIENCE_S", 1200))
 LIBTPU = Path(sys.prefix, "libtpu")
 WITH_LIBTPU = os.environ | {"PYTHONPATH": f"{ROOT / 'tests'}:{LIBTPU}"}
+WITH_CUDA = os.environ | {
+    "PYTHONPATH": f"{ROOT / 'tests'}:{Path(sys.prefix, 'cuda')}",
+    "XLA_FLAGS": "",
+}
 needs_libtpu = pytest.mark.libtpu
 # A launch with these variables starts no MLflow mirror, unless its job sets `tracking.uri`.
 NO_TRACKING = {"MLFLOW_TRACKING_URI": UNTRACKED}

@@ -141,7 +141,8 @@ def plan(
     compile: Annotated[
         bool | None,
         typer.Option(
-            "--compile/--estimate", help="Compile for exact memory use. Default: only for TPUs."
+            "--compile/--estimate",
+            help="Compile for a GPU or TPU target, for exact memory use. Default: only for TPUs.",
         ),
     ] = None,
     as_json: AsJson = False,

@@ -36,6 +36,16 @@ _BUCKETS = {
         "xla_tpu_dcn_all_reduce_combiner_threshold_bytes",
     ),
 }
+# Later releases would all-gather each ragged all-to-all's whole buffer over the hosts, which
+# multiplies expert dispatch's memory and traffic by their number.
+_DIRECT_DISPATCH = (
+    {
+        "xla_gpu_unsupported_enable_ragged_all_to_all_multi_host_decomposer": False,
+        "xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback": True,
+    }
+    if jax.__version_info__ >= (0, 11)
+    else {}
+)
 _TPU_PREFETCHING = (
     "xla_enable_async_all_gather",
     "xla_tpu_enable_async_collective_fusion_fuse_all_gather",
@@ -44,10 +54,11 @@ _TPU_PREFETCHING = (
 
 
 def compiler_options(accelerator: str, memory: Memory, effort: Effort) -> dict[str, Any]:
+    defaults = {"cpu": _CPU[effort], "gpu": _DIRECT_DISPATCH, "tpu": {}}[accelerator]
+    flags = os.environ.get("XLA_FLAGS", "")  # which an option here would override
+    options = {name: value for name, value in defaults.items() if name not in flags}
     if accelerator == "cpu":
-        flags = os.environ.get("XLA_FLAGS", "")  # which an option here would override
-        return {name: value for name, value in _CPU[effort].items() if name not in flags}
-    options: dict[str, Any] = {}
+        return options
     if memory.gradient_bucket_mb:
         options |= dict.fromkeys(_BUCKETS[accelerator], int(memory.gradient_bucket_mb * 2**20))
     if memory.prefetch_weights is not None:

@@ -27,6 +27,7 @@ from shoal.compilation.jax_internals import hoisted_constants
 from shoal.errors import RunFailed
 
 _COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
+_BAD_OPTION = re.compile(r"(No such compile option|While setting option).*")
 # A trainer need not be thread-safe, and clearing JAX's caches in mid-trace would change a key.
 _TRACING = threading.Lock()
 
@@ -57,8 +58,13 @@ class Program:
 
     def compile(self) -> Compiled:
         lowered = self.lowered
-        with jax.set_mesh(self.mesh):
-            return lowered.compile(self.options)
+        try:
+            with jax.set_mesh(self.mesh):
+                return lowered.compile(self.options)
+        except jax.errors.JaxRuntimeError as error:
+            if found := _BAD_OPTION.search(str(error)):  # a retry would fail too
+                raise RunFailed(f"cluster.compiler_options: XLA says {found[0]}") from error
+            raise
 
     @cached_property
     def cache_key(self) -> str:

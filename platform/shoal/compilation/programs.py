@@ -1,6 +1,6 @@
 """The programs that train a stage: each one's function, signature and compiler options."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -20,8 +20,10 @@ _FEW_BATCHES = 32  # of evaluation in a stage: too few to win back the seconds o
 
 
 class StagePrograms:
-    def __init__(self, abstract: AbstractStage) -> None:
+    def __init__(self, abstract: AbstractStage, options: Mapping[str, Any] | None = None) -> None:
+        """`options` are the job's `cluster.compiler_options`."""
         assert isinstance(abstract.mesh, Mesh)
+        self._options = dict(options or {})
         self._abstract, self._stage, self._mesh = abstract, abstract.stage, abstract.mesh
         self._model, self._carry, self._batch = abstract.model, abstract.carry, abstract.batch
         self._replicated = NamedSharding(abstract.mesh, jax.P())
@@ -96,7 +98,7 @@ class StagePrograms:
     ) -> Program:
         spec, layout = self._abstract.spec, self._abstract.layout
         variant = f"stage {spec.index}, {spec.memory}, {layout.microbatches} micro-batches"
-        options = compiler_options(layout.accelerator, spec.memory, effort)
+        options = compiler_options(layout.accelerator, spec.memory, effort) | self._options
         return Program(name, variant, function, arguments, outputs, donated, self._mesh, options)
 
 

@@ -119,6 +119,10 @@ def _idle_settings(job: Job, index: int, built: BuiltStage) -> Iterator[IdleSett
     yield from _idle_mesh_settings(config, built.layout)
     if memory.mode != "auto" and None not in (getattr(memory, k) for k in MemoryPolicy._fields):
         yield IdleSetting("memory.mode", "when remat and both offloads are given too")
+    if "reduce_dtype" not in getattr(built.stage, "honours", ()):
+        yield IdleSetting("optimizer.reduce_dtype", "with this trainer")
+    elif built.layout.devices == 1 and config.cluster.slices.max == 1:
+        yield IdleSetting("optimizer.reduce_dtype", "on one device")
     if not isinstance(built.stage, CountsFlops):
         yield IdleSetting("cluster.device_tflops", "with this trainer, which reports no mfu")
     if len({size for s in job.stages for size in (s.cluster.slices.min, s.cluster.slices.max)}) < 2:

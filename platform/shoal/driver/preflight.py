@@ -15,9 +15,9 @@ from shoal.data.mixture import Mixture
 from shoal.data.staging import Staging
 from shoal.driver.job_sources import JobSources
 from shoal.driver.notices import BuiltStage, setting_notices
+from shoal.driver.run_defaults import continued_launch, pinned_data, pinned_optimizer
 from shoal.driver.stage_length import steps_for_tokens
 from shoal.driver.this_machine import check_hosts, check_memory
-from shoal.driver.tokenization import continued_launch, pinned_data
 from shoal.errors import JobError, ShoalError
 from shoal.job.schema import LENGTH_KEYS, Job, StageConfig
 from shoal.job.spec import StageSpec
@@ -85,7 +85,7 @@ def check_job(
         from shoal.control.ray.placement import check_topology  # imports Ray
 
         check_topology(job.cluster)
-    pinned = pinned_data(job, continued_launch(job, anew))
+    pinned = pinned_data(job, before := continued_launch(job, anew))
     with blamed_on_trainer(job):
         kind = find_trainer(job.trainer)
         configs = [parse_config(kind, job, index) for index in range(len(job.stages))]
@@ -99,7 +99,9 @@ def check_job(
         built: list[BuiltStage] = []
         for stage, data, config, layout in zip(job.stages, pinned, configs, layouts, strict=True):
             objective = _dumped(config)["objective"]
-            resolved = stage.model_copy(update={"objective": objective, "data": data})
+            optimizer = pinned_optimizer(stage.optimizer, len(specs), before)
+            filled_in = {"objective": objective, "data": data, "optimizer": optimizer}
+            resolved = stage.model_copy(update=filled_in)
             own = sources.of(data)
             spec_of = partial(_spec, job, resolved, own, specs)
             if stage.tokens:

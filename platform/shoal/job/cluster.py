@@ -5,14 +5,24 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from shoal.job.limits import MAX_ITEMS, CountOrZero, Machines, NonNegative, Positive, at_most
+from shoal.job.limits import (
+    LIMITED,
+    MAX_ITEMS,
+    CountOrZero,
+    Machines,
+    NonNegative,
+    Positive,
+    at_most,
+)
 from shoal.job.section import Section, problem
 
 # The most chips in a single-host slice. On these types a chip is one JAX device.
 _SINGLE_HOST_CHIPS = {"v4": 4, "v5e": 8, "v5litepod": 8, "v5p": 4, "v6e": 8}
 _CHIPS_PER_HOST = 4
+_SET_BY_RAY = ("CUDA_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS")
+_LONGEST_VARIABLE = 30_000  # characters; Linux starts no process with one of over 128 KiB
 
 
 def as_range(slices: Any) -> Any:
@@ -75,6 +85,14 @@ class Cluster(StageCluster):
     which is CUDA's."""
     gpu_memory_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """JAX preallocates this fraction of each GPU's memory. The default is 0.9."""
+    env: Annotated[dict[str, str], LIMITED] = Field(default_factory=dict)
+    """The workers get [these environment variables](clusters.md#settings-for-xla-nccl-and-libtpu),
+    as in `{NCCL_DEBUG: WARN}`."""
+    compiler_options: Annotated[dict[str, bool | int | float | str], LIMITED] = Field(
+        default_factory=dict
+    )
+    """XLA compiles the job's programs with these options, which override Shoal's own, as in
+    `{xla_gpu_enable_latency_hiding_scheduler: true}`."""
     hang_timeout_s: Positive | None = None
     """The workers restart after this many seconds without progress. The default is ten step times,
     and at least 60; see [Recovery](recovery.md#hangs)."""
@@ -105,6 +123,32 @@ class Cluster(StageCluster):
         devices = given.get("devices_per_host", usual)
         implied = max(1, chips // devices) if isinstance(devices, int) and devices > 0 else 1
         return {"hosts_per_slice": implied, "devices_per_host": devices, **given}
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _check_variables(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        for name, value in given.items():
+            if not re.fullmatch(r"[A-Za-z_]\w{0,255}", str(name), re.ASCII):
+                raise problem(name, value, "a variable's name has only letters, digits and _")
+            if name in _SET_BY_RAY:
+                raise problem(name, value, "Ray sets this; use cluster.devices_per_host")
+            if "\0" in str(value) or len(str(value)) > _LONGEST_VARIABLE:
+                raise problem(
+                    name, value, f"should be text of at most {_LONGEST_VARIABLE:,} characters"
+                )
+        return {k: str(v).lower() if isinstance(v, bool) else v for k, v in given.items()}
+
+    @field_validator("compiler_options", mode="before")
+    @classmethod
+    def _check_options(cls, given: Any) -> Any:
+        for name, value in given.items() if isinstance(given, Mapping) else ():
+            if not re.fullmatch(r"\w+", str(name), re.ASCII):
+                raise problem(name, value, "write the option's name alone, without dashes")
+            if not isinstance(value, bool | int | float | str):
+                raise problem(name, value, "should be true, false, a number or text")
+        return given
 
     @model_validator(mode="after")
     def _check_hardware(self) -> Self:

@@ -52,6 +52,14 @@ class OptimizerDefaults(Section):
     moment_dtype: FloatType = "float32"
     """Adam's two moments are stored as `float32` or `bfloat16`. Updates are always computed in
     float32."""
+    rounding: Literal["stochastic", "nearest"] | None = None
+    """Weights and moments that are stored in bfloat16 get `stochastic` rounding, or are rounded to
+    the `nearest` value, which [loses small updates](precision.md#rounding). The default is what the
+    run began with, and `stochastic` for a new run."""
+    reduce_dtype: FloatType | None = None
+    """Devices [sum a bfloat16 model's gradients](precision.md#gradient-sums) in `float32`, or in
+    `bfloat16`, which sends half the bytes. The default is what the run began with, and `float32`
+    for a new run."""
     reset: bool = False
     """With `true`, the stage starts with fresh optimizer state. With `false`, it takes over the
     previous stage's state if both train the same parameters."""

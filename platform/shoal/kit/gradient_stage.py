@@ -68,7 +68,11 @@ class GradientStage(ABC):
     def step(
         self, model: Model, carry: Carry, batches: tuple[Batch, ...], key: jax.Array
     ) -> tuple[Model, Carry, Metrics]:
-        return self.descend(model, carry, *self.gradients(model, batches[0]))
+        gradients, metrics, statistics = self.gradients(model, batches[0])
+        if self.spec.memory.policy.offload_optimizer and self.layout.microbatches == 1:
+            # This loses nothing, and the update's loop would hold whole float32 copies.
+            gradients = optax.tree.cast_like(gradients, self._take(model))
+        return self.descend(model, carry, gradients, metrics, statistics)
 
     def descend(
         self, model: Model, carry: Carry, gradients: Arrays, metrics: Metrics, statistics: Any

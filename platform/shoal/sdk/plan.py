@@ -21,9 +21,9 @@ from shoal.planning.hardware import (
     type_of,
 )
 from shoal.planning.mesh_summary import describe_mesh
+from shoal.planning.offline_compiler import OfflineCompiler
 from shoal.planning.remedies import remedies
 from shoal.planning.snapshot_memory import snapshot_bytes, why_no_room
-from shoal.planning.tpu_compiler import TpuCompiler
 from shoal.pretrained.pins import Pins
 from shoal.rundir.directory import RunDirectory
 from shoal.trainer import (
@@ -54,7 +54,7 @@ def plan(
         job = job.model_copy(update={"run_dir": folder})
         with_data = not hasattr(find_trainer(job.trainer), HasBlankExamples.blank_example.__name__)
         checked = check_job(job, with_weights=False, with_data=with_data, defer=not with_data)
-        compiler = TpuCompiler(job, checked.import_root) if compile else None
+        compiler = OfflineCompiler(job, checked.import_root) if compile else None
         checked.prepare_data()
         with blamed_on_trainer(job):
             trainer = build_trainer(job)
@@ -65,7 +65,7 @@ def plan(
     return {
         "name": job.name,
         "method": "compiled" if compile else "estimate",
-        "cluster": job.cluster.model_dump(mode="json", exclude_none=True),
+        "cluster": job.cluster.model_dump(mode="json", exclude_none=True, exclude={"env"}),
         "device_limit_bytes": planner.capacity.device,
         "host_limit_bytes": planner.capacity.host,
         "fits": all(stage["fits"] for stage in stages),
@@ -86,13 +86,20 @@ def _on_target(job: Job, target: str) -> Job:
     if type_of(cluster) == type_of(job.cluster) or not job.cluster.type:  # so these still hold
         known = ["host_memory_gib"] + ["gpu_memory_fraction"] * (cluster.accelerator == "gpu")
         cluster = cluster.model_copy(update={key: getattr(job.cluster, key) for key in known})
+    if cluster.accelerator == job.cluster.accelerator:
+        settings = {"env": job.cluster.env, "compiler_options": job.cluster.compiler_options}
+        cluster = cluster.model_copy(update=settings)
     keys = job.model_dump()
     stages = [{k: v for k, v in stage.items() if k != "cluster"} for stage in keys["stages"]]
     return Job(**keys | {"cluster": cluster, "stages": stages})
 
 
 def _plan_stage(
-    planner: MemoryPlanner, spec: StageSpec, job: Job, compiler: TpuCompiler | None, by_target: bool
+    planner: MemoryPlanner,
+    spec: StageSpec,
+    job: Job,
+    compiler: OfflineCompiler | None,
+    by_target: bool,
 ) -> dict[str, Any]:
     """The figures are those of the smallest size, and `sizes` has the largest too."""
     sizes = sorted({spec.cluster.slices.min, spec.cluster.slices.max})
@@ -125,13 +132,13 @@ def _plan_stage(
 
 
 def _choose_settings(
-    planner: MemoryPlanner, spec: StageSpec, compiler: TpuCompiler | None
+    planner: MemoryPlanner, spec: StageSpec, compiler: OfflineCompiler | None
 ) -> tuple[StageSpec, MemoryEstimate]:
     """As a run would: under `auto` it falls back while the compiled step is too large."""
     for attempt in planner.attempts(spec):
         footprint = planner.estimate(attempt)
         if compiler:
-            footprint = footprint.as_compiled(*compiler.compile(attempt, planner.slices))
+            footprint = compiler.compiled(footprint, attempt, planner.slices)
         if not compiler or footprint.fits(planner.cluster, planner.capacity):
             break
     return attempt, footprint

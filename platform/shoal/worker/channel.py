@@ -60,6 +60,8 @@ def exhausted_memory(error: BaseException) -> MemoryKind | None:
     said = str(error).lower()
     if isinstance(error, MemoryError):
         return "host"
+    if "shared memory size limit" in said:  # a GPU kernel's, which no memory mode changes
+        return None
     if "resource_exhausted" in said and re.search(r"memory|hbm|allocat", said):
         return "host" if re.search(r"host memory|pinned", said[:300]) else "device"
     return None

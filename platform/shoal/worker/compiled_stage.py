@@ -1,7 +1,8 @@
 """A stage on real devices: its executables, and the calls that make its initial state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import jax
 from jax.stages import Compiled
@@ -23,8 +24,13 @@ def compile_here(programs: Sequence[Program]) -> list[Compiled]:
 class CompiledStage:
     """Compiles each program when it is first needed, unless `precompile` has done so."""
 
-    def __init__(self, abstract: AbstractStage, compiler: Compiler = compile_here) -> None:
-        self.abstract, self.programs = abstract, StagePrograms(abstract)
+    def __init__(
+        self,
+        abstract: AbstractStage,
+        compiler: Compiler = compile_here,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.abstract, self.programs = abstract, StagePrograms(abstract, options)
         self.spec, self.layout, self.stage = abstract.spec, abstract.layout, abstract.stage
         self.executables: dict[str, Compiled] = {}  # by the program's name
         self._compiler = compiler

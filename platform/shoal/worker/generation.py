@@ -41,6 +41,8 @@ def preload(job: Job) -> Model:
     """Does what a fork server can do ahead for all its workers. Returns the model's shapes."""
     import shoal.data.examples  # noqa: F401
 
+    if job.cluster.accelerator == "gpu":  # a trainer's first JAX call would fix the allocator
+        distributed.choose_gpu_allocator(job.cluster)
     jax.config.update("jax_platforms", "none")  # a device would not survive the fork
     host_flops()
     with Pins(RunDirectory(job.run_dir)):

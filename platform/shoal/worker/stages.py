@@ -132,10 +132,11 @@ class Stages:
         return attempts[given.oom_retries.count(spec.index) :] or attempts[-1:]
 
     def _build(self, spec: StageSpec, slices: int | None = None) -> CompiledStage:
-        layout = Layout.of(spec, self._assignment.job.cluster, slices or self._assignment.slices)
+        cluster = self._assignment.job.cluster
+        layout = Layout.of(spec, cluster, slices or self._assignment.slices)
         mesh = make_mesh(layout, jax.devices()[: layout.devices])
         abstract = AbstractStage(self._trainer, self._shapes, spec, layout, mesh)
-        return CompiledStage(abstract, self._executables(self._peers).get)
+        return CompiledStage(abstract, self._executables(self._peers).get, cluster.compiler_options)
 
     def _executables(self, peers: Peers) -> Executables:
         published = SignedStore(self._directory.executables, self._assignment.launch_token.encode())

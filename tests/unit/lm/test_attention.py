@@ -82,15 +82,18 @@ def test_splash_attention_on_packed_documents():
     )
 
 
-@pytest.mark.parametrize(("window", "queries"), [(None, slice(None)), long(70, slice(128, None))])
-def test_the_gpus_attention_on_packed_documents_and_on_a_query_shard(window, queries):
+@pytest.mark.parametrize(
+    ("window", "queries", "head_dim"),
+    [(None, slice(None), 24), long(70, slice(128, None), 24), long(70, slice(128, None), 192)],
+)
+def test_the_gpus_attention_on_packed_documents_and_on_a_query_shard(window, queries, head_dim):
     batch = packed([100, 3, 140], [257], seq_len=256)
     key_range = jax.tree.map(
         lambda ends: ends[:, queries], KeyRange.causal(batch["positions"], window)
     )
     allowed = visible(batch["segment_ids"]) & ~np.tri(256, k=-(window or 256), dtype=bool)
-    q, k, v = normal((2, 256, 4, 24), (2, 256, 2, 24), (2, 256, 2, 16))
-    arrays = 0.3 * q[:, queries], k, v
+    q, k, v = normal((2, 256, 4, head_dim), (2, 256, 2, head_dim), (2, 256, 2, 16))
+    arrays = 1.5 / head_dim**0.5 * q[:, queries], k, v
 
     def fused(*qkv):
         return Kernels("gpu", interpret=True).attention(*qkv, AttentionMask(key_range))

@@ -12,7 +12,8 @@ import pytest
 
 from shoal.job.cluster import Cluster
 from shoal.parallel.memory_spaces import shard_bytes
-from shoal.worker import distributed
+from shoal.worker import distributed, generation
+from shoal.worker.channel import exhausted_memory
 from shoal.worker.memory import meter
 from support.in_process import programs_of
 from support.jobs import toy_job
@@ -101,3 +102,20 @@ def test_two_optimizer_states_never_coexist(tmp_path, monkeypatch, reset):
     assert reset or new["adam"]["mu"]["weight"].unsafe_buffer_pointer() == place
     assert all(array.is_deleted() for array in jax.tree.leaves(old))
     assert shard_bytes(new) == shard_bytes(second.carry)
+
+
+def test_the_gpu_allocator_is_chosen_before_a_trainers_code_runs(tmp_path, monkeypatch):
+    def build_trainer(_):
+        raise LookupError(os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"])
+
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    monkeypatch.setattr(generation, "build_trainer", build_trainer)
+    job = toy_job(tmp_path, cluster={"accelerator": "gpu", "gpu_allocator": "cuda_async"})
+    with pytest.raises(LookupError, match="cuda_async"):
+        generation.preload(job)
+
+
+def test_a_kernel_that_exceeds_shared_memory_is_no_reason_for_another_memory_mode():
+    said = "RESOURCE_EXHAUSTED: Shared memory size limit exceeded: requested 106496"
+    assert exhausted_memory(RuntimeError(said)) is None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from shoal.data.sources import text_files
 from shoal.job.spec import StageSpec
 from shoal.parallel.layout import Layout
+from shoal.trainer import IdleSetting
 from shoal_trainers.lm.architecture import ModelConfig
 from shoal_trainers.lm.objective import Objective
 
@@ -59,6 +60,29 @@ def sequences(spec: StageSpec, model: ModelConfig) -> Iterator[str]:
         yield (
             f"model.bos_token_id = {model.bos_token_id} has no effect on training: no token is "
             "added to data that is tokenized already"
+        )
+
+
+def precision(spec: StageSpec, layout: Layout, model: ModelConfig) -> Iterator[str | IdleSetting]:
+    if (
+        layout.accelerator != "cpu"
+        and model.dtype != "bfloat16"
+        and not model.is_set_by_job("dtype")
+    ):
+        yield (
+            f"model.dtype is float32 by default, which is several times slower on a "
+            f"{layout.accelerator.upper()} than bfloat16; set it to either"
+        )
+    if "bfloat16" not in (model.dtype, model.param_dtype):
+        yield IdleSetting("optimizer.reduce_dtype", "on a float32 model")
+    if "bfloat16" not in (model.param_dtype, spec.optimizer.moment_dtype):
+        yield IdleSetting("optimizer.rounding", "while weights and moments are stored in float32")
+    elif (
+        model.param_dtype == "bfloat16" and not model.lora and spec.optimizer.rounding == "nearest"
+    ):
+        yield (
+            "this run rounds its bfloat16 weights to the nearest value, which loses updates below "
+            "about 0.2% of a weight; optimizer.rounding: stochastic keeps them"
         )
 
 

@@ -16,7 +16,7 @@ from shoal.job.spec import Split, StageSpec
 from shoal.kit.gradient_stage import GradientStage
 from shoal.kit.optim.protocol import Arrays
 from shoal.parallel.layout import Layout
-from shoal.trainer import Batch, Metrics, Model, StepBytes
+from shoal.trainer import Batch, IdleSetting, Metrics, Model, StepBytes
 from shoal_trainers.lm import notices
 from shoal_trainers.lm.architecture import ModelConfig, stack_of
 from shoal_trainers.lm.config import LmConfig
@@ -40,7 +40,9 @@ if TYPE_CHECKING:
 
 
 class LmStage(GradientStage):
-    honours = GradientStage.honours | {"remat", "offload_activations", "reshard_after_forward"}
+    honours = GradientStage.honours.union(
+        ("remat", "offload_activations", "reshard_after_forward", "reduce_dtype")
+    )
 
     def __init__(
         self, spec: StageSpec, layout: Layout, config: LmConfig, decoder: AbstractDecoder
@@ -50,8 +52,14 @@ class LmStage(GradientStage):
         super().__init__(spec, layout, trained, config.objective.loss_weights)
         self.config, self._objective, self._decoder = config.model, config.objective, decoder
         self._groups = MeshGroups.of(layout)
-        reshard = _reshard_after_forward(spec, layout)
-        self._sharding = WeightSharding(self.config, layout, decoder.shapes, decoder.roles, reshard)
+        self._sharding = WeightSharding(
+            self.config,
+            layout,
+            decoder.shapes,
+            decoder.roles,
+            _reshard_after_forward(spec, layout),
+            reduces_in_float32=spec.optimizer.reduce_dtype != "bfloat16",
+        )
         self._trained_layers: dict[str, Any] = {
             part.path: part.chosen.reshape(len(part.chosen), -1).any(1)
             for part in trained
@@ -69,12 +77,13 @@ class LmStage(GradientStage):
         changed = {part.path for part in self.trained} | self._moving_router_biases().keys()
         return self._decoder.roles.keys() - changed
 
-    def notices(self) -> Iterator[str]:
+    def notices(self) -> Iterator[str | IdleSetting]:
         trains_routers = any(self._decoder.roles[p.path] is Role.ROUTER for p in self.trained)
         yield from notices.idle_model_keys(self.config)
         yield from notices.load_balancing(self.spec, self.config, self._objective, trains_routers)
         yield from notices.expert_parallelism(self.spec, self.layout, self.config)
         yield from notices.sequences(self.spec, self.config)
+        yield from notices.precision(self.spec, self.layout, self.config)
 
     def examples(self, split: Split, indices: np.ndarray) -> Batch:
         return self._examples(split)(indices)
@@ -106,8 +115,8 @@ class LmStage(GradientStage):
         """
         sequence, at_rest = self._groups.sequence, self._sharding.at_rest
         # Sequences are padded to a multiple of the devices that shard them.
-        shards = math.prod(self.layout.sizes[axis] for axis in sequence.axes)
-        padding = -batch["inputs"].shape[1] % shards
+        parts = math.prod(self.layout.sizes[axis] for axis in sequence.axes)
+        padding = -batch["inputs"].shape[1] % parts
         batch_axes = self.layout.batch_axes
 
         @partial(
@@ -116,14 +125,16 @@ class LmStage(GradientStage):
             out_specs=(jax.P(None, batch_axes, sequence.axes or None), jax.P(None, batch_axes)),
             check_vma=False,
         )
-        def on_each_device(model: Model, batch: Batch) -> tuple[Aux, Aux]:
+        def on_each_device(widened: Model, batch: Batch) -> tuple[Aux, Aux]:
+            shards = {path: array.astype(model[path].dtype) for path, array in widened.items()}
             batch = jax.tree.map(lambda array: jnp.pad(array, [(0, 0), (0, padding)]), batch)
-            per_token = self._local_forward(model, batch, frozenset(outputs))
+            per_token = self._local_forward(shards, batch, frozenset(outputs))
             per_sequence = {"load": per_token.pop("load")} if "load" in per_token else {}
             return per_token, sequence.psum(per_sequence)
 
+        widened = self._sharding.widened(model, [part.path for part in self.trained])
         with self._matmul_precision():
-            per_token, per_sequence = on_each_device(jax.reshard(model, at_rest), batch)
+            per_token, per_sequence = on_each_device(jax.reshard(widened, at_rest), batch)
         return per_token | per_sequence
 
     def gradients(self, model: Model, batch: Batch) -> tuple[Arrays, Metrics, Any]:

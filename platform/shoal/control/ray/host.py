@@ -90,7 +90,7 @@ class Host:
     async def warm_up(self) -> None:
         if not (self._server and self._server.alive):
             setup, log = self._setup, self._directory.logs / f"{self._name}-imports.log"
-            environment = placement.without_multislice(os.environ)
+            environment = placement.without_multislice(os.environ) | setup.job.cluster.env
             self._server = ForkServer(setup.import_root, environment, log)
             await asyncio.wait_for(asyncio.to_thread(self._server.warm_up, setup.job), _IMPORTS_S)
 

@@ -184,4 +184,6 @@ def _tpu_slices_of(node_ids: frozenset[str]) -> frozenset[str]:
 
 def _ray_type(cluster: Cluster) -> str:
     name = str(cluster.type).upper()
-    return f"TPU-{name.replace('V5E', 'V5LITEPOD')}" if cluster.accelerator == "tpu" else name
+    if cluster.accelerator == "tpu":
+        return f"TPU-{name.replace('V5E', 'V5LITEPOD')}"
+    return name.removesuffix("-40G").removesuffix("-80G")  # Ray tells no A100's size

@@ -1,5 +1,6 @@
 """AdamW, over the trained parameters alone."""
 
+import zlib
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from shoal.job.optimizer import Optimizer as OptimizerConfig
 from shoal.kit.optim.clipping import clip_scales
 from shoal.kit.optim.offload import by_layer
 from shoal.kit.optim.protocol import Arrays
+from shoal.kit.optim.rounding import index_seeds, random_bits, round_stochastically
 from shoal.kit.parameters import Trained
 from shoal.parallel.memory_spaces import placed
 
@@ -53,24 +55,36 @@ class AdamW:
             apply = partial(by_layer, change) if self._offload else change
             moments = state["mu"][name], state["nu"][name]
             scalars = state["count"], lr, scales[part.clip_group], finite
-            updated[name], (mu[name], nu[name]) = apply(
-                parameters[name], gradients[name], moments, scalars
-            )
+            inputs = gradients[name], self._rounding_seeds(name, parameters[name], state["count"])
+            updated[name], (mu[name], nu[name]) = apply(parameters[name], inputs, moments, scalars)
         return updated, {"count": state["count"] + finite, "mu": mu, "nu": nu}
 
+    def _rounding_seeds(self, name: str, weight: jax.Array, count: jax.Array) -> list[jax.Array]:
+        """Returns none unless something is to be rounded stochastically."""
+        settings = self._settings
+        has_bfloat16 = weight.dtype == jnp.bfloat16 or settings.moment_dtype == "bfloat16"
+        if settings.rounding == "nearest" or not has_bfloat16:
+            return []
+        key = jax.random.fold_in(jax.random.key(zlib.crc32(name.encode())), count)
+        return index_seeds(key, weight.shape)
+
     def _update_array(
-        self, decays: bool, weight: jax.Array, gradient: jax.Array, moments: Any, scalars: Any
+        self, decays: bool, weight: jax.Array, inputs: Any, moments: Any, scalars: Any
     ) -> tuple[jax.Array, Any]:
-        count, lr, scale, finite = scalars
+        (gradient, seeds), (count, lr, scale, finite) = inputs, scalars
         before = optax.ScaleByAdamState(count, *optax.tree.cast(moments, jnp.float32))
-        direction, after = self._adam.update(scale * gradient, before)
+        direction, after = self._adam.update(scale * gradient.astype(jnp.float32), before)
         if decays:
             direction += self._settings.weight_decay * weight.astype(jnp.float32)
-        return jax.tree.map(
-            lambda new, old: jnp.where(finite, new.astype(old.dtype), old),
-            (weight - lr * direction, (after.mu, after.nu)),
-            (weight, tuple(moments)),
-        )
+
+        def stored(new: jax.Array, old: jax.Array, shift: int) -> jax.Array:
+            if seeds and old.dtype == jnp.bfloat16:
+                new = round_stochastically(new, random_bits(seeds, weight) >> shift)
+            return jnp.where(finite, new.astype(old.dtype), old)
+
+        # The weight takes the low half of the random bits, and its moments the high half.
+        mu, nu = stored(after.mu, moments[0], 16), stored(after.nu, moments[1], 16)
+        return stored(weight - lr * direction, weight, 0), (mu, nu)
 
     def _stored(self, moment: jax.Array) -> jax.Array:
         if moment.dtype != self._settings.moment_dtype:

@@ -10,7 +10,7 @@ from shoal.kit.parameters import Trained
 
 
 def global_norm(arrays: Arrays) -> jax.Array:
-    return jnp.sqrt(sum(jnp.sum(jnp.square(array)) for array in arrays.values()))
+    return jnp.sqrt(sum(jnp.sum(jnp.square(a.astype(jnp.float32))) for a in arrays.values()))
 
 
 def clip_scales(

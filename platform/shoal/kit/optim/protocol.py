@@ -28,8 +28,9 @@ class Optimizer(Protocol):
     ) -> tuple[Arrays, Any]:
         """Returns the new parameters and state, or the old ones where `finite` is false.
 
-        The gradients are float32 and not yet clipped. Skipping is the optimizer's job, since
-        offloaded state can be chosen between only while it is on the device.
+        The gradients are not yet clipped. They are float32, though under `offload_optimizer`
+        they may have their parameters' type. Skipping is the optimizer's job, since offloaded
+        state can be chosen between only while it is on the device.
         """
 
 

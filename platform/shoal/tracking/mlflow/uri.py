@@ -8,7 +8,7 @@ from shoal.errors import JobError
 from shoal.job.path_keys import SQLITE, anchored, is_temporary, is_url
 from shoal.job.schema import Job
 from shoal.rundir.directory import RunDirectory
-from shoal.storage.redaction import without_credentials
+from shoal.storage.redaction import without_credentials, without_secrets
 
 LOCAL_NAME = "mlflow.db"
 NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
@@ -41,4 +41,5 @@ def stored_job(job: Job, uri: str) -> dict[str, Any]:
     """Returns the job as the journal stores it: with its tracking URI, and no credentials."""
     stored = job.model_dump(mode="json")
     stored["tracking"]["uri"] = without_credentials(uri)
+    stored["cluster"]["env"] = without_secrets(job.cluster.env)
     return stored

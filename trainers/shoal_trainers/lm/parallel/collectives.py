@@ -11,11 +11,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from shoal.parallel.layout import Axes
 
 _Tree = TypeVar("_Tree")
+Gather = Callable[[jax.Array], jax.Array]
 
 
 @dataclass(frozen=True)
@@ -73,3 +75,19 @@ class Group:
 
     def _map(self, collective: Callable[..., Any], tree: _Tree) -> _Tree:
         return jax.tree.map(lambda x: collective(x, self.axes), tree) if self.axes else tree
+
+
+def with_float32_gradient(gather: Gather, shard: jax.Array, dtype: Any) -> jax.Array:
+    """All-gathers a shard in `dtype`, but reduce-scatters its gradient in float32."""
+    shape, stored = shard.shape, shard.dtype
+
+    def forward(shard: jax.Array) -> jax.Array:
+        return gather(shard.astype(dtype))
+
+    def backward(_: None, gradient: jax.Array) -> tuple[jax.Array]:
+        _, reduce_scatter = jax.vjp(gather, jnp.zeros(shape, jnp.float32))
+        return (reduce_scatter(gradient.astype(jnp.float32))[0].astype(stored),)
+
+    gathered = jax.custom_vjp(forward)
+    gathered.defvjp(lambda shard: (forward(shard), None), backward)
+    return gathered(shard)

@@ -12,7 +12,7 @@ from shoal.parallel.layout import Axes, Layout
 from shoal.parallel.validate import Division
 from shoal.trainer import Model
 from shoal_trainers.lm.architecture import ModelConfig, stack_of
-from shoal_trainers.lm.parallel.collectives import Group
+from shoal_trainers.lm.parallel.collectives import Gather, Group, with_float32_gradient
 from shoal_trainers.lm.remat import checkpoint_name
 from shoal_trainers.lm.roles import Role, Roles, adapted_weight, adapter_paths
 
@@ -81,7 +81,9 @@ class WeightSharding:
         abstract: Model,
         roles: Roles,
         reshard_after_forward: bool | int,
+        reduces_in_float32: bool = True,
     ) -> None:
+        self._reduces_in_float32 = reduces_in_float32
         self._config, self._layout, self._abstract, self._roles = config, layout, abstract, roles
         # Weights saved for the backward pass are sharded over this many devices. None saves none.
         self._saved_over = (
@@ -97,23 +99,51 @@ class WeightSharding:
             path: jax.P(*axes[:-1], (axes[-1] or ()) + single) for path, axes in self._axes.items()
         }
 
+    def widened(self, model: Model, trained: Collection[str]) -> Model:
+        """Casts the trained weights of which several devices hold the same shard to float32.
+
+        `shard_map` sums their gradients over those devices, in the type in which they enter it.
+        XLA cancels this cast against the one that follows inside.
+        """
+
+        def is_replicated(path: str) -> bool:
+            sharding = [axis for axes in self._axes[path] for axis in axes or ()]
+            return math.prod(self._layout.sizes[axis] for axis in sharding) < self._layout.devices
+
+        paths = filter(is_replicated, trained if self._reduces_in_float32 else ())
+        return model | {path: model[path].astype(jnp.float32) for path in paths}
+
     def all_gather(self, path: str, shard: jax.Array) -> jax.Array:
         """Casts and gathers a weight. For a stack, `shard` is that of a single layer."""
-        shard, groups = shard.astype(self._dtype(path)), self._gather_groups(path)[-shard.ndim :]
+        groups = self._gather_groups(path)[-shard.ndim :]
         in_scan = stack_of(path) is not None and self._abstract[path].shape[0] > 1
-        if self._layout.microbatches > 1 and self._layout.accelerator == "tpu" and not in_scan:
-            # Or XLA tries to accumulate the unsharded gradient over the micro-batches, and fails.
-            shard = jax.lax.optimization_barrier(shard)
-        for axis, (before_save, _) in enumerate(groups):
-            shard = before_save.all_gather(shard, axis)
+
+        def gather_to_save(shard: jax.Array) -> jax.Array:
+            if self._layout.microbatches > 1 and self._layout.accelerator == "tpu" and not in_scan:
+                # Or XLA tries to accumulate the unsharded gradient over micro-batches, and fails.
+                shard = jax.lax.optimization_barrier(shard)
+            for axis, (before_save, _) in enumerate(groups):
+                shard = before_save.all_gather(shard, axis)
+            return shard
+
+        def gather_the_rest(shard: jax.Array) -> jax.Array:
+            for axis, (before_save, after_save) in enumerate(groups):
+                if after_save.axes:  # its pieces interleave with those that are already here
+                    outer, inner = shard.shape[:axis], shard.shape[axis + 1 :]
+                    pieces = shard.reshape(*outer, before_save.size, -1, *inner)
+                    shard = after_save.all_gather(pieces, axis + 1).reshape(*outer, -1, *inner)
+            return shard
+
+        def cast_and(gather: Gather, shard: jax.Array, sends: bool) -> jax.Array:
+            dtype = jnp.dtype(self._dtype(path))
+            if sends and self._reduces_in_float32 and dtype != jnp.float32:
+                return with_float32_gradient(gather, shard, dtype)
+            return gather(shard.astype(dtype))
+
+        shard = cast_and(gather_to_save, shard, any(first.axes for first, _ in groups))
         if self._is_saved(path):
             shard = checkpoint_name(shard, "weights")
-        for axis, (before_save, after_save) in enumerate(groups):
-            if after_save.axes:  # its pieces interleave with those that are already here
-                outer, inner = shard.shape[:axis], shard.shape[axis + 1 :]
-                pieces = shard.reshape(*outer, before_save.size, -1, *inner)
-                shard = after_save.all_gather(pieces, axis + 1).reshape(*outer, -1, *inner)
-        return shard
+        return cast_and(gather_the_rest, shard, any(second.axes for _, second in groups))
 
     def local_layers(self, path: str, shard: jax.Array, pipeline: Group) -> jax.Array:
         """Returns this pipeline stage's layers of a stack, padded with zeros (identity layers).

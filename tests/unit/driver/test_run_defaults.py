@@ -1,4 +1,4 @@
-"""A run's tokens depend neither on the day of a resume nor on the version that resumes it."""
+"""A run's steps depend neither on the day of a resume nor on the version that resumes it."""
 
 import shutil
 from datetime import date
@@ -58,3 +58,25 @@ def test_a_run_of_release_0_1_and_a_rollback_from_it_get_no_start_token(tmp_path
     rolled_back = check_job(job(tmp_path / "back", start_from={"run": folder / "run"}))
     assert tokens_of(resume.roll_back(rolled_back).checked) == stored
     assert tokens_of(check_job(job(tmp_path / "new")))[1:] == stored
+
+
+def test_a_run_of_release_0_1_keeps_its_arithmetic_until_the_job_changes_it(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/format-1-stopped", tmp_path / "copy")
+
+    def job(run_dir, overrides=()):
+        settings = {"run_dir": run_dir, "trainer": "lm"} | dict(overrides)
+        return shoal.load_job(folder / "job.yaml", settings)
+
+    def arithmetic(checked):
+        return checked.specs[-1].optimizer.rounding, checked.specs[-1].optimizer.reduce_dtype
+
+    assert arithmetic(resumed(job(folder / "run"))) == ("nearest", "bfloat16")
+    changed = job(folder / "run", {"optimizer.rounding": "stochastic"})
+    assert arithmetic(resumed(changed)) == ("stochastic", "bfloat16")
+    assert arithmetic(check_job(job(tmp_path / "new"))) == ("stochastic", "float32")
+
+
+def test_a_resume_keeps_the_arithmetic_of_the_launch_before(tmp_path):
+    run_holding(moe_job(tmp_path, optimizer={"rounding": "nearest"}), {"weight": np.zeros(1)})
+    optimizer = resumed(moe_job(tmp_path)).specs[0].optimizer
+    assert (optimizer.rounding, optimizer.reduce_dtype) == ("nearest", "float32")

@@ -1,8 +1,8 @@
-"""Compiles a step for a TPU topology with no TPU at hand.
+"""Compiles a step for TPUs or GPUs with none at hand.
 
-python -m shoal.planning.tpu_compiler
+python -m shoal.planning.offline_compiler
 
-It has a process of its own, since libtpu reads its settings once and cannot be unloaded.
+It has a process of its own, since a compiler reads its settings once and cannot be unloaded.
 """
 
 import json
@@ -11,17 +11,16 @@ import re
 import subprocess
 import sys
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from shoal.errors import JobError, ShoalError
-from shoal.job.cluster import Cluster
+from shoal.errors import ShoalError
 from shoal.job.schema import Job
 from shoal.job.spec import StageSpec
 from shoal.parallel.layout import Layout
-from shoal.planning.hardware import CHIPS, type_of
+from shoal.planning.absent_devices import absent_devices, check_compiler, offline_environment
+from shoal.planning.estimate import MemoryEstimate
 
 _TOO_LARGE = re.compile(r"(?:Used|temporaries \()\s*([\d.]+)([KMGT])")
 
@@ -41,19 +40,21 @@ class _Request(BaseModel):
 
 
 @dataclass(frozen=True)
-class TpuCompiler:
+class OfflineCompiler:
     job: Job
     import_root: str
 
     def __post_init__(self) -> None:
-        if not self.job.cluster.topology:
-            raise JobError("compiling needs a TPU topology; give a target such as v5p-256")
-        if not find_spec("libtpu"):
-            raise JobError(
-                "compiling for a TPU needs libtpu: pip install 'jax[tpu]', or pass --estimate"
-            )
+        check_compiler(self.job.cluster)
 
-    def compile(self, spec: StageSpec, slices: int) -> CompiledBytes:
+    def compiled(self, estimate: MemoryEstimate, spec: StageSpec, slices: int) -> MemoryEstimate:
+        """Returns the estimate with the compiler's figures."""
+        device, host_temporaries = self._compile(spec, slices)
+        if self.job.cluster.accelerator == "gpu":  # absent GPUs take all arguments on the device
+            device -= estimate.host_optimizer_state
+        return estimate.as_compiled(device, host_temporaries)
+
+    def _compile(self, spec: StageSpec, slices: int) -> CompiledBytes:
         request = _Request(job=self.job, spec=spec, slices=slices, import_root=self.import_root)
         done = subprocess.run(
             [sys.executable, "-P", "-m", __name__],
@@ -70,36 +71,6 @@ class TpuCompiler:
         return CompiledBytes(*json.loads(done.stdout.splitlines()[-1]))
 
 
-def offline_environment(cluster: Cluster) -> dict[str, str]:
-    """Without these, libtpu would ask a cloud's metadata server."""
-    kind = type_of(cluster)
-    return {
-        "JAX_PLATFORMS": "cpu",
-        "TPU_SKIP_MDS_QUERY": "1",
-        "TPU_ACCELERATOR_TYPE": f"{kind.replace('v5e', 'v5litepod')}-{4 * CHIPS[kind].named_by}",
-        "TPU_WORKER_HOSTNAMES": "localhost",
-        "TPU_LOG_DIR": "disabled",
-        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-        "XLA_FLAGS": "",
-    }
-
-
-def absent_devices(cluster: Cluster, slices: int) -> list[Any]:
-    from jax.experimental import topologies
-
-    kind, sides = type_of(cluster), [int(side) for side in str(cluster.topology).split("x")]
-    is_cube = CHIPS[kind].dimensions == 3
-    wraps = all(side % 4 == 0 for side in sides) if is_cube else None
-    return topologies.get_topology_desc(
-        platform="tpu",
-        topology_name=f"{kind.replace('v5p', 'v5')}:{cluster.topology}",
-        chip_config_name="megacore" if is_cube else "default",
-        chips_per_host_bounds=(*(min(2, side) for side in sides[:2]), 1),
-        num_slices=slices,
-        wrap=(wraps,) * 3 if is_cube else (*(side == 16 for side in sides), False),
-    ).devices
-
-
 def _compile(request: _Request) -> CompiledBytes:
     import jax
 
@@ -114,8 +85,9 @@ def _compile(request: _Request) -> CompiledBytes:
     trainer, layout = build_trainer(job), Layout.of(spec, job.cluster, slices)
     mesh = make_mesh(layout, absent_devices(job.cluster, slices))
     stage = AbstractStage(trainer, model_shapes(trainer), spec, layout, mesh)
+    programs = StagePrograms(stage, job.cluster.compiler_options)
     try:
-        used: Any = StagePrograms(stage).step().compile().memory_analysis()
+        used: Any = programs.step().compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:
         if "hbm" not in str(error).lower() or not (found := _TOO_LARGE.search(str(error))):
             raise

@@ -1,15 +1,20 @@
-"""Keeps a run's tokens the same for all its life, whatever the day and the version of Shoal."""
+"""Defaults that a run keeps for life, so that neither the day nor a new Shoal changes its steps."""
 
 from contextlib import suppress
 from datetime import date
+from typing import Any
 
 from shoal.checkpoint import commits
 from shoal.job.data import TOKENIZATION_VERSION, Data
+from shoal.job.optimizer import Optimizer
 from shoal.job.schema import Job
 from shoal.rundir import preparation
 from shoal.rundir.directory import RunDirectory
 from shoal.tracking.events import Launched
 from shoal.tracking.history import load_history
+
+_NUMERICS = {"rounding": "stochastic", "reduce_dtype": "float32"}
+_NUMERICS_OF_RELEASE_0_1 = {"rounding": "nearest", "reduce_dtype": "bfloat16"}
 
 
 def continued_launch(job: Job, anew: bool) -> Launched | None:
@@ -31,7 +36,7 @@ def pinned_data(job: Job, before: Launched | None) -> list[Data]:
     for index, stage in enumerate(job.stages):
         version, day = TOKENIZATION_VERSION, today
         if before:
-            was = before.stages[min(index, len(before.stages) - 1)]["data"]
+            was = _stored_stage(before, index)["data"]
             version = was.get("tokenization_version") or 1  # Shoal 0.1 stored neither
             day = date.fromisoformat(was.get("chat_date") or today.isoformat())
         settings = {
@@ -41,3 +46,18 @@ def pinned_data(job: Job, before: Launched | None) -> list[Data]:
         }
         pinned.append(stage.data.model_copy(update=settings))
     return pinned
+
+
+def pinned_optimizer(optimizer: Optimizer, index: int, before: Launched | None) -> Optimizer:
+    """Returns a stage's `optimizer`, filled in likewise."""
+    was = _stored_stage(before, index)["optimizer"] if before else _NUMERICS
+    settings = {
+        key: getattr(optimizer, key) or was.get(key) or unstored
+        for key, unstored in _NUMERICS_OF_RELEASE_0_1.items()
+    }
+    return optimizer.model_copy(update=settings)
+
+
+def _stored_stage(launch: Launched, index: int) -> dict[str, Any]:
+    """A stage that has been added since follows the last one."""
+    return launch.stages[min(index, len(launch.stages) - 1)]

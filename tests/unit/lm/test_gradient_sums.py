@@ -1,0 +1,88 @@
+"""The type in which devices sum the gradients of a bfloat16 model."""
+
+import jax
+import numpy as np
+import pytest
+
+from shoal.driver.preflight import check_job
+from support.batches import packed
+from support.in_process import call, programs_of, random_model
+from support.jobs import TINY_QWEN, moe_job
+from support.tiers import long
+from support.traced import equations, traced_step
+
+DENSE_QWEN = TINY_QWEN | {"num_experts": 0, "mlp_only_layers": [], "num_hidden_layers": 2}
+BFLOAT16 = {"dtype": "bfloat16", "param_dtype": "bfloat16"}
+
+
+def stage_on(folder, devices, model, **changes):
+    job = moe_job(
+        folder, model=DENSE_QWEN | model, cluster={"devices_per_host": devices}, **changes
+    )
+    return programs_of(job)[0]
+
+
+def types_sent(stage, *primitives):
+    return {
+        operand.aval.dtype.name
+        for equation in equations(traced_step(stage).jaxpr.jaxpr)
+        if equation.primitive.name in primitives
+        and any(stage.layout.sizes[axis] > 1 for axis in axes_of(equation))
+        for operand in equation.invars
+    }
+
+
+def axes_of(equation):
+    return equation.params.get("axes") or equation.params["axis_name"]
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "summed_in"),
+    [
+        (BFLOAT16, {"mesh": {"data": 2, "fsdp": 2}}, {"float32"}),
+        long({"dtype": "bfloat16"}, {"memory": {"reshard_after_forward": 2}}, {"float32"}),
+        long({"dtype": "bfloat16"}, {"optimizer": {"reduce_dtype": "bfloat16"}}, {"bfloat16"}),
+    ],
+)
+def test_weights_are_gathered_in_bfloat16_and_summed_as_asked(tmp_path, model, changes, summed_in):
+    stage = stage_on(tmp_path, 4, model, **changes)
+    assert types_sent(stage, "all_gather") == {"bfloat16"}
+    assert types_sent(stage, "reduce_scatter") == summed_in
+    assert types_sent(stage, "psum") == {"float32"}
+
+
+@pytest.mark.long
+def test_four_devices_give_the_sum_that_one_does_over_four_micro_batches(tmp_path):
+    model, batch = {"dtype": "bfloat16"}, packed([21], [9, 12], [21], [4, 17])
+    stages = [
+        stage_on(tmp_path, 1, model, data={"microbatch_size": 1}),
+        stage_on(tmp_path, 4, model),
+        stage_on(tmp_path, 4, model, optimizer={"reduce_dtype": "bfloat16"}),
+    ]
+    weights = random_model(stages[0])
+    wanted, *found = (
+        np.concatenate([g.ravel() for g in jax.tree.leaves(gradients)])
+        for gradients, *_ in (call(s, s.stage.gradients, weights, batch) for s in stages)
+    )
+    in_float32, in_bfloat16 = (np.median(np.abs(each - wanted)) for each in found)
+    assert in_float32 < in_bfloat16 / 10
+
+
+@pytest.mark.parametrize(
+    ("changes", "notice"),
+    [
+        ({"cluster": {"accelerator": "gpu"}}, "model.dtype is float32 by default"),
+        ({"cluster": {"accelerator": "gpu"}, "model": {"dtype": "float32"}}, None),
+        ({"optimizer": {"rounding": "stochastic"}}, "optimizer.rounding has no effect"),
+        ({"optimizer": {"rounding": "stochastic"}, "model": BFLOAT16}, None),
+        ({"optimizer": {"rounding": "nearest"}, "model": BFLOAT16}, "loses updates"),
+        ({"optimizer": {"reduce_dtype": "bfloat16"}, "model": BFLOAT16}, "on one device"),
+        (
+            {"optimizer": {"reduce_dtype": "bfloat16"}, "cluster": {"slices": 2}},
+            "reduce_dtype has no effect on a float32 model",
+        ),
+    ],
+)
+def test_notices_about_precision(tmp_path, changes, notice):
+    notices = check_job(moe_job(tmp_path, **changes)).notices
+    assert [notice in each for each in notices] == [True] * bool(notice)

@@ -1,5 +1,6 @@
 """A job's plan in the terminal."""
 
+import shlex
 import sys
 from typing import Any
 
@@ -37,6 +38,17 @@ def show_plan(plan: dict[str, Any]) -> None:
             console.print(mesh_picture(stage["mesh"], console.width))
     say(f"\nMemory: {_METHODS[plan['method']]}", "bold")
     console.print(_memory_table(plan))
+    say("\nTime: an estimate from published rates; nothing was run", "bold")
+    if any(stage["step_time_s"] for stage in stages):
+        console.print(_time_table(plan))
+    for assumption in plan["assumptions"]:
+        say(assumption, "dim")
+    for stage in (stage for stage in stages if "search" in stage):
+        say(f"\nThe fastest settings found for stage {stage['name']}, by estimate", "bold")
+        for found in stage["search"]:
+            say(f"  {_summary(found)}\n    {shlex.join(found['overrides'])}")
+        if not stage["search"]:
+            say("  None fits with a fifth of each device's memory to spare")
     for notice in plan["notices"]:
         say(f"warning: {notice}", "yellow")
     for kind in ("device", "host") if plan["cluster"]["accelerator"] != "cpu" else ():
@@ -55,12 +67,48 @@ def show_plan(plan: dict[str, Any]) -> None:
             say("  Combine these, take more or larger machines, or set model.param_dtype=bfloat16")
 
 
-def _memory_table(plan: dict[str, Any]) -> Table:
+def _table_of_sizes(plan: dict[str, Any]) -> tuple[Table, list[tuple[Any, Any]]]:
+    """Returns a table with a column for each size of each stage, and those stages and sizes."""
     columns = [(stage, size) for stage in plan["stages"] for size in stage["sizes"]]
     table = Table("", box=None)
     for stage, size in columns:
         slices = f"\n{size['slices']} slices" * (len(stage["sizes"]) > 1)
         table.add_column(Text(stage["name"] + slices), justify="right")
+    return table, columns
+
+
+def _time_table(plan: dict[str, Any]) -> Table:
+    table, columns = _table_of_sizes(plan)
+
+    def row(title: str, values: Any, spec: str, style: str = "") -> None:
+        cells = (Text(_formatted(value, spec) if value else "") for value in values)
+        table.add_row(Text(title), *cells, style=style)
+
+    row("Tokens", (stage["tokens"] for stage, _ in columns), ",")
+    row("A step, s", (size["step_time_s"] for _, size in columns), "", "bold")
+    parts = [size["step_time_parts_s"] or {} for _, size in columns]
+    for name in dict.fromkeys(name for of_size in parts for name in of_size):
+        row(f"  {name}", (of_size.get(name) for of_size in parts), "")
+    row("MFU", (size["mfu"] for _, size in columns), ".1%")
+    row("Days", (size["days"] for _, size in columns), "", "bold")
+    row("Device hours", (size["device_hours"] for _, size in columns), "")
+    return table
+
+
+def _summary(found: dict[str, Any]) -> str:
+    mfu = f", {found['mfu']:.1%} MFU" if found["mfu"] else ""
+    return (
+        f"{_formatted(found['step_time_s'])} s a step{mfu}, {_formatted(found['days'])} days, "
+        f"{format_bytes(found['device_bytes'])} a device"
+    )
+
+
+def _formatted(value: float, spec: str = "") -> str:
+    return format(value, spec or (",.0f" if value >= 100 else ".3g"))
+
+
+def _memory_table(plan: dict[str, Any]) -> Table:
+    table, columns = _table_of_sizes(plan)
 
     def row(title: str, cells: Any, style: str = "") -> None:
         table.add_row(title, *map(Text, cells), style=style)

@@ -145,6 +145,37 @@ class EstimatesMemory(Protocol):
         """`model` is abstract, with shardings."""
 
 
+class Work(NamedTuple):
+    """Something that one device does in a step. Parts with the same name are added up."""
+
+    name: str
+    flops: float
+    memory_bytes: float  # read from the device's memory, and written to it
+
+
+class Collective(NamedTuple):
+    """An all-gather, a reduce-scatter or an all-to-all. An all-reduce is the first two."""
+
+    name: str
+    bytes: float  # of the gathered array, or of what one device gives to an all-to-all
+    axes: tuple[str, ...]  # of the mesh, as in `Layout.sizes`
+    all_to_all: bool = False
+
+
+class StepWork(NamedTuple):
+    work: Sequence[Work]
+    collectives: Sequence[Collective] = ()
+    in_float32: bool = False  # rather than in bfloat16
+
+
+@runtime_checkable
+class EstimatesTime(Protocol):
+    """Optional: for `shoal plan`, which otherwise times only `flops_per_step`."""
+
+    def step_work(self) -> StepWork:
+        """Returns what the busiest device does in one step, beside the optimizer's update."""
+
+
 class Trainer(Protocol):
     Config: ClassVar[type[BaseModel]]  # with the fields `model` and `objective`
 
@@ -271,6 +302,12 @@ def count_parameters(trainer: Trainer, shapes: Model) -> int:
     if isinstance(trainer, CountsParameters):
         return trainer.parameters
     return sum(array.size for array in shapes.values())
+
+
+def tokens_per_step(data: Data, stage: Stage) -> int:
+    if isinstance(stage, CountsTokens):
+        return stage.tokens_per_step
+    return data.batch_size * data.seq_len
 
 
 def parse_config(trainer: type[Trainer], job: Job, stage: int) -> Any:

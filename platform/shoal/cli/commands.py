@@ -145,14 +145,19 @@ def plan(
             help="Compile for a GPU or TPU target, for exact memory use. Default: only for TPUs.",
         ),
     ] = None,
+    search: Annotated[
+        bool,
+        typer.Option("--search", help="Find the fastest mesh, memory mode and micro-batch size."),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Check a job, and show its mesh and memory. Exits 1 if it does not fit."""
+    """Check a job, and show its mesh, memory and time. Exits 1 if it does not fit."""
     from shoal_dashboards.plan import show_plan
 
-    found = shoal.plan(shoal.load_job(job, overrides), target, compile=compile)
+    found = shoal.plan(shoal.load_job(job, overrides), target, compile=compile, search=search)
     print(json.dumps(found)) if as_json else show_plan(found)
-    raise typer.Exit(0 if found["fits"] else 1)
+    fits = all(stage["fits"] or stage.get("search") for stage in found["stages"])
+    raise typer.Exit(0 if fits else 1)
 
 
 @app.command()

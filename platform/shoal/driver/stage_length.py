@@ -11,14 +11,12 @@ from shoal.errors import JobError
 from shoal.job.data import Data
 from shoal.job.limits import MAX_STEPS
 from shoal.job.schema import StageConfig
-from shoal.trainer import CountsTokens, Stage
+from shoal.trainer import Stage, tokens_per_step
 
 
 def steps_for_tokens(index: int, config: StageConfig, stage: Stage) -> int:
     assert config.tokens
-    per_step = config.data.batch_size * config.data.seq_len
-    if isinstance(stage, CountsTokens):
-        per_step = stage.tokens_per_step
+    per_step = tokens_per_step(config.data, stage)
     return _rounded_up(
         f"stages.{index}.tokens = {config.tokens}", Fraction(config.tokens, per_step)
     )

@@ -56,19 +56,23 @@ class Layout:
     @property
     def microbatch_size(self) -> int:
         """The number of examples that a device works on at once."""
-        return self.rows // self.microbatches // self._product(self.batch_axes)
+        return self.rows // self.microbatches // self.devices_along(self.batch_axes)
 
     @property
     def slice_axes(self) -> Axes:
         """The mesh's axes within a slice."""
         return tuple(axis for axis in self.sizes if not axis.startswith("slice"))
 
+    def devices_along(self, axes: Axes) -> int:
+        """Takes the mesh's axes."""
+        return math.prod(self.sizes[axis] for axis in axes)
+
     def size(self, axis: str) -> int:
         """Returns the number of devices along one of the job's axes, over all slices."""
-        return self._product(self.factors[axis])
+        return self.devices_along(self.factors[axis])
 
     def size_in_slice(self, axis: str) -> int:
-        return self._product(tuple(f for f in self.factors[axis] if f in self.slice_axes))
+        return self.devices_along(tuple(f for f in self.factors[axis] if f in self.slice_axes))
 
     def fit(self, wanted: Sequence[str | Axes | None], shape: Sequence[int]) -> list[Axes | None]:
         """Returns, for each dimension, the unused factors of its wanted axes that divide it."""
@@ -80,9 +84,6 @@ class Layout:
         shown = [a for a in AXES if a in ("data", "fsdp", "expert") or self.size(a) > 1]
         shown += ["experts"] * (self.size("experts") != self.size("expert"))
         return " ".join(f"{axis}={self.size(axis)}" for axis in shown)
-
-    def _product(self, axes: Axes) -> int:
-        return math.prod(self.sizes[axis] for axis in axes)
 
 
 def dividing(
@@ -102,10 +103,15 @@ def dividing(
     return fitted
 
 
-def _factored(name: str, size: int) -> dict[str, int]:
+def prime_factors(size: int) -> list[int]:
     primes = []
     for prime in range(2, size + 1):
         while size % prime == 0:
             primes.append(prime)
             size //= prime
-    return {f"{name}_{n}" if n else name: prime for n, prime in enumerate(primes or [1])}
+    return primes
+
+
+def _factored(name: str, size: int) -> dict[str, int]:
+    primes = prime_factors(size) or [1]
+    return {f"{name}_{n}" if n else name: prime for n, prime in enumerate(primes)}

@@ -28,11 +28,7 @@ def check_mesh(mesh: Mesh, cluster: Cluster, divisions: Sequence[Division], at: 
     sizes = mesh.sizes(devices)
 
     def undivided(sizes: Sizes) -> Iterator[str]:
-        for axis, key, length in divisions:
-            axes = mesh.expert_axes if axis == "experts" else (axis,)
-            if length % math.prod(sizes[name] for name in axes):
-                shown = " times ".join(f"{at}.{name} = {sizes[name]}" for name in axes)
-                yield f"{shown} does not divide {key} = {length}"
+        return _undivided(mesh, sizes, divisions, at)
 
     fits_slice = math.prod(sizes.values()) == devices
     if not (faults := list(undivided(sizes)) if fits_slice else [_misfit(mesh, cluster, at)]):
@@ -44,6 +40,19 @@ def check_mesh(mesh: Mesh, cluster: Cluster, divisions: Sequence[Division], at: 
     nearest = " or ".join(repr(_overrides(mesh, candidate, at)) for candidate in fitting[:3])
     remedy = f"the nearest that fit: {nearest}" if nearest else f"change {at}.expert_axes"
     raise JobError("; ".join([*faults, remedy]))
+
+
+def divides(mesh: Mesh, divisions: Sequence[Division]) -> bool:
+    """Takes a mesh that has no axis of -1."""
+    return not any(_undivided(mesh, mesh.model_dump(), divisions, "mesh"))
+
+
+def _undivided(mesh: Mesh, sizes: Sizes, divisions: Sequence[Division], at: str) -> Iterator[str]:
+    for axis, key, length in divisions:
+        axes = mesh.expert_axes if axis == "experts" else (axis,)
+        if length % math.prod(sizes[name] for name in axes):
+            shown = " times ".join(f"{at}.{name} = {sizes[name]}" for name in axes)
+            yield f"{shown} does not divide {key} = {length}"
 
 
 def _misfit(mesh: Mesh, cluster: Cluster, at: str) -> str:

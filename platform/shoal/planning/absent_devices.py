@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from shoal.errors import JobError
 from shoal.job.cluster import Cluster
 from shoal.planning.hardware import CHIPS, GIB, type_of
+from shoal.planning.rates import RATES
 
 
 class _Gpu(NamedTuple):
@@ -14,25 +15,24 @@ class _Gpu(NamedTuple):
     capability: tuple[int, int]
     cores: int
     clock_ghz: float
-    memory_gb_per_s: int
     l2_mib: int
     shared_kib_per_core: int
     threads_per_core: int = 2048
     fpus_per_core: int = 128
 
 
-_A100 = _Gpu((8, 0), 108, 1.41, 1555, 40, 164, fpus_per_core=64)
-_H100 = _Gpu((9, 0), 132, 1.98, 3352, 50, 228)
+_A100 = _Gpu((8, 0), 108, 1.41, 40, 164, fpus_per_core=64)
+_H100 = _Gpu((9, 0), 132, 1.98, 50, 228)
 _GPUS = {
-    "l4": _Gpu((8, 9), 58, 2.04, 300, 48, 100, 1536),
-    "a10g": _Gpu((8, 6), 80, 1.71, 600, 6, 100, 1536),
-    "l40s": _Gpu((8, 9), 142, 2.52, 864, 96, 100, 1536),
+    "l4": _Gpu((8, 9), 58, 2.04, 48, 100, 1536),
+    "a10g": _Gpu((8, 6), 80, 1.71, 6, 100, 1536),
+    "l40s": _Gpu((8, 9), 142, 2.52, 96, 100, 1536),
     "a100": _A100,
     "a100-40g": _A100,
-    "a100-80g": _A100._replace(memory_gb_per_s=2039),
+    "a100-80g": _A100,
     "h100": _H100,
-    "h200": _H100._replace(memory_gb_per_s=4800),
-    "b200": _Gpu((10, 0), 148, 1.965, 7700, 126, 228),
+    "h200": _H100,
+    "b200": _Gpu((10, 0), 148, 1.965, 126, 228),
 }
 
 
@@ -106,7 +106,7 @@ def _target_config(kind: str) -> str:
           fpus_per_core: {gpu.fpus_per_core}
           clock_rate_ghz: {gpu.clock_ghz}
           device_memory_size: {int(CHIPS[kind].memory_gib * GIB)}
-          memory_bandwidth: {gpu.memory_gb_per_s * 10**9}
+          memory_bandwidth: {int(RATES[kind].memory) * 10**9}
           l2_cache_size: {gpu.l2_mib << 20}
           shared_memory_per_core: {gpu.shared_kib_per_core << 10}
           shared_memory_per_block: {48 << 10}

@@ -37,7 +37,7 @@ class MemoryPlanner:
         """Returns the stage as it should run first, and after each out-of-memory failure."""
         if spec.memory.mode != "auto":
             return [spec]
-        modes, sizes = self._distinct_modes(spec), list(self._microbatch_sizes(spec))
+        modes, sizes = self.distinct_modes(spec), list(self.microbatch_sizes(spec))
 
         def fits(mode: str, size: int) -> bool:
             return self.estimate(with_mode(spec, mode, size)).fits(self.cluster, self.capacity)
@@ -48,7 +48,7 @@ class MemoryPlanner:
         settings += [(modes[-1], smaller) for smaller in sizes if smaller < size]
         return [with_mode(spec, mode, size) for mode, size in settings]
 
-    def _distinct_modes(self, spec: StageSpec) -> list[str]:
+    def distinct_modes(self, spec: StageSpec) -> list[str]:
         """Returns the modes that differ in what the trainer supports and the job leaves open."""
         supported = getattr(self.trainer.stage(spec, self.layout(spec)), "honours", ())
         modes: dict[tuple[object, ...], str] = {}
@@ -57,7 +57,7 @@ class MemoryPlanner:
             modes.setdefault(tuple(v for key, v in policy.items() if key in supported), mode)
         return list(modes.values())
 
-    def _microbatch_sizes(self, spec: StageSpec) -> Iterator[int]:
+    def microbatch_sizes(self, spec: StageSpec) -> Iterator[int]:
         size = self.layout(spec).microbatch_size
         while size > 1:
             yield size

@@ -1,5 +1,6 @@
-"""`shoal plan`: each stage's memory, estimated or compiled, with no cluster, data or weights."""
+"""`shoal plan`: each stage's memory and time, with no cluster, data or weights."""
 
+import math
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -8,12 +9,12 @@ from typing import Any
 from shoal.compilation.abstract_stage import model_shapes
 from shoal.driver.preflight import blamed_on_trainer, check_job
 from shoal.job.loading import JobOrPath, as_job
-from shoal.job.schema import Job
+from shoal.job.mesh import AXES
+from shoal.job.schema import Job, StageConfig
 from shoal.job.spec import StageSpec
 from shoal.planning.auto_memory import MemoryPlanner
-from shoal.planning.estimate import MemoryEstimate
+from shoal.planning.estimate import MemoryEstimate, estimate
 from shoal.planning.hardware import (
-    CHIPS,
     Capacity,
     capacity,
     machine_bytes,
@@ -23,7 +24,9 @@ from shoal.planning.hardware import (
 from shoal.planning.mesh_summary import describe_mesh
 from shoal.planning.offline_compiler import OfflineCompiler
 from shoal.planning.remedies import remedies
+from shoal.planning.search import best_settings
 from shoal.planning.snapshot_memory import snapshot_bytes, why_no_room
+from shoal.planning.step_time import StepTime, assumptions, step_time
 from shoal.pretrained.pins import Pins
 from shoal.rundir.directory import RunDirectory
 from shoal.trainer import (
@@ -32,21 +35,24 @@ from shoal.trainer import (
     build_trainer,
     count_parameters,
     find_trainer,
+    tokens_per_step,
 )
 
 
 def plan(
-    job: JobOrPath, target: str | None = None, *, compile: bool | None = None
+    job: JobOrPath, target: str | None = None, *, compile: bool | None = None, search: bool = False
 ) -> dict[str, Any]:
     """Returns what `shoal plan --json` prints.
 
     A `target` such as `v5p-256` replaces the job's cluster.
     By default a TPU target is compiled for, and all else is estimated.
+    With `search`, each stage lists the fastest settings that fit, and the default is to estimate.
     """
     job = as_job(job)
-    job = _on_target(job, target) if target is not None else job
+    job = given = _on_target(job, target) if target is not None else job
+    job = _with_meshes_that_fit(job) if search else job
     if compile is None:
-        compile = target is not None and CHIPS[type_of(job.cluster)].accelerator == "tpu"
+        compile = target is not None and job.cluster.accelerator == "tpu" and not search
     # A started run has its own copy of the source's files. A bucket may be out of reach from here.
     run = RunDirectory(job.run_dir)
     pins = Pins(run, recheck=True) if not run.in_bucket and run.exists() else Pins()
@@ -60,7 +66,9 @@ def plan(
             trainer = build_trainer(job)
             planner = MemoryPlanner(trainer, model_shapes(trainer), job.cluster, 1, _capacity(job))
             stages = [
-                _plan_stage(planner, spec, job, compiler, bool(target)) for spec in checked.specs
+                _plan_stage(planner, spec, job, compiler, bool(target))
+                | ({"search": _searched(planner, spec, given.stages[spec.index])} if search else {})
+                for spec in checked.specs
             ]
     return {
         "name": job.name,
@@ -70,6 +78,7 @@ def plan(
         "host_limit_bytes": planner.capacity.host,
         "fits": all(stage["fits"] for stage in stages),
         "stages": stages,
+        "assumptions": list(assumptions(job.cluster)),
         "notices": [*checked.notices, *_snapshot_notices(job, stages)],
     }
 
@@ -92,6 +101,39 @@ def _on_target(job: Job, target: str) -> Job:
     keys = job.model_dump()
     stages = [{k: v for k, v in stage.items() if k != "cluster"} for stage in keys["stages"]]
     return Job(**keys | {"cluster": cluster, "stages": stages})
+
+
+def _with_meshes_that_fit(job: Job) -> Job:
+    """A search must start somewhere, even if the job's mesh was made for another size."""
+    devices = job.cluster.hosts_per_slice * job.cluster.devices_per_host
+
+    def fitted(stage: StageConfig) -> StageConfig:
+        if math.prod(stage.mesh.sizes(devices).values()) == devices:
+            return stage
+        axes = dict.fromkeys(AXES, 1) | {"fsdp": -1, "expert_axes": ("expert",)}
+        return stage.model_copy(update={"mesh": stage.mesh.model_copy(update=axes)})
+
+    return job.model_copy(update={"stages": type(job.stages)(map(fitted, job.stages))})
+
+
+def _searched(planner: MemoryPlanner, spec: StageSpec, given: StageConfig) -> list[dict[str, Any]]:
+    planner = replace(planner, slices=spec.cluster.slices.min)
+    return [
+        {"overrides": found.overrides(given.mesh), "device_bytes": found.memory.device}
+        | _time_figures(found.time, spec, planner)
+        for found in best_settings(planner, spec)
+    ]
+
+
+def _time_figures(time: StepTime | None, spec: StageSpec, planner: MemoryPlanner) -> dict[str, Any]:
+    hours = time and time.seconds * spec.steps / 3600
+    return {
+        "step_time_s": time and time.seconds,
+        "step_time_parts_s": time and time.parts,
+        "mfu": time and time.mfu,
+        "days": hours and hours / 24,
+        "device_hours": hours and hours * planner.layout(spec).devices,
+    }
 
 
 def _plan_stage(
@@ -119,6 +161,7 @@ def _plan_stage(
     return {
         "name": spec.name,
         "steps": spec.steps,
+        "tokens": spec.steps * tokens_per_step(spec.data, shapes.stage),
         "parameters": parameters,
         "active_parameters": active,
         "trainable_parameters": shapes.stage.trainable_parameters,
@@ -148,7 +191,8 @@ def _figures(
     planner: MemoryPlanner, spec: StageSpec, footprint: MemoryEstimate, job: Job
 ) -> dict[str, Any]:
     every, host = job.checkpoint.snapshot_every_steps, footprint.host(planner.cluster)
-    snapshots = snapshot_bytes(planner.abstract_stage(spec), planner.cluster) if every else 0
+    abstract = planner.abstract_stage(spec)
+    snapshots = snapshot_bytes(abstract, planner.cluster) if every else 0
     no_room = why_no_room(snapshots, host, planner.capacity.host) if every else None
     snapshots = 0 if no_room and every == "auto" else snapshots
     return {
@@ -160,6 +204,7 @@ def _figures(
         "snapshot_bytes": snapshots,
         "no_room_for_snapshots": no_room,
         "bytes": asdict(footprint),
+        **_time_figures(step_time(abstract, estimate(abstract), planner.cluster), spec, planner),
         "fits": footprint.fits(planner.cluster, planner.capacity) and not (no_room and snapshots),
     }
 

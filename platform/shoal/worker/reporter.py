@@ -11,7 +11,7 @@ from typing import Self
 import jax
 
 from shoal.tracking.events import Stepped, Tabulated
-from shoal.trainer import CountsFlops, CountsTokens, Metrics
+from shoal.trainer import CountsFlops, Metrics, tokens_per_step
 from shoal.worker.channel import Channel
 from shoal.worker.compiled_stage import CompiledStage
 
@@ -67,12 +67,9 @@ class StepReporter:
             after()
         if jax.process_index() != 0:
             return
-        tokens = data.batch_size * data.seq_len
-        if isinstance(self._stage, CountsTokens):
-            tokens = self._stage.tokens_per_step
         values |= {
             "step_time_s": seconds,
-            "tokens_per_s": tokens / seconds,
+            "tokens_per_s": tokens_per_step(data, self._stage) / seconds,
             "devices": self._devices,
         }
         if isinstance(self._stage, CountsFlops):

@@ -16,6 +16,7 @@ from shoal_trainers.lm.kernels.sparse.topk import (
     topk_bitmask,
     topk_indices,
 )
+from shoal_trainers.lm.parallel.zigzag import from_zigzag, to_zigzag
 from support.batches import packed
 from support.tiers import long
 
@@ -115,6 +116,33 @@ def test_indices_and_bitmask_select_the_best_keys_and_the_earliest_of_ties(size)
     np.testing.assert_array_equal((indices[..., None] == np.arange(70)).sum(2), wanted)
     bits = topk_bitmask(index, KEY_RANGE, 9, size)
     np.testing.assert_array_equal(as_mask(AttentionMask(KEY_RANGE, bits), 70, size), wanted)
+
+
+@pytest.mark.parametrize("queries", [slice(None), long(slice(192, 320))])
+def test_the_gpus_fused_scores_select_the_same_keys(queries):
+    batch = packed([100, 3, 280], [385], seq_len=384)
+    key_range = jax.tree.map(lambda ends: ends[:, queries], KeyRange.causal(batch["positions"]))
+    q, weights, k = map(np.round, normal((2, 384, 3, 6), (2, 384, 3), (2, 384, 6)))
+    scores = np.einsum("btj,btjs->bts", weights, np.einsum("btjd,bsd->btjs", q, k).clip(0))
+    allowed = visible(batch["segment_ids"])
+    order = np.argsort(np.where(allowed, -scores, np.inf), stable=True)
+    wanted = (allowed & (np.argsort(order) < 9))[:, queries]
+
+    def select(*arrays):
+        fused = Kernels("gpu", interpret=True).indexer_scores
+        return topk_indices(IndexerProjections(*arrays), key_range, 9, 128, fused)
+
+    arrays = q[:, queries], weights[:, queries], k
+    assert "pallas_call" in str(jax.make_jaxpr(select)(*arrays))
+    np.testing.assert_array_equal((select(*arrays)[..., None] == np.arange(384)).sum(2), wanted)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_the_zigzag_order_gives_each_rank_the_same_causal_work(ranks):
+    keys_seen = np.arange(1, 25)[None]
+    reordered = to_zigzag(keys_seen, ranks)
+    assert set(np.reshape(reordered, (ranks, -1)).sum(1).tolist()) == {300 // ranks}
+    np.testing.assert_array_equal(from_zigzag(reordered, ranks), keys_seen)
 
 
 @pytest.mark.parametrize("length", [7, 96, 512])

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import partial
 
 import jax
 import numpy as np
@@ -66,6 +67,16 @@ def shown(value):
 def test_every_mesh_gives_the_same_gradients(tmp_path, mesh):
     programs = programs_for(tmp_path, **laid_out(mesh))
     assert_equals_reference(programs, random_model(programs))
+
+
+@pytest.mark.long
+def test_logits_come_in_the_tokens_order_under_context_parallelism(tmp_path):
+    def logits(mesh):
+        programs = programs_for(tmp_path, **laid_out(mesh, model={"num_hidden_layers": 1}))
+        forward = partial(programs.stage.forward, outputs={"logits"})
+        return call(programs, forward, random_model(programs), BATCH)["logits"]
+
+    np.testing.assert_allclose(logits({"context": 2}), logits({"fsdp": 1}), atol=1e-4)
 
 
 @pytest.mark.long

@@ -35,6 +35,19 @@ def test_resharding_decides_what_the_backward_pass_gathers_again(tmp_path):
     assert not backward_gathers(tmp_path, False)
 
 
+def test_full_remat_selects_the_top_k_keys_only_once(tmp_path):
+    job = moe_job(tmp_path, memory={"remat": "full"}, objective={"indexer_sparse_training": True})
+    jaxpr = traced_step(programs_of(job)[0]).jaxpr
+
+    def selects(jaxpr):  # only the radix select reads floats as integers
+        return any(e.primitive.name == "bitcast_convert_type" for e in equations(jaxpr))
+
+    repeated = [e.params["jaxpr"] for e in equations(jaxpr) if e.params.get("differentiated")]
+    assert selects(jaxpr)
+    assert repeated
+    assert not any(map(selects, repeated))
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize(
     "memory",

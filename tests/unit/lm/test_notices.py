@@ -109,3 +109,24 @@ def test_a_bos_token_that_the_tokenizer_does_not_add_gets_a_notice_if_the_job_se
     assert_notices(text, "bos_token_id = 0 has no effect on training", with_weights=False)
     (tmp_path / "text.txt").unlink()
     assert_notices(text, with_weights=False, with_data=False)
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "changes", "pattern"),
+    [
+        ("gpu", {}, None),
+        ("gpu", {"data": {"seq_len": 100}}, "dense attention falls back.* a multiple of 64"),
+        ("gpu", model(moe_intermediate_size=8), "the experts fall back.* a multiple of 64"),
+        ("tpu", {}, None),
+        ("tpu", {"mesh": {"context": 2}}, "dense attention falls back.* no mesh.context"),
+    ],
+)
+def test_a_fallback_to_a_slower_kernel_is_announced(tmp_path, accelerator, changes, pattern):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 64, "dtype": "bfloat16"}
+    cluster = {"type": "v5p", "topology": "2x2x1"} if accelerator == "tpu" else {}
+    settings = merged(QWEN, model(**sizes) | {"data": {"seq_len": 128}})
+    job = moe_job(
+        tmp_path, cluster=cluster | {"accelerator": accelerator}, **merged(settings, changes)
+    )
+    found = [notice for notice in check_job(job).notices if "portable kernel" in notice]
+    assert [bool(re.search(pattern, notice)) for notice in found] == [True] * bool(pattern)

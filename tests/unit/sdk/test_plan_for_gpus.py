@@ -42,6 +42,21 @@ def test_latent_attention_and_experts_compile(tmp_path, target):
 
 @pytest.mark.cuda
 @pytest.mark.extended
+@pytest.mark.parametrize("target", ["h100-2", "l4-2"])
+def test_sparse_attention_compiles_with_deepseeks_indexer(tmp_path, target):
+    indexer = {"use_indexer": True, "indexer_n_heads": 64, "indexer_head_dim": 128}
+    job = moe_job(
+        tmp_path,
+        model=MODEL | indexer | {"indexer_topk": 128},
+        objective={"indexer_sparse_training": True},
+        data={"seq_len": 2048, "batch_size": 1},
+        mesh={"context": 2},
+    )
+    assert compiled(job, target)["fits"]
+
+
+@pytest.mark.cuda
+@pytest.mark.extended
 def test_dispatch_takes_no_more_memory_across_32_hosts_than_within_one(tmp_path):
     def temporaries(devices):
         model = MODEL | {"n_routed_experts": 256, "num_experts_per_tok": 8, "hidden_size": 1024}

@@ -7,6 +7,7 @@ from shoal.job.spec import StageSpec
 from shoal.parallel.layout import Layout
 from shoal.trainer import IdleSetting
 from shoal_trainers.lm.architecture import ModelConfig
+from shoal_trainers.lm.cost.device_share import DeviceShare
 from shoal_trainers.lm.objective import Objective
 
 
@@ -84,6 +85,23 @@ def precision(spec: StageSpec, layout: Layout, model: ModelConfig) -> Iterator[s
             "this run rounds its bfloat16 weights to the nearest value, which loses updates below "
             "about 0.2% of a weight; optimizer.rounding: stochastic keeps them"
         )
+
+
+def slow_kernels(share: DeviceShare) -> Iterator[str]:
+    """A float32 model is left out, since `precision` speaks for it."""
+    accelerator, model = share.layout.accelerator, share.model
+    if accelerator == "cpu" or (accelerator == "gpu" and model.dtype == "float32"):
+        return
+    reasons = {
+        "dense attention falls": None if share.topk else share.why_portable_attention(),
+        "the experts fall": share.why_portable_experts() if any(model.routed_layers) else None,
+    }
+    for what, reason in reasons.items():
+        if reason:
+            yield (
+                f"{what} back to a portable kernel, which is slower: "
+                f"the {accelerator.upper()}'s kernel needs {reason}"
+            )
 
 
 def _on_ids(spec: StageSpec) -> bool:

@@ -13,14 +13,14 @@ from shoal.job.memory import MemoryPolicy, Remat
 from shoal.parallel.memory_spaces import ON_HOST
 
 _Tree = TypeVar("_Tree")
-CheckpointName = Literal["input", "attention", "matmul", "small", "weights"]
+CheckpointName = Literal["input", "topk", "attention", "matmul", "small", "weights"]
 
 # `small` includes the routing, since recomputing it could round to other experts.
 _ALWAYS_ON_DEVICE: tuple[CheckpointName, ...] = ("small", "weights")
 SAVED_ACTIVATIONS: dict[Remat, tuple[CheckpointName, ...]] = {
-    "none": ("input", "attention", "matmul"),
-    "selective": ("input", "attention"),
-    "full": ("input",),
+    "none": ("input", "topk", "attention", "matmul"),
+    "selective": ("input", "topk", "attention"),
+    "full": ("input", "topk"),
 }
 
 

@@ -16,12 +16,15 @@ from shoal.job.spec import Split, StageSpec
 from shoal.kit.gradient_stage import GradientStage
 from shoal.kit.optim.protocol import Arrays
 from shoal.parallel.layout import Layout
-from shoal.trainer import Batch, IdleSetting, Metrics, Model, StepBytes
+from shoal.trainer import Batch, IdleSetting, Metrics, Model, StepBytes, StepWork, Work
 from shoal_trainers.lm import notices
 from shoal_trainers.lm.architecture import ModelConfig, stack_of
 from shoal_trainers.lm.config import LmConfig
+from shoal_trainers.lm.cost.communication import microbatch_collectives
+from shoal_trainers.lm.cost.device_share import DeviceShare
 from shoal_trainers.lm.cost.flops import flops_per_token
 from shoal_trainers.lm.cost.memory import ActivationMemory
+from shoal_trainers.lm.cost.work import microbatch_work
 from shoal_trainers.lm.kernels.cross_entropy import cross_entropy
 from shoal_trainers.lm.kernels.mask import KeyRange
 from shoal_trainers.lm.kernels.select import Kernels
@@ -32,6 +35,7 @@ from shoal_trainers.lm.model.router import update_bias
 from shoal_trainers.lm.model.stack import Runner
 from shoal_trainers.lm.parallel.groups import MeshGroups
 from shoal_trainers.lm.parallel.sharding import WeightSharding
+from shoal_trainers.lm.parallel.zigzag import to_zigzag
 from shoal_trainers.lm.roles import Role
 from shoal_trainers.lm.trainable import trainable_parameters
 
@@ -68,8 +72,14 @@ class LmStage(GradientStage):
         windowed = any(self.config.sliding_windows)
         self.kernels = Kernels(layout.accelerator, spec.mesh.use_ring_of_experts, windowed)
         seq_len = spec.data.seq_len
-        per_token = flops_per_token(self.config, self._objective, decoder.shapes, trained, seq_len)
-        self.flops_per_step = per_token * spec.data.batch_size * seq_len
+        self._flops = flops_per_token(
+            self.config, self._objective, decoder.shapes, trained, seq_len
+        )
+        self.flops_per_step = self._flops.total * spec.data.batch_size * seq_len
+        trains_main = any(part.clip_group == "main" for part in trained)
+        self._share = DeviceShare(
+            self.config, self._objective, spec, layout, self._sharding, self.kernels, trains_main
+        )
         self._examples = cache(partial(_token_examples, spec))
 
     @property
@@ -84,6 +94,7 @@ class LmStage(GradientStage):
         yield from notices.expert_parallelism(self.spec, self.layout, self.config)
         yield from notices.sequences(self.spec, self.config)
         yield from notices.precision(self.spec, self.layout, self.config)
+        yield from notices.slow_kernels(self._share)
 
     def examples(self, split: Split, indices: np.ndarray) -> Batch:
         return self._examples(split)(indices)
@@ -157,32 +168,35 @@ class LmStage(GradientStage):
 
     def step_bytes(self, model: Model) -> StepBytes:
         gradients, temporaries, _ = super().step_bytes(model)
-        trains_main = any(part.clip_group == "main" for part in self.trained)
-        on_device, on_host = ActivationMemory(
-            self.config,
-            self._objective,
-            self.spec,
-            self.layout,
-            self._sharding,
-            self.kernels,
-            trains_main,
-        ).total()
+        on_device, on_host = ActivationMemory(self._share).total()
         return StepBytes(gradients, temporaries + on_device, on_host)
+
+    def step_work(self) -> StepWork:
+        count, trained = self.layout.microbatches, {part.path for part in self.trained}
+        work = microbatch_work(self._share, self._flops)
+        collectives = microbatch_collectives(self._share, trained)
+        return StepWork(
+            [Work(name, count * flops, count * traffic) for name, flops, traffic in work],
+            [collective._replace(bytes=count * collective.bytes) for collective in collectives],
+            in_float32=self.config.dtype == "float32",
+        )
 
     def _local_forward(self, model: Model, batch: Batch, outputs: frozenset[str]) -> Aux:
         """Runs on one device, which has shards of the weights and its sequences at full length."""
+        key_range, groups = KeyRange.causal(batch["positions"]), self._groups
+        batch, key_range = to_zigzag((batch, key_range), groups.query.size)
         positions = batch["positions"]
         context = Context(
             token_mask=batch["segment_ids"] > 0,
-            key_range=KeyRange.causal(positions),
+            key_range=key_range,
             rotary=Rotary.at(positions, self.config),
             indexer_rotary=Rotary.of_indexer(positions, self.config),
-            groups=self._groups,
+            groups=groups,
             kernels=self.kernels,
             sparse=self._objective.indexer_sparse_training,
             outputs=outputs,
         )
-        decoder, local = self._decoder.bind(model), self._groups.sequence.local_shard(batch, 1)
+        decoder, local = self._decoder.bind(model), groups.sequence.local_shard(batch, 1)
         runner = Runner(self._sharding, self.spec.memory.policy, self._trained_layers)
         hidden, aux = decoder(local["inputs"], context, runner)
         for name in sorted(aux.keys() & {"recall", "balance"}):
@@ -194,7 +208,8 @@ class LmStage(GradientStage):
             loss = cross_entropy(x, head, local["targets"], local["loss_mask"], chunk_size)
             aux["lm"] = loss.reshape(1, 1, 1)
         if "logits" in outputs:
-            aux["logits"] = (x.astype(jnp.float32) @ head.T)[None]
+            in_order = groups.sequence.local_shard(groups.whole_sequences(x), 1)
+            aux["logits"] = (in_order.astype(jnp.float32) @ head.T)[None]
         return aux
 
     def _updated_router_biases(self, model: Model, load: jax.Array) -> Model:

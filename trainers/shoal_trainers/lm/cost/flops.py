@@ -6,6 +6,7 @@ document of full length.
 
 from collections.abc import Mapping, Sequence
 from types import EllipsisType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,13 +16,27 @@ from shoal_trainers.lm.architecture import GqaSpec, IndexerSpec, MlaSpec, ModelC
 from shoal_trainers.lm.objective import Objective
 
 
+class TokenFlops(NamedTuple):
+    total: float
+    weights: float  # the part of the total that is matmuls with weights
+    layers_forward: float  # the part of that in the layers' forward passes
+    experts_forward: float  # the part of that in the routed experts
+    features: float  # the activations that the matmuls with weights read and write
+
+
+def mean_keys(seq_len: int, limit: int | None) -> float:
+    """Query n, counted from 1, sees n keys, up to the limit."""
+    most = min(limit or seq_len, seq_len)
+    return (most * seq_len - most * (most - 1) // 2) / seq_len
+
+
 def flops_per_token(
     model: ModelConfig,
     objective: Objective,
     shapes: Model,
     trained: Sequence[Trained],
     seq_len: int,
-) -> float:
+) -> TokenFlops:
     count = _Counter(model, objective, shapes, {p.path: p.chosen for p in trained}, seq_len)
     with_head = "lm" in objective.loss_weights
     needs_grad = count.trains("embed_tokens")
@@ -37,11 +52,12 @@ def flops_per_token(
                 needs_grad |= (
                     count.moe(normed) if stack.routed else count.feed_forward("mlp", normed)
                 )
-    count.prefix, count.layer = "", ...
+    count.prefix, count.layer, layers_forward = "", ..., count.forward
     if with_head:
         head = "embed_tokens" if model.tie_word_embeddings else "lm_head"
         count.linear(head, needs_grad or count.trains("norm"))
-    return count.flops
+    total = count.weights + count.flops
+    return TokenFlops(total, count.weights, layers_forward, count.experts_forward, count.features)
 
 
 class _Counter:
@@ -60,7 +76,8 @@ class _Counter:
     ) -> None:
         self._model, self._objective = model, objective
         self._shapes, self._trained, self._seq_len = shapes, trained, seq_len
-        self.flops, self.prefix = 0.0, ""
+        self.flops, self.prefix = 0.0, ""  # without the matmuls with weights
+        self.weights = self.forward = self.experts_forward = self.features = 0.0
         self.layer: int | EllipsisType = ...
 
     def trains(self, name: str) -> bool:
@@ -68,7 +85,14 @@ class _Counter:
 
     def linear(self, name: str, needs_grad: bool, times: int = 1) -> bool:
         outputs, inputs = self._shapes[f"{self.prefix}{name}.weight"].shape[-2:]
-        self.flops += 2 * times * outputs * inputs * (1 + needs_grad + self._trained_fraction(name))
+        forward, passes = (
+            2 * times * outputs * inputs,
+            1 + needs_grad + self._trained_fraction(name),
+        )
+        self.weights += forward * passes
+        self.forward += forward
+        self.experts_forward += forward * name.startswith("mlp.experts.")
+        self.features += times * (outputs + inputs) * passes
         output = needs_grad or self.trains(name)
         if f"{self.prefix}{name}.lora_A.weight" in self._shapes:
             low_rank = self.linear(f"{name}.lora_A", needs_grad, times)
@@ -136,6 +160,4 @@ class _Counter:
         return 0.0 if mask is None else float(mask[self.layer].mean())
 
     def _mean_keys(self, limit: int | None) -> float:
-        """Query n, counted from 1, sees n keys, up to the limit."""
-        most = min(limit or self._seq_len, self._seq_len)
-        return (most * self._seq_len - most * (most - 1) // 2) / self._seq_len
+        return mean_keys(self._seq_len, limit)

@@ -5,49 +5,23 @@ head, and the peak working set of one layer. XLA's padding, its copies and its o
 are not counted.
 """
 
-import math
-
-import jax.numpy as jnp
-
-from shoal.job.spec import StageSpec
-from shoal.parallel.layout import Layout
-from shoal_trainers.lm.architecture import GqaSpec, MlaSpec, ModelConfig
-from shoal_trainers.lm.kernels.select import Kernels
-from shoal_trainers.lm.objective import Objective
+from shoal_trainers.lm.architecture import GqaSpec, MlaSpec
+from shoal_trainers.lm.cost.device_share import FLOAT32, DeviceShare
 from shoal_trainers.lm.parallel.expert.rounds import CAPACITY_FACTOR
-from shoal_trainers.lm.parallel.sharding import WeightSharding
 from shoal_trainers.lm.remat import SAVED_ACTIVATIONS, CheckpointName
 from shoal_trainers.lm.roles import EXPERT_ROLES
 
-FLOAT32 = 4
-
 
 class ActivationMemory:
-    def __init__(
-        self,
-        model: ModelConfig,
-        objective: Objective,
-        spec: StageSpec,
-        layout: Layout,
-        sharding: WeightSharding,
-        kernels: Kernels,
-        trains_main: bool,  # false if only the indexer trains
-    ) -> None:
-        self._model, self._objective, self._policy = model, objective, spec.memory.policy
-        self._layout, self._sharding, self._kernels = layout, sharding, kernels
-        self._trains_main, self._seq_len = trains_main, spec.data.seq_len
-        self._copies = 1 + trains_main  # an array on the backward path has a gradient beside it
-        self._itemsize, self._tensor = jnp.dtype(model.dtype).itemsize, layout.size("tensor")
-        # A device has a shard of each sequence's queries, and all of its keys.
-        self._keys_per_query = layout.size("context") * layout.size("tensor_transpose")
-        self._batch = layout.microbatch_size
-        self._tokens = self._batch * math.ceil(
-            self._seq_len / (self._keys_per_query * self._tensor)
-        )
-        # This is the number of keys that sparse attention gathers for a query, or 0 if it masks.
-        topk = model.indexer.topk if model.indexer and objective.indexer_sparse_training else 0
-        gathers = isinstance(model.attention, MlaSpec) and kernels.gathers_keys(self._seq_len, topk)
-        self._gathered_keys = topk if gathers else 0
+    def __init__(self, share: DeviceShare) -> None:
+        self._model, self._objective, self._layout = share.model, share.objective, share.layout
+        self._sharding, self._kernels, self._share = share.sharding, share.kernels, share
+        self._policy, self._seq_len = share.spec.memory.policy, share.spec.data.seq_len
+        self._trains_main, self._itemsize = share.trains_main, share.itemsize
+        self._copies = 1 + share.trains_main  # an array on the backward path has a gradient too
+        self._tensor, self._batch = share.layout.size("tensor"), share.layout.microbatch_size
+        self._tokens, self._keys_per_query = share.tokens, share.keys_per_query
+        self._gathered_keys = share.gathered_keys
 
     def total(self) -> tuple[int, int]:
         """Returns the bytes on the device, and those offloaded to the host."""
@@ -58,7 +32,8 @@ class ActivationMemory:
             n for n in SAVED_ACTIVATIONS[self._policy.remat] if self._trains_main or n != "matmul"
         ]
         for stack, (layers, routed, *_, pipelined) in enumerate(self._model.stacks):
-            saved, calls = self._saved_by_layer(routed), self._layer_calls(len(layers), pipelined)
+            saved = self._saved_by_layer(routed)
+            calls = self._share.layer_calls(len(layers), pipelined)
             activations = calls * sum(saved[name] for name in names)
             on_host += activations * offloads
             on_device += activations * (not offloads) + calls * saved["small"]
@@ -67,12 +42,6 @@ class ActivationMemory:
             kernel = max(self._attention_peak(), self._dispatch_peak(stack) if routed else 0)
             working_sets.append(self._copies * layer + kernel)
         return int(on_device + resident + max(working_sets)), int(on_host)
-
-    def _layer_calls(self, layers: int, pipelined: bool) -> float:
-        """Counts how often a device runs a layer of a stack, in units of its whole micro-batch."""
-        stages = self._layout.size("pipeline") if pipelined else 1
-        ticks = self._batch * stages + stages - 1
-        return math.ceil(layers / stages) * ticks / self._batch
 
     def _saved_by_layer(self, routed: bool) -> dict[CheckpointName, float]:
         """Returns the bytes that one layer tags with each `checkpoint_name`."""
@@ -83,8 +52,10 @@ class ActivationMemory:
         if routed and self._layout.size("experts") == 1 and self._layout.accelerator != "cpu":
             matmuls += 2 * moe.top_k * moe.intermediate_size
         routing = moe.num_experts + 3 * moe.top_k if routed else 0
+        bitmask = self._seq_len / 8 * bool(self._share.topk)
         per_token: dict[CheckpointName, float] = {
             "input": model.hidden_size * self._itemsize,
+            "topk": (self._gathered_keys * FLOAT32 or bitmask) * self._trains_main,
             "attention": attention * self._trains_main + self._saved_by_indexer(),
             "matmul": matmuls * self._itemsize,
             "small": FLOAT32 * (model.num_attention_heads + routing) * self._trains_main,
@@ -94,18 +65,16 @@ class ActivationMemory:
     def _saved_by_attention(self) -> tuple[int, float]:
         """Returns, for one token, the elements of the QKV projections and the kernel's bytes."""
         heads, itemsize = self._model.num_attention_heads, self._itemsize
-        bitmask = self._seq_len / 8 * self._objective.indexer_sparse_training
         match spec := self._model.attention:
             case GqaSpec():
                 projections = (heads + 2 * spec.num_kv_heads) * spec.head_dim
-                return projections, heads * spec.head_dim * itemsize + bitmask
+                return projections, heads * spec.head_dim * itemsize
             case MlaSpec():
                 projections = (spec.q_lora_rank or 0) + heads * spec.qk_head_dim + spec.latent_dim
                 if self._gathered_keys:
-                    indices = self._gathered_keys * FLOAT32 * self._tensor
-                    return projections, heads * spec.latent_dim * itemsize + indices
+                    return projections, heads * spec.latent_dim * itemsize
                 expanded = heads * (spec.qk_nope_head_dim + spec.v_head_dim) * self._keys_per_query
-                return projections + expanded, heads * spec.v_head_dim * itemsize + bitmask
+                return projections + expanded, heads * spec.v_head_dim * itemsize
 
     def _saved_by_indexer(self) -> float:
         """Returns the bytes, for one token, of the gradients that the fused KL loss saves."""

@@ -3,6 +3,7 @@
 Pallas is slow to import, so its kernels are imported where they are used.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -10,11 +11,13 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from shoal_trainers.lm.kernels.attention import flash_xla
 from shoal_trainers.lm.kernels.gmm.permute import ExpertFn, grouped_experts
 from shoal_trainers.lm.kernels.gmm.xla import tiled_experts
-from shoal_trainers.lm.kernels.mask import AttentionMask
+from shoal_trainers.lm.kernels.mask import AttentionMask, KeyRange
+from shoal_trainers.lm.kernels.sparse.scores import IndexerProjections, tiled_scores
 
 DispatchMethod = Literal["ring", "padded", "ragged"]
 
@@ -57,36 +60,69 @@ class Kernels:
         self, q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask
     ) -> tuple[jax.Array, jax.Array]:
         """Runs the fastest flash attention that applies, and returns its output and `lse`."""
-        length, dense = k.shape[1], mask.bitmask is None
-        plainly_causal = dense and not self.sliding_window and q.shape[1] == length
-        if self.accelerator == "tpu" and plainly_causal and length % 128 == 0:
+        portable = self.why_portable_attention(q.dtype, q.shape[1], k.shape[1], q.shape[-1])
+        if portable or mask.bitmask is not None:
+            return flash_xla.flash_attention(q, k, v, mask, self.tile_size(k.shape[1]))
+        if self.accelerator == "tpu":
             from shoal_trainers.lm.kernels.attention import splash
 
             return splash.splash_attention(q, k, v, mask.key_range, self.interpret)
-        if dense and q.shape[-1] <= 256 and self._suits_triton(q, q.shape[1], length):
-            from shoal_trainers.lm.kernels.attention import flash_triton
+        from shoal_trainers.lm.kernels.attention import flash_triton
 
-            return flash_triton.flash_attention(q, k, v, mask.key_range, self.interpret)
-        return flash_xla.flash_attention(q, k, v, mask, self.tile_size(length))
+        return flash_triton.flash_attention(q, k, v, mask.key_range, self.interpret)
+
+    def indexer_scores(
+        self, indexer: IndexerProjections, key_range: KeyRange, tile_size: int
+    ) -> jax.Array:
+        """Returns the scores of a chunk of queries, which are -inf for keys out of range."""
+        if not self.fuses_scores(indexer.keys.dtype, indexer.queries.shape[1], tile_size):
+            return tiled_scores(indexer, key_range, tile_size)
+        from shoal_trainers.lm.kernels.sparse.scores_triton import fused_scores
+
+        return fused_scores(indexer, key_range, self.interpret)
 
     def experts(
         self, expert: ExpertFn, weights: Any, x: jax.Array, expert_ids: jax.Array, gates: jax.Array
     ) -> jax.Array:
         """Returns each token's gated sum over its experts. An id past the last expert adds 0."""
         widths = [width for matrix in jax.tree.leaves(weights) for width in matrix.shape[1:]]
-        if self.accelerator == "tpu":
-            from shoal_trainers.lm.kernels.gmm.megablox import grouped_matmul
-        elif self._suits_triton(x, *widths):
-            from shoal_trainers.lm.kernels.gmm.triton import grouped_matmul
-        else:
+        if self.why_portable_experts(x.dtype, widths):
             tile_size = 128 if self.accelerator == "cpu" else 2048
             return tiled_experts(expert, tile_size, weights, x, expert_ids, gates)
+        if self.accelerator == "tpu":
+            from shoal_trainers.lm.kernels.gmm.megablox import grouped_matmul
+        else:
+            from shoal_trainers.lm.kernels.gmm.triton import grouped_matmul
         gmm = partial(grouped_matmul, interpret=self.interpret)
         return grouped_experts(expert, gmm, weights, x, expert_ids, gates)
 
-    def _suits_triton(self, operand: jax.Array, *lengths: int) -> bool:
-        # In float32 the kernels' tiles would not fit a GPU's shared memory.
-        if self.accelerator != "gpu" or not (operand.dtype == jnp.bfloat16 or self.interpret):
-            return False
-        available = find_spec("jax.experimental.pallas.triton")  # JAX has deprecated it
-        return bool(available) and all(length % 64 == 0 for length in lengths)
+    def why_portable_attention(
+        self, dtype: DTypeLike, queries: int, keys: int, head_dim: int
+    ) -> str | None:
+        """Returns what the accelerator's kernel for dense attention needs, if that is lacking."""
+        if self.accelerator == "tpu":
+            if queries != keys:
+                return "whole sequences, with no mesh.context or mesh.tensor_transpose"
+            if self.sliding_window:
+                return "a model with no sliding window"
+            return "a data.seq_len that is a multiple of 128" if keys % 128 else None
+        if head_dim > 256:
+            return "heads of at most 256 features"
+        return self._triton_lacks(dtype, "each device's part of data.seq_len", [queries, keys])
+
+    def why_portable_experts(self, dtype: DTypeLike, widths: Sequence[int]) -> str | None:
+        if self.accelerator == "tpu":
+            return None
+        return self._triton_lacks(dtype, "each side of an expert's matrices", widths)
+
+    def fuses_scores(self, dtype: DTypeLike, queries: int, keys: int) -> bool:
+        return not self._triton_lacks(dtype, "each length", [queries, keys])
+
+    def _triton_lacks(self, dtype: DTypeLike, what: str, lengths: Sequence[int]) -> str | None:
+        if self.accelerator != "gpu":
+            return "a GPU"
+        if jnp.dtype(dtype) != jnp.bfloat16 and not self.interpret:
+            return "bfloat16"  # in float32 its tiles would not fit a GPU's shared memory
+        if not find_spec("jax.experimental.pallas.triton"):
+            return "Pallas's Triton backend, which this version of JAX lacks"
+        return f"{what} to be a multiple of 64" if any(n % 64 for n in lengths) else None

@@ -19,7 +19,10 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Context:
-    """The arrays cover this device's sequences at their full length, [batch, token, ...]."""
+    """The arrays cover this device's sequences at their full length, [batch, token, ...].
+
+    Their tokens are in zigzag order. Keys are counted, and attended to, in the natural order.
+    """
 
     token_mask: jax.Array  # false for padding
     key_range: KeyRange

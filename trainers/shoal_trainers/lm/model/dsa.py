@@ -28,9 +28,10 @@ def select_topk(indexer: IndexerProjections, k: int, context: Context, can_gathe
     if k >= length or not (context.sparse or "recall" in context.outputs):
         return TopK(indexer)
     key_range = context.local_shard(context.groups.sequence).key_range
+    arguments = indexer, key_range, k, kernels.tile_size(length), kernels.indexer_scores
     if can_gather and kernels.gathers_keys(length, k):
-        return TopK(indexer, indices=topk_indices(indexer, key_range, k, kernels.tile_size(length)))
-    return TopK(indexer, bitmask=topk_bitmask(indexer, key_range, k, kernels.tile_size(length)))
+        return TopK(indexer, indices=topk_indices(*arguments))
+    return TopK(indexer, bitmask=topk_bitmask(*arguments))
 
 
 def attend_with_indexer(

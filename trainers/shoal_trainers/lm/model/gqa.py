@@ -39,7 +39,7 @@ class GroupedQueryAttention(nnx.Module):
         groups = context.groups
         local, query_shard = context.local_shard(groups.sequence), context.local_shard(groups.query)
         q = self.queries(groups.tensor.all_gather(x, 1), query_shard.rotary, groups.tensor)
-        kv = groups.sequence.all_gather(self.keys_and_values(x, local.rotary), 1)
+        kv = groups.whole_sequences(self.keys_and_values(x, local.rotary))
         k, v = (self._local_kv_heads(array, groups.tensor) for array in kv)
         topk = None
         if indexer := self.indexer:

@@ -37,4 +37,4 @@ class Indexer(nnx.Module):
         assert local.indexer_rotary
         q, weights = rotate(q, local.indexer_rotary), weights * (heads * head_dim) ** -0.5
         k = rotate(self.k_norm(self.wk(x)), local.indexer_rotary)
-        return IndexerProjections(q, weights, local.groups.sequence.all_gather(k, 1))
+        return IndexerProjections(q, weights, local.groups.whole_sequences(k))

@@ -58,7 +58,7 @@ class LatentAttention(nnx.Module):
         local, query_shard = context.local_shard(groups.sequence), context.local_shard(groups.query)
         q_latent = self.query_latent(x)
         q = self.queries(groups.tensor.all_gather(q_latent, 1), query_shard.rotary)
-        kv = groups.sequence.all_gather(self.compress_kv(x, local.rotary), 1)
+        kv = groups.whole_sequences(self.compress_kv(x, local.rotary))
         topk = context.shared_topk
         if indexer := self.indexer:
             projections = indexer(x, q_latent, local)

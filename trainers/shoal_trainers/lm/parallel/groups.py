@@ -1,9 +1,13 @@
 """The device group behind each kind of parallelism."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 from shoal.parallel.layout import Axes, Layout
 from shoal_trainers.lm.parallel.collectives import Group
+from shoal_trainers.lm.parallel.zigzag import from_zigzag
+
+_Tree = TypeVar("_Tree")
 
 
 @dataclass(frozen=True)
@@ -40,3 +44,7 @@ class MeshGroups:
     def query(self) -> Group:
         """These devices shard the queries in attention, where `tensor` shards the heads."""
         return self.context * self.tensor_transpose
+
+    def whole_sequences(self, shards: _Tree) -> _Tree:
+        """All-gathers arrays of [batch, token, ...], and puts their tokens back in order."""
+        return from_zigzag(self.sequence.all_gather(shards, 1), self.query.size)

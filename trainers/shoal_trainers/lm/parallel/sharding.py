@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -71,6 +71,16 @@ def divisions(config: ModelConfig, data: Data) -> Iterator[Division]:
         yield of_model("experts", config.experts_key)
 
 
+class WeightUse(NamedTuple):
+    """A weight as a device uses it. For a stack, this is one layer."""
+
+    elements: int
+    itemsize: int
+    gathered_over: Axes
+    regathered_over: Axes  # in the backward pass
+    replicated_over: Axes
+
+
 class WeightSharding:
     """All-gathers a device's shard of each weight into the form that its layer uses."""
 
@@ -106,11 +116,7 @@ class WeightSharding:
         XLA cancels this cast against the one that follows inside.
         """
 
-        def is_replicated(path: str) -> bool:
-            sharding = [axis for axes in self._axes[path] for axis in axes or ()]
-            return math.prod(self._layout.sizes[axis] for axis in sharding) < self._layout.devices
-
-        paths = filter(is_replicated, trained if self._reduces_in_float32 else ())
+        paths = filter(self._replica_axes, trained if self._reduces_in_float32 else ())
         return model | {path: model[path].astype(jnp.float32) for path in paths}
 
     def all_gather(self, path: str, shard: jax.Array) -> jax.Array:
@@ -168,21 +174,37 @@ class WeightSharding:
         paths = (path for path in self._axes if stack_of(path) == stack)
         return sum(self._layer_bytes(path, gathers=1) for path in paths if self._is_saved(path))
 
+    def use_of(self, path: str) -> WeightUse:
+        groups = self._gather_groups(path)
+        first, second = (sum((pair[n].axes for pair in groups), ()) for n in (0, 1))
+        return WeightUse(
+            self._elements(path, gathers=2),
+            jnp.dtype(self._dtype(path)).itemsize,
+            first + second,
+            second if self._is_saved(path) else first + second,
+            self._replica_axes(path),
+        )
+
+    def _replica_axes(self, path: str) -> Axes:
+        sharding = {axis for axes in self._axes[path] for axis in axes or ()}
+        return tuple(a for a, size in self._layout.sizes.items() if size > 1 and a not in sharding)
+
     def _is_saved(self, path: str) -> bool:
         return bool(self._saved_over) and any(first.axes for first, _ in self._gather_groups(path))
 
     def _layer_bytes(self, path: str, gathers: int) -> int:
-        def size(axes: Axes | None) -> int:
-            return math.prod(self._layout.sizes[axis] for axis in axes or ())
+        return self._elements(path, gathers) * jnp.dtype(self._dtype(path)).itemsize
 
+    def _elements(self, path: str, gathers: int) -> int:
+        size = self._layout.devices_along
         dimensions = zip(
             self._abstract[path].shape, self._axes[path], self._gather_groups(path), strict=True
         )
         shape = [
-            length // size(axes) * math.prod(size(group.axes) for group in groups[:gathers])
+            length // size(axes or ()) * math.prod(size(group.axes) for group in groups[:gathers])
             for length, axes, groups in dimensions
         ]
-        return math.prod(shape[1:]) * jnp.dtype(self._dtype(path)).itemsize
+        return math.prod(shape if stack_of(path) is None else shape[1:])
 
     def _dtype(self, path: str) -> Any:
         keeps = self._roles[path].keeps_param_dtype

@@ -75,8 +75,8 @@ def _gmm(
     begins = ends - group_sizes[groups] + (number - (jnp.cumsum(tiles) - tiles)[groups]) * TILE_M
 
     def kernel(x: Any, weights: Any, groups: Any, begins: Any, ends: Any, y: Any) -> None:
-        group, begin, end = (array[pl.program_id(0)] for array in (groups, begins, ends))
-        rows, columns = pl.ds(begin, TILE_M), pl.ds(pl.program_id(1) * tile_n, tile_n)
+        group, begin, end = (array[pl.program_id(1)] for array in (groups, begins, ends))
+        rows, columns = pl.ds(begin, TILE_M), pl.ds(pl.program_id(0) * tile_n, tile_n)
 
         def add_tile(part: jax.Array, acc: jax.Array) -> jax.Array:
             inner = pl.ds(part * TILE_K, TILE_K)
@@ -94,7 +94,7 @@ def _gmm(
     y = pl.pallas_call(
         kernel,
         jax.ShapeDtypeStruct((len(x) + TILE_M, width), x.dtype),
-        grid=(len(number), width // tile_n),
+        grid=(width // tile_n, len(number)),  # columns vary fastest, so the rows stay in L2
         **_options("grouped_matmul", interpret),
     )(_padded(x), weights, groups, begins, ends)
     return jnp.where(jnp.arange(len(x))[:, None] < group_sizes.sum(), y[: len(x)], 0)

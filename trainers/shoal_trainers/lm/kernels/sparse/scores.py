@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from shoal_trainers.lm.kernels.mask import AttentionMask, KeyRange
 from shoal_trainers.lm.kernels.tiles import dot
 
 
@@ -38,3 +39,18 @@ class IndexerProjections(NamedTuple):
     def _head_scores(self) -> jax.Array:
         keys = "bsd" if self.keys.ndim == 3 else "btsd"
         return jax.nn.relu(dot(f"btjd,{keys}->btjs", self.queries, self.keys))
+
+
+def tiled_scores(indexer: IndexerProjections, key_range: KeyRange, tile_size: int) -> jax.Array:
+    """Returns [b, t, s], with -inf for keys out of range. The tile size must divide the keys."""
+    mask = AttentionMask(key_range)
+
+    def fill(block: jax.Array, scores: jax.Array) -> jax.Array:
+        keys = jax.lax.dynamic_slice_in_dim(indexer.keys, block * tile_size, tile_size, 1)
+        tile = indexer._replace(keys=keys).scores()
+        tile = jnp.where(tile == 0, 0.0, tile)  # 0.0 and -0.0 are a tie
+        tile = jnp.where(mask.of_block(block, tile_size), tile, -jnp.inf)
+        return jax.lax.dynamic_update_slice_in_dim(scores, tile, block * tile_size, 2)
+
+    masked = jnp.full((*indexer.weights.shape[:2], indexer.keys.shape[1]), -jnp.inf)
+    return mask.loop_over_blocks(fill, masked, tile_size)

@@ -11,11 +11,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from shoal_trainers.lm.kernels.mask import WORD_BITS, AttentionMask, KeyRange
-from shoal_trainers.lm.kernels.sparse.scores import IndexerProjections
-from shoal_trainers.lm.kernels.tiles import scan_queries, to_blocks
+from shoal_trainers.lm.kernels.mask import WORD_BITS, KeyRange
+from shoal_trainers.lm.kernels.sparse.scores import IndexerProjections, tiled_scores
+from shoal_trainers.lm.kernels.tiles import scan_queries
 from shoal_trainers.lm.kernels.trace_cache import cached_trace
 from shoal_trainers.lm.remat import checkpoint_name
+
+Score = Callable[[IndexerProjections, KeyRange, int], jax.Array]  # like `tiled_scores`
+PASSES_OVER_SCORES = 32 + 12  # one for each bit, and those that make and use the selection
 
 
 class TopK(NamedTuple):
@@ -29,9 +32,13 @@ class TopK(NamedTuple):
     bitmask: jax.Array | None = None
 
 
-@cached_trace("topk", "tile_size")
+@cached_trace("topk", "tile_size", "score")
 def topk_indices(
-    indexer: IndexerProjections, key_range: KeyRange, topk: int, tile_size: int
+    indexer: IndexerProjections,
+    key_range: KeyRange,
+    topk: int,
+    tile_size: int,
+    score: Score = tiled_scores,
 ) -> jax.Array:
     """Returns ascending key indices [b, t, topk], padded with -1 where a query has too few keys."""
 
@@ -42,19 +49,23 @@ def topk_indices(
         )
         return jnp.where(found < scores.shape[-1], found, -1).reshape(*scores.shape[:2], topk)
 
-    return _select(indices, indexer, key_range, tile_size)
+    return _select(indices, score, indexer, key_range, tile_size)
 
 
-@cached_trace("topk", "tile_size")
+@cached_trace("topk", "tile_size", "score")
 def topk_bitmask(
-    indexer: IndexerProjections, key_range: KeyRange, topk: int, tile_size: int
+    indexer: IndexerProjections,
+    key_range: KeyRange,
+    topk: int,
+    tile_size: int,
+    score: Score = tiled_scores,
 ) -> jax.Array:
     """Returns the same keys as `topk_indices`, as the bitmask of an `AttentionMask`."""
 
     def bitmask(scores: jax.Array) -> jax.Array:
         return _pack_bits(_topk_mask(scores, topk), tile_size)
 
-    return _select(bitmask, indexer, key_range, tile_size)
+    return _select(bitmask, score, indexer, key_range, tile_size)
 
 
 def blocked_searchsorted(counts: jax.Array, targets: jax.Array) -> jax.Array:
@@ -104,28 +115,21 @@ def _cumsum(flags: jax.Array) -> jax.Array:
 
 def _select(
     select: Callable[[jax.Array], jax.Array],
+    score: Score,
     indexer: IndexerProjections,
     key_range: KeyRange,
     tile_size: int,
 ) -> jax.Array:
     """Calls `select` on each chunk's scores [b, t, s], which are -inf for keys out of range."""
     indexer = jax.lax.stop_gradient(indexer)
-    keys = to_blocks(indexer.keys, tile_size)
+    keys = jnp.pad(indexer.keys, [(0, 0), (0, -indexer.keys.shape[1] % tile_size), (0, 0)])
 
     def of_chunk(_: None, chunk: Any) -> Any:
-        queries, weights, mask = chunk
+        queries, weights, key_range = chunk
+        return None, select(score(IndexerProjections(queries, weights, keys), key_range, tile_size))
 
-        def fill(block: jax.Array, scores: jax.Array) -> jax.Array:
-            tile = IndexerProjections(queries, weights, keys[block]).scores()
-            tile = jnp.where(tile == 0, 0.0, tile)  # 0.0 and -0.0 are a tie
-            tile = jnp.where(mask.of_block(block, tile_size), tile, -jnp.inf)
-            return jax.lax.dynamic_update_slice_in_dim(scores, tile, block * tile_size, 2)
-
-        masked = jnp.full((*weights.shape[:2], len(keys) * tile_size), -jnp.inf)
-        return None, select(mask.loop_over_blocks(fill, masked, tile_size))
-
-    per_query = indexer.queries, indexer.weights, AttentionMask(key_range)
-    return checkpoint_name(scan_queries(of_chunk, None, per_query, tile_size)[1], "attention")
+    per_query = indexer.queries, indexer.weights, key_range
+    return checkpoint_name(scan_queries(of_chunk, None, per_query, tile_size)[1], "topk")
 
 
 def _pack_bits(flags: jax.Array, size: int) -> jax.Array:

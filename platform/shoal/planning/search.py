@@ -48,7 +48,7 @@ class Candidate:
 
 
 def best_settings(planner: MemoryPlanner, spec: StageSpec) -> list[Candidate]:
-    """Returns the fastest settings that were found to fit, each with another mesh."""
+    """Returns the fastest settings that were found to fit, each with another mesh and time."""
     if not rates_of(planner.cluster):
         raise JobError("--search needs --target, a known cluster.type, or cluster.device_tflops")
     if not _candidate(planner, spec):
@@ -63,7 +63,8 @@ def best_settings(planner: MemoryPlanner, spec: StageSpec) -> list[Candidate]:
             if mesh not in tried:
                 tried.add(mesh)
                 worst = sorted(found, key=lambda c: c.rank)[_SHOWN - 1 : _SHOWN]
-                if candidate := _best_on(planner, spec, mesh, worst[0] if worst else None):
+                candidate = _best_on(planner, spec, mesh, worst[0] if worst else None)
+                if candidate and all(candidate.rank != other.rank for other in found):
                     found.append(candidate)
         best = min(found, key=lambda candidate: candidate.rank)
     return sorted((c for c in found if not c.excess), key=lambda c: c.rank)[:_SHOWN]
@@ -121,4 +122,4 @@ def _candidate(planner: MemoryPlanner, spec: StageSpec) -> Candidate | None:
     needs = zip((memory.device, memory.host(planner.cluster)), usable, strict=True)
     excess = max((need / have - 1 for need, have in needs if have), default=0)
     time = step_time(abstract, memory, planner.cluster)
-    return time and Candidate(spec, memory, time, max(0, excess))
+    return Candidate(spec, memory, time, max(0, excess)) if time else None

@@ -53,7 +53,7 @@ def test_small_updates_move_bfloat16_weights_as_far_as_float32_ones(noise):
 
 
 def test_a_slow_second_moment_does_not_stall_in_bfloat16():
-    wanted = np.mean(trained_by_optax(1000, 0, b2=0.999)[1][0].nu)
+    wanted = float(np.mean(trained_by_optax(1000, 0, b2=0.999)[1][0].nu))
     _, state = trained(np.float32(WEIGHTS), 1000, 0, b2=0.999, moment_dtype="bfloat16")
     assert np.mean(np.float32(state["nu"]["w"])) == pytest.approx(wanted, rel=0.01)
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from shoal.driver.preflight import check_job
+from shoal.job.overrides import merged
 from support.batches import packed
 from support.in_process import call, programs_of, random_model
 from support.jobs import TINY_QWEN, moe_job
@@ -22,10 +23,13 @@ def stage_on(folder, devices, model, **changes):
     return programs_of(job)[0]
 
 
-def types_sent(stage, *primitives):
+def types_sent(stage, *primitives, in_layers=True):
+    """The embedding is outside the layers, and is gathered in the type in which it is stored."""
+    step = list(equations(traced_step(stage).jaxpr.jaxpr))
+    scans = (e.params["jaxpr"].jaxpr for e in step if e.primitive.name == "scan")
     return {
         operand.aval.dtype.name
-        for equation in equations(traced_step(stage).jaxpr.jaxpr)
+        for equation in ([e for scan in scans for e in equations(scan)] if in_layers else step)
         if equation.primitive.name in primitives
         and any(stage.layout.sizes[axis] > 1 for axis in axes_of(equation))
         for operand in equation.invars
@@ -48,7 +52,7 @@ def test_weights_are_gathered_in_bfloat16_and_summed_as_asked(tmp_path, model, c
     stage = stage_on(tmp_path, 4, model, **changes)
     assert types_sent(stage, "all_gather") == {"bfloat16"}
     assert types_sent(stage, "reduce_scatter") == summed_in
-    assert types_sent(stage, "psum") == {"float32"}
+    assert types_sent(stage, "psum", in_layers=False) == {"float32"}
 
 
 @pytest.mark.long
@@ -84,5 +88,6 @@ def test_four_devices_give_the_sum_that_one_does_over_four_micro_batches(tmp_pat
     ],
 )
 def test_notices_about_precision(tmp_path, changes, notice):
-    notices = check_job(moe_job(tmp_path, **changes)).notices
+    every_key_acts = {"model": {"first_k_dense_replace": 1}}
+    notices = check_job(moe_job(tmp_path, **merged(every_key_acts, changes))).notices
     assert [notice in each for each in notices] == [True] * bool(notice)

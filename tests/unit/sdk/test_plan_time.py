@@ -94,7 +94,7 @@ def test_the_search_leaves_a_bad_mesh_and_its_overrides_give_what_it_promised(tm
     [stage] = json.loads(done.stdout)["stages"]
     assert stage["fits"]
     times = [found["step_time_s"] for found in stage["search"]]
-    assert times == sorted(times)
+    assert times == sorted(set(times))
     assert times[0] == pytest.approx(stage["step_time_s"])
-    default = llama(batch_size=128, memory={"mode": "auto"})
+    default = llama(batch_size=128, memory={"mode": "balanced"})
     assert times[0] <= planned(default, "h100-16")["step_time_s"]

@@ -95,7 +95,9 @@ def _is_the_programs(change: Transition, fault: Fault, alike: list[Fault]) -> bo
 def _blame(change: Transition, nodes: Collection[Node]) -> list[Node]:
     """Returns those that have been blamed before."""
     cordons, now = change.state.cordons, change.now
-    blamed_at = cordons.blamed_at.update(dict.fromkeys(nodes, now))
+    blamed_at = cordons.blamed_at
+    for node in nodes:
+        blamed_at = blamed_at.insert(node, now)
     change.state.cordons = replace(cordons, blamed_at=blamed_at)
     return sorted(n for n in nodes if now - cordons.blamed_at.get(n, -math.inf) <= REMEMBERED_S)
 

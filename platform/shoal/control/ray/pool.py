@@ -21,7 +21,8 @@ from shoal.control.ray.host import Host, WorkerSetup
 from shoal.errors import JobError, RunFailed
 from shoal.tracking.events import Notice
 
-_HOST: Any = ray.remote(enable_task_events=False)(Host)  # Ray would keep a record of each poll
+# Ray would keep a record of each poll. Its type hints lack this documented option.
+_HOST: Any = ray.remote(enable_task_events=False)(Host)  # type: ignore[call-overload]
 _CLOSE_S = 30.0
 _HEALTH_CHECK_S = 1.0
 _OVERDUE_S = 19.0  # after a heartbeat is due; Ray takes about a minute to give up on a machine

@@ -85,7 +85,7 @@ def with_float32_gradient(gather: Gather, shard: jax.Array, dtype: Any) -> jax.A
         return gather(shard.astype(dtype))
 
     def backward(_: None, gradient: jax.Array) -> tuple[jax.Array]:
-        _, reduce_scatter = jax.vjp(gather, jnp.zeros(shape, jnp.float32))
+        reduce_scatter = jax.linear_transpose(gather, jnp.zeros(shape, jnp.float32))
         return (reduce_scatter(gradient.astype(jnp.float32))[0].astype(stored),)
 
     gathered = jax.custom_vjp(forward)

@@ -1,6 +1,7 @@
-"""Shoal, through its real command, and MaxText on the same model, on one CPU device.
+"""Shoal, through its real command, and its peers on the same model, on one CPU device.
 
-MaxText needs an environment of its own; see the top of maxtext-requirements.txt.
+`make .venv-torch/.ready smollm2` installs PyTorch and gets the published model. MaxText needs an
+environment of its own; see the top of maxtext-requirements.txt.
 """
 
 import argparse
@@ -13,7 +14,6 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +34,7 @@ from shoal.trainer import build_trainer
 SHAPES: dict[str, dict[str, Any]] = {
     "S": {},
     "L": {"data.seq_len": 4096, "data.batch_size": 1, "model.indexer_topk": 256},
+    "SmolLM2": {"model.pretrained": "HuggingFaceTB/SmolLM2-135M-Instruct"},
 }
 DENSE = {"stages.0.objective.indexer_sparse_training": False}
 STAGES: dict[str, dict[str, Any]] = {
@@ -42,7 +43,8 @@ STAGES: dict[str, dict[str, Any]] = {
     "warmup": DENSE
     | {"stages.0.objective.lm_loss_weight": 0, "stages.0.trainable_parameters_mask": ["indexer"]},
 }
-CASES = ("S-sparse", "S-dense", "S-warmup", "L-sparse")
+CASES = ("S-sparse", "S-dense", "S-warmup", "L-sparse", "SmolLM2-dense")
+PEERS = ("PyTorch", "torch.compile", "MaxText")
 
 
 class Result(NamedTuple):
@@ -52,7 +54,8 @@ class Result(NamedTuple):
 
 
 def job_in(folder: Path, settings: dict[str, Any]) -> shoal.Job:
-    return shoal.load_job(FOLDER / "shape-s.yaml", {"run_dir": folder / "run"} | settings)
+    name = "full-tuning.yaml" if "model.pretrained" in settings else "shape-s.yaml"
+    return shoal.load_job(FOLDER / name, {"run_dir": folder / "run"} | settings)
 
 
 def run_shoal(settings: dict[str, Any], steps: int) -> tuple[Result, dict[str, Any]]:
@@ -73,18 +76,30 @@ def run_shoal(settings: dict[str, Any], steps: int) -> tuple[Result, dict[str, A
 
 
 def high_water_mark(host: dict[str, Any]) -> int:
-    """Over the worker's whole life, compiling included, as MaxText's is."""
+    """Over the worker's whole life, compiling included, as a peer's is."""
     with suppress(OSError):
         if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{host['pid']}/status").read_text()):
             return int(found[1]) << 10
     return 0
 
 
-def run_maxtext(python: str, shape: str, stage: str, steps: int, *options: str) -> Result:
-    command = [sys.executable, FOLDER / "run_maxtext.py", "--python", python]
-    command += ["--shape", shape, "--stage", stage, "--steps", str(steps), *options]
-    found = json.loads(subprocess.check_output(command))
-    return Result(found["step_s"], found["compile_s"], found["peak_rss_mb"] << 20)
+def run_peer(peer: str, case: str, steps: int, given: argparse.Namespace) -> Result | None:
+    """Returns None for a case that the peer does not have."""
+    shape, stage = case.split("-")
+    if peer == "MaxText":
+        if shape == "SmolLM2":
+            return None
+        command = [sys.executable, FOLDER / "run_maxtext.py", "--python", given.maxtext]
+        command += ["--shape", shape, "--stage", stage, "--steps", str(steps), *given.option]
+        found = json.loads(subprocess.check_output(command))
+        return Result(found["step_s"], found["compile_s"], found["peak_rss_mb"] << 20)
+    if stage == "warmup":
+        return None
+    job = job_in(Path(), SHAPES[shape] | STAGES[stage])
+    blocks = {"model": job.model, "data": job.stages[0].data.model_dump(mode="json")}
+    command = [given.pytorch, FOLDER / "run_pytorch.py", "--steps", str(steps)]
+    command += ["--compile"] * (peer == "torch.compile")
+    return Result(**json.loads(subprocess.check_output(command, input=json.dumps(blocks).encode())))
 
 
 def compiled(settings: dict[str, Any]) -> tuple[float, int]:
@@ -112,30 +127,31 @@ def peak_flops() -> float:
     return 2 * len(matrix) ** 3 / min(seconds)
 
 
-def side_by_side(python: str, cases: list[str], options: list[str], rounds: int) -> None:
+def side_by_side(cases: list[str], given: argparse.Namespace) -> None:
     peak = peak_flops()
-    columns = ("Step s", "Tokens/s", "Compile s", "Peak MiB", "Of peak", "Speed", "Memory")
+    columns = ("Step s", "Tokens/s", "Compile s", "Peak MiB", "Of peak", "Our speed", "Our memory")
     table = Table("Case", "", *columns, title=f"Matrix products peak at {peak / 1e9:.0f} GFLOP/s")
     for case in cases:
         shape, stage = case.split("-")
         settings, steps = SHAPES[shape] | STAGES[stage], 8 if shape == "S" else 3
         # In turns, and each one's best: a shared machine slows whatever runs for minutes on end.
-        turns = [
-            (run_shoal(settings, 8), run_maxtext(python, shape, stage, steps, *options))
-            for _ in range(rounds if shape == "S" else 1)
-        ]
-        (ours, row), theirs = (
-            min((t[0] for t in turns), key=itemgetter(0)),
-            min(t[1] for t in turns),
+        turns: dict[str, list[Result]] = {name: [] for name in ("Shoal", *given.peers)}
+        for _ in range(given.rounds if shape == "S" else 1):
+            ours, row = run_shoal(settings, steps + 2)
+            turns["Shoal"].append(ours)
+            for peer in given.peers:
+                turns[peer] += filter(None, [run_peer(peer, case, steps, given)])
+        print(
+            case, {name: [round(r.step_s, 2) for r in rs] for name, rs in turns.items()}, flush=True
         )
-        ours = ours._replace(compile_s=compiled(settings)[0])
-        print(case, *(f"{us.step_s:.2f}/{them.step_s:.2f}" for (us, _), them in turns), flush=True)
+        best = {name: min(results) for name, results in turns.items() if results}
+        ours = best["Shoal"] = best["Shoal"]._replace(compile_s=compiled(settings)[0])
         tokens, flops = (row[f"{name}_per_s"] * row["step_time_s"] for name in ("tokens", "flops"))
-        for name, (step_s, compile_s, peak_bytes) in {"MaxText": theirs, "Shoal": ours}.items():
+        for name, (step_s, compile_s, peak_bytes) in best.items():
             table.add_row(
                 *(case, name, f"{step_s:.2f}", f"{tokens / step_s:,.0f}", f"{compile_s:.1f}"),
                 *(f"{peak_bytes / 2**20:,.0f}", f"{flops / step_s / peak:.0%}"),
-                *(f"{theirs.step_s / step_s:.1f}x", f"1/{theirs.peak_bytes / peak_bytes:.1f}"),
+                *(f"{step_s / ours.step_s:.2f}x", f"1/{peak_bytes / ours.peak_bytes:.1f}"),
             )
     Console(width=120).print(table)
 
@@ -154,6 +170,8 @@ def scaling() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS[:2])
+    parser.add_argument("--pytorch", default=".venv-torch/bin/python", help="its interpreter")
     parser.add_argument("--maxtext", default=".venv-maxtext/bin/python", help="its interpreter")
     parser.add_argument(
         "--only", nargs="+", choices=(*CASES, "scaling"), default=[*CASES, "scaling"]
@@ -163,9 +181,11 @@ def main() -> None:
     arguments = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     if cases := [case for case in arguments.only if case in CASES]:
-        if not Path(arguments.maxtext).exists():
-            parser.error(f"{arguments.maxtext} is not there; see maxtext-requirements.txt")
-        side_by_side(arguments.maxtext, cases, arguments.option, arguments.rounds)
+        for peer in arguments.peers:
+            python = arguments.maxtext if peer == "MaxText" else arguments.pytorch
+            if not Path(python).exists():
+                parser.error(f"{python} is not there; --help says how to install {peer}")
+        side_by_side(cases, arguments)
     if "scaling" in arguments.only:
         scaling()
 

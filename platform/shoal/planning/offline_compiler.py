@@ -66,7 +66,7 @@ class OfflineCompiler:
         )
         if done.returncode:
             crash = re.findall(r"(?m)^F\d{4} .*", done.stderr)[:1]
-            said = "\n".join(crash or done.stderr.splitlines()[-12:])[-3000:]
+            said = "\n".join(line[:1000] for line in crash or done.stderr.splitlines()[-12:])
             raise ShoalError(f"stage {spec.name} did not compile (code {done.returncode}):\n{said}")
         return CompiledBytes(*json.loads(done.stdout.splitlines()[-1]))
 

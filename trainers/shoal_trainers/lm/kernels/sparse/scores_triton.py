@@ -54,7 +54,7 @@ def _kernel(queries: Any, weights: Any, keys: Any, first: Any, last: Any, scores
         return total + weights[head][:, None] * jnp.maximum(triton.dot(queries[head], keys.T), 0)
 
     in_range = (first.min() < begin + len(keys)) & (begin <= last.max())
-    heads = jnp.where(in_range, queries.shape[0], 0)
+    heads = in_range.astype(jnp.int32) * queries.shape[0]
     total = jax.lax.fori_loop(0, heads, add_head, jnp.zeros(scores.shape))  # so never -0.0
     index = (begin + jnp.arange(len(keys)))[None]
     scores[...] = jnp.where((first[:, None] <= index) & (index <= last[:, None]), total, -jnp.inf)

@@ -43,7 +43,7 @@ _DIRECT_DISPATCH = (
         "xla_gpu_unsupported_enable_ragged_all_to_all_multi_host_decomposer": False,
         "xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback": True,
     }
-    if jax.__version_info__ >= (0, 11)
+    if jax.__version_info__ >= (0, 11, 1)
     else {}
 )
 _TPU_PREFETCHING = (

@@ -15,6 +15,7 @@ _METHODS = {
     "estimate": "an estimate from shapes",
     "compiled": "the compiler's figures; nothing was run",
 }
+_SMALLEST_PART = 0.02  # of a step's time, that gets a row
 _PARTS = {
     "weights": "Weights",
     "gradients": "Gradients",
@@ -87,7 +88,8 @@ def _time_table(plan: dict[str, Any]) -> Table:
     row("Tokens", (stage["tokens"] for stage, _ in columns), ",")
     row("A step, s", (size["step_time_s"] for _, size in columns), "", "bold")
     parts = [size["step_time_parts_s"] or {} for _, size in columns]
-    for name in dict.fromkeys(name for of_size in parts for name in of_size):
+    large = (name for p in parts for name in p if p[name] >= _SMALLEST_PART * sum(p.values()))
+    for name in dict.fromkeys(large):
         row(f"  {name}", (of_size.get(name) for of_size in parts), "")
     row("MFU", (size["mfu"] for _, size in columns), ".1%")
     row("Days", (size["days"] for _, size in columns), "", "bold")

@@ -65,7 +65,7 @@ def main(run_dir, address, rank):
         checkpointer.restore(1, abstract, {})
     except CheckpointDamaged as error:
         result["damage"] = str(error)
-    print(json.dumps(result))
+    (folder.parent / f"result-{rank}.json").write_text(json.dumps(result))  # Gloo prints too
 
 
 main(sys.argv[1], sys.argv[2], int(sys.argv[3]))

@@ -78,8 +78,10 @@ def assumptions(cluster: Cluster) -> Iterator[str]:
         f"It sends {rates.interconnect:g} GB/s within a {domain}, {rates.network:g} GB/s between "
         f"{domain}s, and {rates.host:g} GB/s to host memory, with no latency."
     )
-    yield "Nothing overlaps, the experts' load is even, and each sequence is one document."
-    yield "Starting, compiling, evaluating, saving and recovering are not counted."
+    yield (
+        "Nothing overlaps, the experts' load is even, and each sequence is one document. "
+        "Only training steps are counted."
+    )
 
 
 def _seconds(collective: Collective, layout: Layout, cluster: Cluster, rates: Rates) -> float:

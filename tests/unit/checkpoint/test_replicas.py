@@ -29,14 +29,15 @@ def test_replicas_split_an_array_between_its_chunks(shape, spec, chunk, expected
 @pytest.mark.promise(2)
 def test_two_replicas_read_half_each_and_both_learn_of_damage(tmp_path):
     command = [sys.executable, "-m", "support.replica_host", tmp_path, f"127.0.0.1:{free_port()}"]
-    hosts = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE) for rank in "01"]
+    hosts = [subprocess.Popen([*command, rank]) for rank in "01"]
     try:
-        results = [json.loads(host.communicate(timeout=600)[0].splitlines()[-1]) for host in hosts]
+        assert [host.wait(timeout=600) for host in hosts] == [0, 0]
     finally:
         for host in hosts:
             host.kill()
     size = sum(file.stat().st_size for file in tmp_path.glob("checkpoints/2/**/chunks-*"))
-    for result in results:
+    for rank in "01":
+        result = json.loads((tmp_path / f"result-{rank}.json").read_text())
         assert result["exact"]
         assert result["save"] < 0.02 * size
         assert 0.49 * size < result["restore"] < 0.52 * size

@@ -84,7 +84,8 @@ def test_offloads_reach_the_program_for_a_gpu(tmp_path):
         moves = (e for e in equations(traced.jaxpr) if e.primitive.name == "device_put")
         return "pinned_host" in program, {e.outvars[0].aval.shape for e in moves}
 
-    assert moved(mode="aggressive") == (True, {(4, 20, 16)})  # a layer's input
+    layer_input, topk_bitmask = (4, 20, 16), (4, 20, 1, 20)
+    assert moved(mode="aggressive") == (True, {layer_input, topk_bitmask})
     on_host, moments = moved(offload_optimizer=True)
     assert on_host
     assert {shape for shape in moments if len(shape) == 4} == {(1, 8, 8, 16), (1, 8, 16, 8)}

@@ -32,7 +32,7 @@ def main(run_dir, address, rank):
         for name, array in values.items()
     }
     folder, reports, peers = as_path(run_dir) / "checkpoints", io.StringIO(), Peers("test")
-    lease = SimpleNamespace(number=1, check_generation=lambda _: None)
+    lease = SimpleNamespace(number=1, check=lambda: None, check_generation=lambda _: None)
     checkpointer = Checkpointer(folder, lease, 1, Channel(reports), peers)
 
     def save(step):

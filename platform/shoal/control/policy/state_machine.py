@@ -41,6 +41,8 @@ def decide(
         recovery.conclude(change, state.generation)
     if not state.ended and not state.generation:
         _launch_or_end(change)
+    if state.outage and not state.live and state.published.state == "running":
+        change.publish("starting")  # its hosts may take long to say what they hold
     return state, change.commands
 
 

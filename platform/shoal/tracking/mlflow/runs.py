@@ -89,7 +89,8 @@ class MlflowRuns:
         match entry.event:
             case events.Stepped(step, stage, values) | events.Measured(step, stage, values):
                 self._queue(entry, step, stage, values)
-            case events.Launched() if entry.number > self.sent:
+            # A copy of the run directory may have moved `sent` past this launch.
+            case events.Launched() if entry.number > self.sent or launch == self._launch:
                 self._launches.append(launch)
             case events.StageStarted(stage) as started:
                 self.cursor.started.setdefault(stage, started)

@@ -41,6 +41,16 @@ def test_a_checkpoint_counts_only_when_every_rank_has_saved_it():
     assert run.report(Saved(5, False, 0), [0])[0] == Commit(5, (0, 0))
 
 
+def test_a_run_is_not_running_while_it_waits_for_its_killed_hosts_to_answer():
+    run = Script()
+    run.step(5)
+    killed = Reported(run.state.generation.number, 1, Exited(-9))
+    state, commands = state_machine.decide(run.state, [killed], run.now)
+    assert Kill() in commands
+    assert state.generation.awaited
+    assert (run.state.published.state, state.published.state) == ("running", "starting")
+
+
 def test_a_killed_worker_restarts_all_from_the_checkpoint_and_is_accounted_for():
     run = Script()
     run.step(5), run.save(5), run.step(7)

@@ -1,6 +1,5 @@
 """A worker's connection to its host's snapshots."""
 
-import mmap
 import os
 import threading
 from multiprocessing.connection import Connection
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shoal.worker.protocol import Share, SnapshotId
-from shoal.worker.snapshots import messages
+from shoal.worker.snapshots import huge_pages, messages
 
 _MAPPED = 4  # a host's buffers: two of its own and two of its buddy's
 
@@ -44,5 +43,5 @@ class HostLink:
             if (inode := os.fstat(file.fileno()).st_ino) not in self._mapped:
                 if len(self._mapped) == _MAPPED:
                     self.unmap()
-                self._mapped[inode] = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+                self._mapped[inode] = huge_pages.map_file(file.fileno())
         return self._mapped[inode]

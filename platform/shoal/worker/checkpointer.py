@@ -16,6 +16,7 @@ from shoal.storage.paths import AnyPath
 from shoal.tracking.events import Notice
 from shoal.trainer import Carry, Model
 from shoal.worker.channel import Channel
+from shoal.worker.memory.meter import release_freed
 from shoal.worker.peers import FOREVER_S, Peers
 from shoal.worker.protocol import Damaged, Saved
 
@@ -170,6 +171,7 @@ class Checkpointer:
             except Exception as error:
                 self._failure = error
                 raise
+            release_freed()  # TensorStore's buffers, which are as large as the state
             self._channel.send(Saved(step, last, checksum))
             self._is_saving = False
 

@@ -1,6 +1,6 @@
 """The language-model trainer: what the platform calls to build, load and export a model."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +37,15 @@ from shoal_trainers.lm.parallel import sharding
 from shoal_trainers.lm.roles import EXPERT_ROLES
 from shoal_trainers.lm.stage import LmStage
 
+# A worker thus finds the decoder that its fork server has traced.
+_abstract_decoder = lru_cache(1)(AbstractDecoder)
+
 
 class LmTrainer:
     Config = LmConfig
 
     def __init__(self, model: ModelConfig) -> None:
-        self.config, self._decoder = model, AbstractDecoder(model)
+        self.config, self._decoder = model, _abstract_decoder(model)
 
     def init(self, key: jax.Array) -> Model:
         return by_path(nnx.state(Decoder(self.config, nnx.Rngs(key))))

@@ -1,6 +1,6 @@
 """Recovery from a kill with 1 GiB of state: from memory, and from storage.
 
-python benchmarks/large_state.py [--baseline OTHER_CHECKOUT]
+python benchmarks/large_state.py [transformer | table] [--baseline OTHER_CHECKOUT]
 
 Each kill follows a commit, so no run has many steps to train again, and the checkpoint is still in
 the page cache. Both favour storage. A baseline needs `make install` first.
@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 from harness import ShoalRun, send
 
-# 90 million parameters, each with two moments, in float32.
-JOB: dict[str, Any] = {
+# 90 million parameters, each with two moments, in float32. A step reads and writes them all.
+TRANSFORMER: dict[str, Any] = {
     "name": "large-state",
     "trainer": "moe",
     "model": {
@@ -37,6 +37,19 @@ JOB: dict[str, Any] = {
     "optimizer": {"lr": 1e-4},
     "stages": [{"name": "only", "steps": 1_000_000}],
 }
+# An embedding table and Adagrad's accumulators. A step touches few rows, and takes milliseconds.
+TABLE: dict[str, Any] = TRANSFORMER | {
+    "trainer": "embedding",
+    "model": {
+        "task": "clicks",
+        "label": "clicked",
+        "tables": [{"name": "items", "rows": 1 << 23, "width": 16}],
+        "features": [{"column": "item", "table": "items"}],
+    },
+    "data": {"train": "clicks.csv", "batch_size": 256},
+}
+CLICKS = "clicked,item\n" + "".join(f"{row % 2},{row * 1999}\n" for row in range(4096))
+JOBS = {"transformer": TRANSFORMER, "table": TABLE}
 
 
 class Recovery(NamedTuple):
@@ -61,12 +74,15 @@ def recover(run: ShoalRun) -> Recovery:
     return Recovery(restoring, first.time - began, new.time - began)
 
 
-def measure(name: str, python: Path, checkpoint: dict[str, Any], repeats: int) -> Recovery:
+def measure(
+    name: str, python: Path, checkpoint: dict[str, Any], given: argparse.Namespace
+) -> Recovery:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         settings = {"run_dir": f"{folder}/run", "checkpoint": {"keep": 1} | checkpoint}
-        (job := Path(folder, "job.yaml")).write_text(json.dumps(JOB | settings))
+        (job := Path(folder, "job.yaml")).write_text(json.dumps(JOBS[given.job] | settings))
+        job.with_name("clicks.csv").write_text(CLICKS)
         with ShoalRun(job, {}, python) as run:
-            trials = [recover(run) for _ in range(repeats)]
+            trials = [recover(run) for _ in range(given.repeats)]
     print(f"{name}, with steps of {run.history.latest['step_time_s']:.2f} s")
     print(f"  steps lost: {[incident.steps_lost for incident in run.history.incidents]}")
     columns = list(zip(*trials, strict=True))
@@ -78,17 +94,18 @@ def measure(name: str, python: Path, checkpoint: dict[str, Any], repeats: int) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", nargs="?", choices=JOBS, default="transformer")
     parser.add_argument("--baseline", type=lambda text: Path(text).absolute())
     parser.add_argument("--repeats", type=int, default=5)
     given = parser.parse_args()
     saves, here = {"every_steps": 8}, Path(sys.executable)
-    memory = measure("Memory", here, saves | {"snapshot_every_steps": 1}, given.repeats)
+    memory = measure("Memory", here, saves | {"snapshot_every_steps": 1}, given)
     others = {"Storage": (here, saves | {"snapshot_every_steps": None})}
     others |= (
         {"The baseline": (given.baseline / ".venv/bin/python", saves)} if given.baseline else {}
     )
     for name, (python, checkpoint) in others.items():
-        pairs = zip(measure(name, python, checkpoint, given.repeats), memory, strict=True)
+        pairs = zip(measure(name, python, checkpoint, given), memory, strict=True)
         print("  over memory's:", ", ".join(f"{other / ours:.1f}" for other, ours in pairs))
 
 

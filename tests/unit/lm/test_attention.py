@@ -20,6 +20,7 @@ from shoal_trainers.lm.parallel.zigzag import from_zigzag, to_zigzag
 from support.batches import packed
 from support.tiers import long
 
+GPU = Kernels("gpu", interpret=True)
 BATCH = packed([20, 3, 40], [71], seq_len=70)
 KEY_RANGE, TOKEN_MASK = KeyRange.causal(BATCH["positions"], None), BATCH["segment_ids"] > 0
 
@@ -97,7 +98,7 @@ def test_the_gpus_attention_on_packed_documents_and_on_a_query_shard(window, que
     arrays = 1.5 / head_dim**0.5 * q[:, queries], k, v
 
     def fused(*qkv):
-        return Kernels("gpu", interpret=True).attention(*qkv, AttentionMask(key_range))
+        return GPU.attention(*qkv, AttentionMask(key_range))
 
     assert "pallas_call" in str(jax.make_jaxpr(fused)(*arrays))
     assert_same_with_gradients(
@@ -129,12 +130,53 @@ def test_the_gpus_fused_scores_select_the_same_keys(queries):
     wanted = (allowed & (np.argsort(order) < 9))[:, queries]
 
     def select(*arrays):
-        fused = Kernels("gpu", interpret=True).indexer_scores
-        return topk_indices(IndexerProjections(*arrays), key_range, 9, 128, fused)
+        kernels = GPU.indexer_scores, GPU.highest_indices
+        return topk_indices(IndexerProjections(*arrays), key_range, 9, 128, *kernels)
 
     arrays = q[:, queries], weights[:, queries], k
-    assert "pallas_call" in str(jax.make_jaxpr(select)(*arrays))
+    assert str(jax.make_jaxpr(select)(*arrays)).count("pallas_call") == 2
     np.testing.assert_array_equal((select(*arrays)[..., None] == np.arange(384)).sum(2), wanted)
+
+
+def test_the_gpus_topk_equals_a_stable_sort_over_the_whole_range_of_floats():
+    random = np.random.default_rng(0)
+    signs, powers = random.choice([-1, 1], (1, 8, 1536)), random.uniform(-37, 38, (1, 8, 1536))
+    scores = (signs * 10.0**powers).astype(np.float32)
+    scores[0, 0] = -abs(scores[0, 0])
+    scores[0, 1] = 1 + random.integers(0, 40, 1536) * np.finfo(np.float32).eps
+    scores[0, 2] = 0
+    first = np.array([0, 0, 500, 511, 512, 700, 1535, 3])
+    last = np.array([1535, 1535, 1100, 1024, 611, 798, 1535, 103])
+    found = GPU.highest_indices(scores, KeyRange(first[None], last[None]), 100)[0]
+    for row, begin, end, indices in zip(scores[0], first, last + 1, found, strict=True):
+        wanted = sorted(begin + np.argsort(-row[begin:end], stable=True)[:100])
+        assert indices.tolist() == wanted + [-1] * (100 - len(wanted))
+
+
+def test_the_gpus_topk_stays_in_range_when_the_scores_are_not_numbers():
+    scores = np.full((1, 1, 64), -1, np.int32).view(np.float32)  # the NaN that sorts lowest
+    key_range = KeyRange(np.array([[20]]), np.array([[30]]))
+    assert GPU.highest_indices(scores, key_range, 3).tolist() == [[[20, 21, 22]]]
+
+
+@pytest.mark.parametrize("queries", [5, long(130)])  # 130 take two chunks, with padding
+def test_the_gpus_gathered_attention(queries):
+    random = np.random.default_rng(0)
+    ranks = random.random((2, queries, 90)).argsort(-1)
+    allowed = ranks < random.integers(1, 65, (2, queries, 1))
+    indices = np.argsort(~allowed, stable=True)[..., :64]
+    indices = np.where(np.take_along_axis(allowed, indices, -1), indices, -1).astype(np.int32)
+    q, latents = normal((2, queries, 32, 48), (2, 90, 48))
+
+    def fused(q, latents):
+        return GPU.gathered_attention(q, latents, indices, 32)
+
+    def plain(q, latents):
+        out, lse, p = plain_attention(q, latents[:, :, None], latents[:, :, None, :32], allowed)
+        return out, lse, jnp.where(indices >= 0, jnp.take_along_axis(p, indices, -1), 0)
+
+    assert "pallas_call" in str(jax.make_jaxpr(fused)(q, latents))
+    assert_same_with_gradients(fused, plain, 0.2 * q, latents)
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])

@@ -92,7 +92,9 @@ def slow_kernels(share: DeviceShare) -> Iterator[str]:
     accelerator, model = share.layout.accelerator, share.model
     if accelerator == "cpu" or (accelerator == "gpu" and model.dtype == "float32"):
         return
+    has_sparse_kernel = accelerator == "gpu" and share.gathered_keys
     reasons = {
+        "sparse attention falls": share.why_portable_gathered() if has_sparse_kernel else None,
         "dense attention falls": None if share.topk else share.why_portable_attention(),
         "the experts fall": share.why_portable_experts() if any(model.routed_layers) else None,
     }

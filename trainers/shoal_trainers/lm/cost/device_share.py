@@ -73,6 +73,14 @@ class DeviceShare:
         queries = keys // self.keys_per_query
         return self.kernels.why_portable_attention(self.model.dtype, queries, keys, head_dim)
 
+    def why_portable_gathered(self) -> str | None:
+        spec, heads = self.model.attention, self.model.num_attention_heads
+        assert isinstance(spec, MlaSpec)
+        sizes = self.gathered_keys, spec.kv_lora_rank, spec.qk_rope_head_dim
+        return self.kernels.why_portable_gathered(
+            self.model.dtype, heads // self.layout.size("tensor"), *sizes
+        )
+
     def why_portable_experts(self) -> str | None:
         sharded, model = self.layout.size, self.model
 

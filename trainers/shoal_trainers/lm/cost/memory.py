@@ -72,7 +72,9 @@ class ActivationMemory:
             case MlaSpec():
                 projections = (spec.q_lora_rank or 0) + heads * spec.qk_head_dim + spec.latent_dim
                 if self._gathered_keys:
-                    return projections, heads * spec.latent_dim * itemsize
+                    is_portable = self._share.why_portable_gathered()
+                    width = spec.latent_dim if is_portable else spec.kv_lora_rank
+                    return projections, heads * width * itemsize
                 expanded = heads * (spec.qk_nope_head_dim + spec.v_head_dim) * self._keys_per_query
                 return projections + expanded, heads * spec.v_head_dim * itemsize
 

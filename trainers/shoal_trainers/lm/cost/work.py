@@ -4,13 +4,15 @@ Unlike model FLOPs, these include remat, padding, pipeline bubbles and the kerne
 array between two of XLA's operations is written once and read once. A fused kernel's are free.
 """
 
+import math
 from collections.abc import Iterator
 
 from shoal.trainer import Work
 from shoal_trainers.lm.architecture import IndexerSpec, MlaSpec, Stack
 from shoal_trainers.lm.cost.device_share import FLOAT32, DeviceShare
 from shoal_trainers.lm.cost.flops import TokenFlops, mean_keys
-from shoal_trainers.lm.kernels.sparse.topk import PASSES_OVER_SCORES
+from shoal_trainers.lm.kernels.sparse.attention import MOST_TILE_HEADS
+from shoal_trainers.lm.kernels.sparse.topk import PASSES_OVER_SCORES, RADIX_PASSES
 from shoal_trainers.lm.parallel.zigzag import is_balanced
 
 _WRITE_AND_READ = 2
@@ -67,18 +69,19 @@ def _flash_attention(share: DeviceShare, keys: float, forward: int) -> Work:
 
 
 def _gathered_attention(share: DeviceShare, forward: int) -> Work:
-    spec, heads, backward = (
-        share.model.attention,
-        share.model.num_attention_heads,
-        share.trains_main,
-    )
+    spec, heads = share.model.attention, share.model.num_attention_heads
     assert isinstance(spec, MlaSpec)
+    backward, itemsize, tensor = share.trains_main, share.itemsize, share.layout.size("tensor")
     latents = share.gathered_keys * spec.latent_dim
-    # A gather reads and writes the keys, and two matmuls read them. Their gradient is written,
-    # read, and added in place.
-    passes = 4 * share.itemsize * (forward + backward) + 4 * FLOAT32 * backward
-    logits = (2 * forward + 4 * backward) * heads * share.gathered_keys * FLOAT32 * _WRITE_AND_READ
-    traffic = passes * latents * share.layout.size("tensor") + logits
+    if share.why_portable_gathered():
+        # A gather reads and writes the keys, and two matmuls read them.
+        reads, gradient, logits = 4.0, FLOAT32, (2 * forward + 4 * backward) * FLOAT32
+    else:
+        reads, gradient = math.ceil(heads / tensor / MOST_TILE_HEADS), itemsize
+        logits = forward * FLOAT32 + 2 * backward * itemsize
+    # The keys' gradient is written, read, and added in place.
+    per_feature = reads * itemsize * (forward + backward) + 2 * (gradient + FLOAT32) * backward
+    traffic = per_feature * latents * tensor + logits * heads * share.gathered_keys * _WRITE_AND_READ
     return Work("attention", 2 * heads * latents * (2 * forward + 5 * backward), traffic)
 
 
@@ -87,7 +90,10 @@ def _selection(share: DeviceShare, indexer: IndexerSpec, keys: float) -> Iterato
     is_fused = share.kernels.fuses_scores(share.model.dtype, queries, share.padded_length)
     head_scores = 0 if is_fused else indexer.num_heads * keys * FLOAT32 * _WRITE_AND_READ
     yield Work("indexer", 2 * indexer.num_heads * indexer.head_dim * keys, head_scores)
-    yield Work("top-k", 0, PASSES_OVER_SCORES * share.padded_length * FLOAT32)
+    if share.gathered_keys and share.kernels.fuses_topk(share.padded_length):
+        yield Work("top-k", 0, (share.padded_length + RADIX_PASSES * keys) * FLOAT32)
+    else:
+        yield Work("top-k", 0, PASSES_OVER_SCORES * share.padded_length * FLOAT32)
 
 
 def _indexer_loss(share: DeviceShare, indexer: IndexerSpec, keys: float) -> Work:

@@ -17,7 +17,9 @@ from shoal_trainers.lm.kernels.attention import flash_xla
 from shoal_trainers.lm.kernels.gmm.permute import ExpertFn, grouped_experts
 from shoal_trainers.lm.kernels.gmm.xla import tiled_experts
 from shoal_trainers.lm.kernels.mask import AttentionMask, KeyRange
+from shoal_trainers.lm.kernels.sparse.attention import gathered_attention
 from shoal_trainers.lm.kernels.sparse.scores import IndexerProjections, tiled_scores
+from shoal_trainers.lm.kernels.sparse.topk import highest_indices
 
 DispatchMethod = Literal["ring", "padded", "ragged"]
 
@@ -71,6 +73,19 @@ class Kernels:
 
         return flash_triton.flash_attention(q, k, v, mask.key_range, self.interpret)
 
+    @jax.named_scope("gathered_attention")
+    def gathered_attention(
+        self, q: jax.Array, latents: jax.Array, indices: jax.Array, value_dim: int
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Attends to each query's selected latents, whose first `value_dim` features are values."""
+        (heads, latent_dim), topk, size = q.shape[2:], indices.shape[2], self.gather_chunk_size
+        if self.why_portable_gathered(q.dtype, heads, topk, value_dim, latent_dim - value_dim):
+            out, lse, probs = gathered_attention(q, latents, indices, size)
+            return out[..., :value_dim], lse, probs
+        from shoal_trainers.lm.kernels.sparse.attention_triton import fused_gathered_attention
+
+        return fused_gathered_attention(q, latents, indices, size, value_dim, self.interpret)
+
     def indexer_scores(
         self, indexer: IndexerProjections, key_range: KeyRange, tile_size: int
     ) -> jax.Array:
@@ -80,6 +95,13 @@ class Kernels:
         from shoal_trainers.lm.kernels.sparse.scores_triton import fused_scores
 
         return fused_scores(indexer, key_range, self.interpret)
+
+    def highest_indices(self, scores: jax.Array, key_range: KeyRange, topk: int) -> jax.Array:
+        if not self.fuses_topk(scores.shape[-1]):
+            return highest_indices(scores, key_range, topk)
+        from shoal_trainers.lm.kernels.sparse.topk_triton import radix_topk
+
+        return radix_topk(scores, key_range, topk, self.interpret)
 
     def experts(
         self, expert: ExpertFn, weights: Any, x: jax.Array, expert_ids: jax.Array, gates: jax.Array
@@ -110,6 +132,15 @@ class Kernels:
             return "heads of at most 256 features"
         return self._triton_lacks(dtype, "each device's part of data.seq_len", [queries, keys])
 
+    def why_portable_gathered(
+        self, dtype: DTypeLike, heads: int, topk: int, value_dim: int, rope_dim: int
+    ) -> str | None:
+        if lacking := self._triton_lacks(dtype, "the indexer's top-k", [topk]):
+            return lacking
+        if value_dim not in (16, 32, 64, 128, 256, 512) or rope_dim not in (16, 32, 64):
+            return "powers of two as kv_lora_rank (16 to 512) and qk_rope_head_dim (16 to 64)"
+        return "each device to have a multiple of 16 heads" if heads % 16 else None
+
     def why_portable_experts(self, dtype: DTypeLike, widths: Sequence[int]) -> str | None:
         if self.accelerator == "tpu":
             return None
@@ -117,6 +148,9 @@ class Kernels:
 
     def fuses_scores(self, dtype: DTypeLike, queries: int, keys: int) -> bool:
         return not self._triton_lacks(dtype, "each length", [queries, keys])
+
+    def fuses_topk(self, keys: int) -> bool:
+        return not self._triton_lacks(jnp.bfloat16, "the length", [keys])  # it has no matmul
 
     def _triton_lacks(self, dtype: DTypeLike, what: str, lengths: Sequence[int]) -> str | None:
         if self.accelerator != "gpu":

@@ -22,6 +22,7 @@ class AttentionOutput(NamedTuple):
     kl_loss: Callable[[IndexerProjections], jax.Array]  # of a student, with this as the teacher
 
 
+@jax.named_scope("topk")
 def select_topk(indexer: IndexerProjections, k: int, context: Context, can_gather: bool) -> TopK:
     """Selects the keys for this device's queries, unless nothing will use them."""
     length, kernels = context.token_mask.shape[1], context.kernels
@@ -30,7 +31,7 @@ def select_topk(indexer: IndexerProjections, k: int, context: Context, can_gathe
     key_range = context.local_shard(context.groups.sequence).key_range
     arguments = indexer, key_range, k, kernels.tile_size(length), kernels.indexer_scores
     if can_gather and kernels.gathers_keys(length, k):
-        return TopK(indexer, indices=topk_indices(*arguments))
+        return TopK(indexer, indices=topk_indices(*arguments, kernels.highest_indices))
     return TopK(indexer, bitmask=topk_bitmask(*arguments))
 
 
@@ -42,7 +43,8 @@ def attend_with_indexer(
     if topk and "topk" in context.outputs:
         aux["topk"] = topk
     if topk and "indexer" in context.outputs:
-        aux["indexer"] = result.kl_loss(topk.indexer)[:, None]
+        with jax.named_scope("indexer_loss"):
+            aux["indexer"] = result.kl_loss(topk.indexer)[:, None]
     if topk and "recall" in context.outputs:
         sparse, dense = (result, attend(None)) if context.sparse else (attend(topk), result)
         # Dense attention's mass on the top-k keys is the ratio of the two softmax denominators.

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from flax import nnx
 
 from shoal_trainers.lm.architecture import IndexerSpec, MlaSpec, ModelConfig
-from shoal_trainers.lm.kernels.sparse.attention import gathered_attention
 from shoal_trainers.lm.kernels.sparse.kl_loss import gathered_kl_loss
 from shoal_trainers.lm.kernels.sparse.scores import IndexerProjections
 from shoal_trainers.lm.kernels.sparse.topk import TopK
@@ -108,8 +107,8 @@ class LatentAttention(nnx.Module):
         w_uk, w_uv = jnp.split(w_kv, [self.spec.qk_nope_head_dim], 1)
         q_absorbed = _concat(jnp.einsum("bthd,hdc->bthc", q_nope, w_uk), q_rope)
         latents, all_indices = _concat(*kv), tensor.all_gather(indices, 1)
-        out, lse, probs = gathered_attention(q_absorbed, latents, all_indices, chunk_size)
-        out = jnp.einsum("bthc,hdc->bthd", out[..., :kv_rank], w_uv)
+        out, lse, probs = kernels.gathered_attention(q_absorbed, latents, all_indices, kv_rank)
+        out = jnp.einsum("bthc,hdc->bthd", out, w_uv)
 
         def kl_loss(student: IndexerProjections) -> jax.Array:
             target = tensor.reduce_scatter(jax.lax.stop_gradient(probs), 1) / tensor.size

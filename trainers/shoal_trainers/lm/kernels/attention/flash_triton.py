@@ -3,7 +3,6 @@
 JAX's own GPU attention kernels take no packed documents, or are gone from its newest releases.
 """
 
-import re
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,11 +12,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from shoal_trainers.lm.kernels.mask import MASK_VALUE, KeyRange
+from shoal_trainers.lm.kernels.shared_memory import shared_memory_kib
 from shoal_trainers.lm.kernels.tiles import dot
 from shoal_trainers.lm.remat import checkpoint_name
-
-# A block may have 99 KiB of shared memory on other GPUs, and at least 163 KiB on these.
-_DATA_CENTER_GPUS = re.compile(r"[AH](100|200|800)|B[23]00")
 
 
 class _Tiling(NamedTuple):
@@ -41,10 +38,7 @@ def flash_attention(
 
 
 def _tile_size(head_dim: int) -> int:
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    return (
-        64 if head_dim <= 128 or (device and _DATA_CENTER_GPUS.search(device.device_kind)) else 32
-    )
+    return 64 if head_dim <= 128 or shared_memory_kib() >= 128 else 32
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

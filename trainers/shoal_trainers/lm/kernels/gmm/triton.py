@@ -11,7 +11,6 @@ from jax.experimental.pallas import triton
 TILE_M, TILE_K = 128, 64  # a tile's rows, and its extent along the contracted dimension
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(3,))
 def grouped_matmul(
     x: jax.Array, weights: jax.Array, group_sizes: jax.Array, interpret: bool
 ) -> jax.Array:
@@ -19,11 +18,17 @@ def grouped_matmul(
 
     `in` and `out` must be multiples of 64.
     """
+    at_least_a_tile = jnp.pad(x, [(0, max(0, TILE_M - len(x))), (0, 0)])
+    return _matmul(at_least_a_tile, weights, group_sizes, interpret)[: len(x)]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _matmul(x: jax.Array, weights: jax.Array, group_sizes: jax.Array, interpret: bool) -> jax.Array:
     return _gmm(x, weights, group_sizes, True, interpret)
 
 
 def _forward(x: jax.Array, weights: jax.Array, group_sizes: jax.Array, interpret: bool) -> Any:
-    return grouped_matmul(x, weights, group_sizes, interpret), (x, weights, group_sizes)
+    return _matmul(x, weights, group_sizes, interpret), (x, weights, group_sizes)
 
 
 def _backward(interpret: bool, residuals: Any, dy: jax.Array) -> Any:
@@ -35,16 +40,15 @@ def _backward(interpret: bool, residuals: Any, dy: jax.Array) -> Any:
         begin, end = begins[pl.program_id(2)], ends[pl.program_id(2)]
 
         def add_tile(number: jax.Array, acc: jax.Array) -> jax.Array:
-            start = begin + number * TILE_K
-            valid = (start + jnp.arange(TILE_K) < end)[:, None]
-            left, right = (jnp.where(valid, a[pl.ds(start, TILE_K)], 0) for a in (dy, x))
+            rows, valid = _tile_of_rows(begin + number * TILE_K, end, TILE_K, x.shape[0])
+            left, right = (jnp.where(valid, array[rows], 0) for array in (dy, x))
             return acc + triton.dot(left.T, right)
 
         tiles = jax.lax.div(end - begin + TILE_K - 1, TILE_K)
         acc = jax.lax.fori_loop(0, tiles, add_tile, jnp.zeros((tile_out, tile_n)))
         d_weights[...] = acc.astype(d_weights.dtype)
 
-    rows, unblocked = len(x) + TILE_M, pl.BlockSpec()
+    rows, unblocked = len(x), pl.BlockSpec()
     d_weights = pl.pallas_call(
         kernel,
         jax.ShapeDtypeStruct(weights.shape, weights.dtype),
@@ -56,11 +60,11 @@ def _backward(interpret: bool, residuals: Any, dy: jax.Array) -> Any:
         ],
         out_specs=pl.BlockSpec((None, tile_out, tile_n), lambda o, i, g: (g, o, i)),
         **_options("grouped_matmul_dw", interpret),
-    )(_padded(dy), _padded(x), jnp.cumsum(group_sizes) - group_sizes, jnp.cumsum(group_sizes))
+    )(dy, x, jnp.cumsum(group_sizes) - group_sizes, jnp.cumsum(group_sizes))
     return _gmm(dy, weights, group_sizes, False, interpret), d_weights, None
 
 
-grouped_matmul.defvjp(_forward, _backward)
+_matmul.defvjp(_forward, _backward)
 
 
 def _gmm(
@@ -76,7 +80,8 @@ def _gmm(
 
     def kernel(x: Any, weights: Any, groups: Any, begins: Any, ends: Any, y: Any) -> None:
         group, begin, end = (array[pl.program_id(1)] for array in (groups, begins, ends))
-        rows, columns = pl.ds(begin, TILE_M), pl.ds(pl.program_id(0) * tile_n, tile_n)
+        rows, valid = _tile_of_rows(begin, end, TILE_M, x.shape[0])
+        columns = pl.ds(pl.program_id(0) * tile_n, tile_n)
 
         def add_tile(part: jax.Array, acc: jax.Array) -> jax.Array:
             inner = pl.ds(part * TILE_K, TILE_K)
@@ -88,21 +93,23 @@ def _gmm(
         @pl.when(begin < end)
         def _() -> None:
             acc = jax.lax.fori_loop(0, x.shape[1] // TILE_K, add_tile, jnp.zeros((TILE_M, tile_n)))
-            valid = jnp.broadcast_to((begin + jnp.arange(TILE_M) < end)[:, None], acc.shape)
-            triton.store(y.at[rows, columns], acc.astype(y.dtype), mask=valid)
+            mask = jnp.broadcast_to(valid, acc.shape)
+            triton.store(y.at[rows, columns], acc.astype(y.dtype), mask=mask)
 
     y = pl.pallas_call(
         kernel,
-        jax.ShapeDtypeStruct((len(x) + TILE_M, width), x.dtype),
+        jax.ShapeDtypeStruct((len(x), width), x.dtype),
         grid=(width // tile_n, len(number)),  # columns vary fastest, so the rows stay in L2
         **_options("grouped_matmul", interpret),
-    )(_padded(x), weights, groups, begins, ends)
-    return jnp.where(jnp.arange(len(x))[:, None] < group_sizes.sum(), y[: len(x)], 0)
+    )(x, weights, groups, begins, ends)
+    return jnp.where(jnp.arange(len(x))[:, None] < group_sizes.sum(), y, 0)
 
 
-def _padded(rows: jax.Array) -> jax.Array:
-    """Adds rows, so that the last group's last tile stays in bounds."""
-    return jnp.pad(rows, [(0, TILE_M), (0, 0)])
+def _tile_of_rows(begin: jax.Array, end: jax.Array, size: int, length: int) -> Any:
+    """Returns a tile that stays in bounds, and which of its rows lie from `begin` to `end`."""
+    start = jnp.minimum(begin, length - size)
+    rows = (start + jnp.arange(size))[:, None]
+    return pl.ds(start, size), (begin <= rows) & (rows < end)
 
 
 def _tile_width(length: int) -> int:

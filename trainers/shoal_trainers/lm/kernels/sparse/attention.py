@@ -15,6 +15,8 @@ from shoal_trainers.lm.kernels.tiles import dot, scan_queries
 from shoal_trainers.lm.kernels.trace_cache import cached_trace
 from shoal_trainers.lm.remat import checkpoint_name
 
+MOST_TILE_HEADS = 64  # in the GPU's kernel, where this many heads share one read of the keys
+
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
 @cached_trace("chunk_size")

@@ -18,7 +18,10 @@ from shoal_trainers.lm.kernels.trace_cache import cached_trace
 from shoal_trainers.lm.remat import checkpoint_name
 
 Score = Callable[[IndexerProjections, KeyRange, int], jax.Array]  # like `tiled_scores`
+Highest = Callable[[jax.Array, KeyRange, int], jax.Array]  # like `highest_indices`
 PASSES_OVER_SCORES = 32 + 12  # one for each bit, and those that make and use the selection
+RADIX_BITS = 4  # the GPU's kernel finds this many bits in each pass
+RADIX_PASSES = 32 // RADIX_BITS + 1  # the last one writes the indices
 
 
 class TopK(NamedTuple):
@@ -32,24 +35,26 @@ class TopK(NamedTuple):
     bitmask: jax.Array | None = None
 
 
-@cached_trace("topk", "tile_size", "score")
+def highest_indices(scores: jax.Array, _: KeyRange, topk: int) -> jax.Array:
+    """Returns the indices of the highest finite scores, in the form of `topk_indices`."""
+    counts = _cumsum(_topk_mask(scores, topk)).astype(jnp.int32).reshape(-1, scores.shape[-1])
+    found = jax.lax.platform_dependent(
+        counts, jnp.arange(topk) + 1, cpu=_searchsorted, default=blocked_searchsorted
+    )
+    return jnp.where(found < scores.shape[-1], found, -1).reshape(*scores.shape[:2], topk)
+
+
+@cached_trace("topk", "tile_size", "score", "highest")
 def topk_indices(
     indexer: IndexerProjections,
     key_range: KeyRange,
     topk: int,
     tile_size: int,
     score: Score = tiled_scores,
+    highest: Highest = highest_indices,
 ) -> jax.Array:
     """Returns ascending key indices [b, t, topk], padded with -1 where a query has too few keys."""
-
-    def indices(scores: jax.Array) -> jax.Array:
-        counts = _cumsum(_topk_mask(scores, topk)).astype(jnp.int32).reshape(-1, scores.shape[-1])
-        found = jax.lax.platform_dependent(
-            counts, jnp.arange(topk) + 1, cpu=_searchsorted, default=blocked_searchsorted
-        )
-        return jnp.where(found < scores.shape[-1], found, -1).reshape(*scores.shape[:2], topk)
-
-    return _select(indices, score, indexer, key_range, tile_size)
+    return _select(lambda *chunk: highest(*chunk, topk), score, indexer, key_range, tile_size)
 
 
 @cached_trace("topk", "tile_size", "score")
@@ -62,7 +67,7 @@ def topk_bitmask(
 ) -> jax.Array:
     """Returns the same keys as `topk_indices`, as the bitmask of an `AttentionMask`."""
 
-    def bitmask(scores: jax.Array) -> jax.Array:
+    def bitmask(scores: jax.Array, _: KeyRange) -> jax.Array:
         return _pack_bits(_topk_mask(scores, topk), tile_size)
 
     return _select(bitmask, score, indexer, key_range, tile_size)
@@ -114,7 +119,7 @@ def _cumsum(flags: jax.Array) -> jax.Array:
 
 
 def _select(
-    select: Callable[[jax.Array], jax.Array],
+    select: Callable[[jax.Array, KeyRange], jax.Array],
     score: Score,
     indexer: IndexerProjections,
     key_range: KeyRange,
@@ -126,7 +131,8 @@ def _select(
 
     def of_chunk(_: None, chunk: Any) -> Any:
         queries, weights, key_range = chunk
-        return None, select(score(IndexerProjections(queries, weights, keys), key_range, tile_size))
+        scores = score(IndexerProjections(queries, weights, keys), key_range, tile_size)
+        return None, select(scores, key_range)
 
     per_query = indexer.queries, indexer.weights, key_range
     return checkpoint_name(scan_queries(of_chunk, None, per_query, tile_size)[1], "topk")

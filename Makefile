@@ -26,7 +26,7 @@ COMPATIBILITY_TESTS = \
 	$(sort $(shell find tests/unit -name 'test_*internals*.py'))
 
 .PHONY: install run drill ui test test-long test-extended test-all test-compatibility lint pins \
-	libtpu cuda chromium smollm2 granite
+	test-gpu-compiler libtpu cuda chromium smollm2 granite
 
 install: $(READY)
 
@@ -98,6 +98,11 @@ test-long: $(READY) libtpu cuda smollm2
 
 test-extended: $(READY) $(TORCH) $(MINIO) libtpu cuda chromium smollm2 granite
 	$(PYTEST) -m extended $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-gpu-compiler PYTHON="$$(.ci/python312)" VENV=.venv-pinned312)
+
+# Python 3.12 is pinned to a later JAX, whose GPU compiler differs.
+test-gpu-compiler: $(READY) cuda
+	$(PYTEST) --dist=load -m cuda $(ARGS)
 
 test-all: test test-long test-extended
 

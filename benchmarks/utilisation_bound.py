@@ -15,9 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hlo import Instruction, dot_flops, entry_computation, first_group, traffic
-
 import shoal
+from hlo import Instruction, dot_flops, entry_computation, first_group, traffic
 from shoal_trainers.lm.kernels.sparse.topk import RADIX_PASSES
 from shoal_trainers.lm.parallel.expert.rounds import CAPACITY_FACTOR
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.jobs import toy_job
-from support.processes import Running, placement_of
+from support.processes import Running, placement_of, shoal_command
 
 pytestmark = pytest.mark.long
 
@@ -38,6 +38,16 @@ def test_an_a100_of_a_given_size_is_placed_on_what_ray_detects(tmp_path, nodes):
     job = toy_job(tmp_path, cluster={"accelerator": "gpu", "type": "a100-80g", "max_failures": 0})
     with Running(job, env=nodes.env) as running:
         assert reason_for_failing(running.ends_with(1))
+
+
+@pytest.mark.extended
+def test_a_job_that_leaves_gpus_idle_is_told_unless_it_asks_for_cpus(tmp_path, nodes):
+    nodes.add_node(CPU=1, GPU=1)
+    for name, cluster in ("default", {}), ("asked", {"accelerator": "cpu"}):
+        job, path = toy_job(tmp_path / name, cluster=cluster), tmp_path / f"{name}.yaml"
+        path.write_text(job.model_dump_json(exclude_unset=True))
+        printed = shoal_command("run", path, env=nodes.env).stdout
+        assert ("uses none of the cluster's GPUs" in " ".join(printed.split())) == (not cluster)
 
 
 @pytest.mark.extended

@@ -165,6 +165,7 @@ class Launch:
     ) -> None:
         # Only now, since Ray takes a second to import.
         from shoal.control.coordinator import Coordinator
+        from shoal.control.ray.cluster import idle_accelerators
         from shoal.control.ray.host import WorkerSetup
         from shoal.control.ray.parallel_map import parallel_map
         from shoal.control.ray.pool import SlicePool
@@ -178,6 +179,7 @@ class Launch:
             self._console.say(summary)
         with self._ray:
             variables, stop = self._variables, self.signals.stop
+            recorder.record(*map(events.Notice, idle_accelerators(self._job)))
             with self.signals.at_once():
                 checked.prepare_data(parallel_map)
             setup = WorkerSetup(job, checked.import_root, variables, lease)

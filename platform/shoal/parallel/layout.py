@@ -26,6 +26,7 @@ class Layout:
     microbatches: int
     rows: int  # the global batch size, with the padding examples that make it divide
     accelerator: str = "cpu"
+    devices_per_host: int = 1
 
     @classmethod
     def of(cls, stage: StageConfig, cluster: Cluster, slices: int) -> "Layout":
@@ -43,7 +44,8 @@ class Layout:
         per_device = math.ceil(stage.data.batch_size / shares)
         microbatches = math.ceil(per_device / (stage.data.microbatch_size or per_device))
         rows = shares * microbatches * math.ceil(per_device / microbatches)
-        return cls(sizes, factors, slices, microbatches, rows, cluster.accelerator)
+        hardware = cluster.accelerator, cluster.devices_per_host
+        return cls(sizes, factors, slices, microbatches, rows, *hardware)
 
     @property
     def devices(self) -> int:
@@ -62,6 +64,14 @@ class Layout:
     def slice_axes(self) -> Axes:
         """The mesh's axes within a slice."""
         return tuple(axis for axis in self.sizes if not axis.startswith("slice"))
+
+    @property
+    def host_axes(self) -> Axes:
+        """The innermost axes, as far as they lie within one host."""
+        axes = self.slice_axes
+        while self.devices_per_host % self.devices_along(axes):
+            axes = axes[1:]
+        return axes
 
     def devices_along(self, axes: Axes) -> int:
         """Takes the mesh's axes."""

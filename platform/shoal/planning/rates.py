@@ -1,5 +1,6 @@
 """The makers' published rates for each kind of device, and those of the machines they come in."""
 
+import re
 from typing import NamedTuple
 
 
@@ -32,3 +33,14 @@ RATES = {
     "h200": _H100._replace(memory=4800),
     "b200": Rates(2250, 75, 7700, 900, 50, 64),
 }
+_TPU_KINDS = {"TPU v4": "v4", "TPU v5 lite": "v5e", "TPU v5": "v5p", "TPU v6 lite": "v6e"}
+_H100_PCIE_TFLOPS = 756
+
+
+def bfloat16_tflops(device_kind: str) -> float | None:
+    """Takes JAX's name of a device, such as `TPU v5 lite` or `NVIDIA A100-SXM4-80GB`."""
+    if "H100 PCIe" in device_kind:
+        return _H100_PCIE_TFLOPS
+    tpus = [name for kind, name in _TPU_KINDS.items() if device_kind.startswith(kind)]
+    words = re.findall(r"\bg?([a-z]\d+[a-z]?)\b", device_kind.lower())  # a GH200 has an H200
+    return next((RATES[name].bfloat16_tflops for name in tpus or words if name in RATES), None)

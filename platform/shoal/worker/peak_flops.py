@@ -8,21 +8,10 @@ import jax
 import numpy as np
 
 from shoal.job.cluster import Cluster
+from shoal.planning.rates import bfloat16_tflops
 from shoal.trainer import CountsFlops, Stage
 
 _WORST_MFU = 0.005
-# The makers' figures for dense bfloat16, in TFLOP/s. The first name found in a device's applies.
-_TFLOPS = {
-    "TPU v4": 275,
-    "TPU v5 lite": 197,
-    "TPU v5": 459,
-    "TPU v6 lite": 918,
-    "A100": 312,
-    "H100 PCIe": 756,
-    "H100": 989,
-    "H200": 989,
-    "B200": 2250,
-}
 
 
 def peak_flops(cluster: Cluster) -> float | None:
@@ -30,7 +19,7 @@ def peak_flops(cluster: Cluster) -> float | None:
     if cluster.device_tflops is None and cluster.accelerator == "cpu":
         return host_flops() * jax.process_count()
     kind = jax.local_devices()[0].device_kind
-    tflops = cluster.device_tflops or next((n for name, n in _TFLOPS.items() if name in kind), None)
+    tflops = cluster.device_tflops or bfloat16_tflops(kind)
     return tflops and tflops * 1e12 * jax.device_count()
 
 

@@ -144,8 +144,4 @@ def test_the_embedding_trainer_names_its_idle_keys(tmp_path, changes, idle):
 @pytest.mark.parametrize("path", [*map(shipped_job, SHIPPED)])
 def test_the_shipped_jobs_get_no_notice_that_they_could_avoid(path):
     checked = check_job(shoal.load_job(path), with_weights=False, with_data=False)
-    notices = [*checked.notices, *advise(checked.specs, 0)]
-    # Splash attention takes no shard of the queries, and a job should be told.
-    if any(s.mesh.context > 1 for s in checked.specs) and checked.job.cluster.accelerator == "tpu":
-        assert notices.pop().startswith("dense attention falls back to a portable kernel")
-    assert notices == []
+    assert [*checked.notices, *advise(checked.specs, 0)] == []

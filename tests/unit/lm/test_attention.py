@@ -84,6 +84,27 @@ def test_splash_attention_on_packed_documents():
     )
 
 
+@pytest.mark.long
+def test_splash_attention_on_each_context_ranks_queries():
+    batch = packed([100, 3, 300, 90], [513], seq_len=512)
+    shards = to_zigzag(np.arange(512)[None], 2).reshape(2, -1)
+    key_range, allowed = KeyRange.causal(batch["positions"]), visible(batch["segment_ids"])
+
+    def on_each_rank(attend):
+        return lambda q, k, v: jax.lax.map(lambda rows: attend(rows, q[:, rows], k, v), shards)
+
+    def fused(rows, *qkv):
+        mask = AttentionMask(jax.tree.map(lambda ends: ends[:, rows], key_range))
+        return Kernels("tpu", interpret=True).attention(*qkv, mask)
+
+    def plain(rows, *qkv):
+        return plain_attention(*qkv, jnp.asarray(allowed)[:, rows])[:2]
+
+    arrays = [0.3 * a for a in normal((2, 512, 2, 64), (2, 512, 1, 64), (2, 512, 1, 64))]
+    assert "pallas_call" in str(jax.make_jaxpr(on_each_rank(fused))(*arrays))
+    assert_same_with_gradients(on_each_rank(fused), on_each_rank(plain), *arrays)
+
+
 @pytest.mark.parametrize(
     ("window", "queries", "head_dim"),
     [(None, slice(None), 24), long(70, slice(128, None), 24), long(70, slice(128, None), 192)],

@@ -16,14 +16,13 @@ from shoal_trainers.lm.parallel.expert.rounds import ShardedExperts
 AXES = ("outer", "inner")
 
 
-def dispatch(method, mesh):
+def dispatch(method, mesh, on_host=()):
     def expert(matmul, matrix, rows, gates):
         return jnp.tanh(matmul(rows, matrix)) * gates[:, None]
 
     def on_each_device(matrix, *routed):
-        experts = ShardedExperts(
-            partial(Kernels().experts, expert), len(matrix), Group(AXES), Group(AXES)
-        )
+        compute = partial(Kernels().experts, expert)
+        experts = ShardedExperts(compute, len(matrix), Group(AXES), Group(AXES), Group(on_host))
         return dispatch_and_combine(method, experts, matrix, *routed)
 
     specs = {"in_specs": jax.P(AXES), "out_specs": jax.P(AXES)}
@@ -73,6 +72,24 @@ def test_no_token_is_dropped_however_skewed_the_routing(method, monkeypatch):
         arguments = matrix, x, expert_ids.astype(np.int32), gates
         for got, wanted in zip(fast(*arguments), plain(*arguments), strict=True):
             np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
+@pytest.mark.long
+def test_a_token_that_goes_once_to_each_host_meets_all_its_experts(monkeypatch):
+    monkeypatch.setattr(jax.lax, "ragged_all_to_all", ragged_all_to_all)
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:6], (2, 3)), AXES)
+    fast, plain = with_gradients(dispatch("ragged", mesh, ("inner",))), with_gradients(dense)
+    random, tokens = np.random.default_rng(0), 6 * 13
+    shapes = (12, 5, 5), (tokens, 5), (tokens, 4)
+    matrix, x, gates = (random.normal(size=shape).astype(np.float32) for shape in shapes)
+    routings = [np.tile(ids, (tokens, 1)) for ids in ([0, 1, 2, 3], [11, 10, 5, 4], [12] * 4)]
+    for evenness in (0.5, 1, 100):
+        probs = random.dirichlet([evenness] * 13)
+        routings.append(np.array([random.choice(13, 4, False, probs) for _ in range(tokens)]))
+    for expert_ids in routings:
+        arguments = matrix, x, expert_ids.astype(np.int32), gates
+        for got, wanted in zip(fast(*arguments), plain(*arguments), strict=True):
+            np.testing.assert_allclose(got, wanted, atol=2e-4)
 
 
 @pytest.mark.parametrize("method", ["padded", "ragged", "ring"])

@@ -55,6 +55,26 @@ def test_weights_are_gathered_in_bfloat16_and_summed_as_asked(tmp_path, model, c
     assert types_sent(stage, "psum", in_layers=False) == {"float32"}
 
 
+@pytest.mark.parametrize("mask", [None, long([r"layers\.1\..*mlp", "norm"])])
+def test_slices_sum_their_gradients_once_a_step(tmp_path, mask):
+    def stage(slices, devices, **data):
+        cluster = {"slices": slices, "devices_per_host": devices}
+        stages = [{"name": "a", "steps": 1, "trainable_parameters_mask": mask}]
+        job = moe_job(tmp_path, model=DENSE_QWEN, cluster=cluster, stages=stages, data=data)
+        return programs_of(job)[0]
+
+    sliced, whole = stage(2, 2, batch_size=8, microbatch_size=1), stage(1, 1, batch_size=8)
+    step = equations(traced_step(sliced).jaxpr.jaxpr)
+    loop = next(e for e in step if e.primitive.name == "scan").params["jaxpr"].jaxpr
+    sums = [e for e in equations(loop) if e.primitive.name in ("psum", "reduce_scatter")]
+    assert sums
+    assert not [e for e in sums if "slice" in axes_of(e)]
+
+    weights, batch = random_model(whole), packed(*[[21], [9, 12], [21], [4, 17]] * 2)
+    found, wanted = (call(s, s.stage.gradients, weights, batch)[0] for s in (sliced, whole))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), found, wanted)
+
+
 @pytest.mark.long
 def test_four_devices_give_the_sum_that_one_does_over_four_micro_batches(tmp_path):
     model, batch = {"dtype": "bfloat16"}, packed([21], [9, 12], [21], [4, 17])

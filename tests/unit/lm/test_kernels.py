@@ -37,7 +37,14 @@ def every_expert_on_every_token(_, matrix, x, expert_ids, gates):
 
 @pytest.mark.parametrize(
     ("accelerator", "tokens", "width"),
-    [("cpu", 3, 5), ("cpu", 350, 5), ("tpu", 50, 24), long("tpu", 350, 136), ("gpu", 150, 192)],
+    [
+        ("cpu", 3, 5),
+        ("cpu", 350, 5),
+        ("tpu", 50, 24),
+        long("tpu", 350, 136),
+        ("gpu", 150, 192),
+        long("gpu", 20, 64),  # fewer rows than a tile has
+    ],
 )
 def test_experts_and_their_gradients_equal_the_dense_form(accelerator, tokens, width):
     matrix, x, gates = normal((4, width, width), (tokens, width), (tokens, 2))

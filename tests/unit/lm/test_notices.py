@@ -118,7 +118,8 @@ def test_a_bos_token_that_the_tokenizer_does_not_add_gets_a_notice_if_the_job_se
         ("gpu", {"data": {"seq_len": 100}}, "dense attention falls back.* a multiple of 64"),
         ("gpu", model(moe_intermediate_size=8), "the experts fall back.* a multiple of 64"),
         ("tpu", {}, None),
-        ("tpu", {"mesh": {"context": 2}}, "dense attention falls back.* no mesh.context"),
+        ("tpu", {"mesh": {"context": 2}}, "dense attention falls back.* a multiple of 256"),
+        ("tpu", {"mesh": {"context": 2}, "data": {"seq_len": 512}}, None),
     ],
 )
 def test_a_fallback_to_a_slower_kernel_is_announced(tmp_path, accelerator, changes, pattern):
@@ -130,3 +131,26 @@ def test_a_fallback_to_a_slower_kernel_is_announced(tmp_path, accelerator, chang
     )
     found = [notice for notice in check_job(job).notices if "portable kernel" in notice]
     assert [bool(re.search(pattern, notice)) for notice in found] == [True] * bool(pattern)
+
+
+@pytest.mark.parametrize(
+    ("changes", "needs"),
+    [
+        ({}, None),
+        ({"indexer_topk": 60}, "top-k to be a multiple of 64"),
+        ({"kv_lora_rank": 48}, "powers of two as kv_lora_rank"),
+        ({"num_attention_heads": 8}, "a multiple of 16 heads"),
+    ],
+)
+def test_a_fallback_from_the_gpus_sparse_attention_is_announced(tmp_path, changes, needs):
+    sizes = {"num_attention_heads": 16, "kv_lora_rank": 32, "qk_rope_head_dim": 16}
+    others = {"dtype": "bfloat16", "indexer_topk": 64, "indexer_head_dim": 32}
+    job = moe_job(
+        tmp_path,
+        model=sizes | others | changes,
+        data={"seq_len": 512},
+        objective={"indexer_sparse_training": True},
+        cluster={"accelerator": "gpu"},
+    )
+    found = [notice for notice in check_job(job).notices if "sparse attention falls" in notice]
+    assert [needs in notice for notice in found] == [True] * bool(needs)

@@ -61,6 +61,37 @@ def test_the_step_lowers_for_cuda_with_its_kernels_and_a_ragged_all_to_all(tmp_p
     assert "ragged_dot" not in program  # which compiles to every row by every matrix
 
 
+@pytest.mark.parametrize(("top_k", "peers"), [long(4, 2), long(2, 4)])
+def test_the_all_to_all_stays_within_a_gpu_host_if_a_token_has_more_experts_than_hosts(
+    tmp_path, top_k, peers
+):
+    job = moe_job(
+        tmp_path,
+        model={"n_routed_experts": 8, "num_experts_per_tok": top_k, "n_group": 1, "topk_group": 1},
+        objective=DENSE,
+        cluster={"accelerator": "gpu", "hosts_per_slice": 2, "devices_per_host": 2},
+        mesh={"expert": 4},
+    )
+    program = traced_step(programs_of(job)[0]).lower(lowering_platforms=("cuda",)).as_text()
+    groups = re.findall(r"ragged_all_to_all.*replica_groups = dense<\[(\[.*?\])", program)
+    assert set(groups) == {str(list(range(peers)))}
+
+
+@pytest.mark.long
+def test_the_step_lowers_for_tpus_with_splash_attention_under_context_parallelism(tmp_path):
+    job = moe_job(
+        tmp_path,
+        model={"dtype": "bfloat16", "first_k_dense_replace": 2, "num_hidden_layers": 2},
+        objective=DENSE,
+        data={"seq_len": 4096, "batch_size": 1},
+        cluster={"accelerator": "tpu", "type": "v5p", "topology": "2x2x1"},
+        mesh={"context": 4},
+    )
+    program = traced_step(programs_of(job)[0]).lower(lowering_platforms=("tpu",)).as_text()
+    for kernel in ("splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv"):
+        assert kernel in program
+
+
 @pytest.mark.long
 def test_no_matmul_of_a_float32_model_is_rounded_on_an_accelerator(tmp_path):
     [programs] = programs_of(moe_job(tmp_path, cluster={"accelerator": "gpu"}))

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 
 import shoal
-from support.jobs import DENSE, moe_job, save
+from support.jobs import DENSE, ROOT, moe_job, save
 from support.processes import WITH_CUDA, shoal_command
 from support.tiers import extended, long
 
@@ -42,12 +42,13 @@ def test_latent_attention_and_experts_compile(tmp_path, target):
 
 @pytest.mark.cuda
 @pytest.mark.extended
-@pytest.mark.parametrize("target", ["h100-2", "l4-2"])
+@pytest.mark.parametrize("target", ["h100-2", "a100-2", "l4-2"])
 def test_sparse_attention_compiles_with_deepseeks_indexer(tmp_path, target):
     indexer = {"use_indexer": True, "indexer_n_heads": 64, "indexer_head_dim": 128}
+    latents = {"num_attention_heads": 64, "kv_lora_rank": 512}
     job = moe_job(
         tmp_path,
-        model=MODEL | indexer | {"indexer_topk": 128},
+        model=MODEL | indexer | latents | {"indexer_topk": 128},
         objective={"indexer_sparse_training": True},
         data={"seq_len": 2048, "batch_size": 1},
         mesh={"context": 2},
@@ -64,7 +65,18 @@ def test_dispatch_takes_no_more_memory_across_32_hosts_than_within_one(tmp_path)
         job = moe_job(tmp_path, model=model, objective=DENSE, data=data, mesh={"expert": devices})
         return compiled(job, f"h100-{devices}")["bytes"]["temporaries"]
 
-    assert temporaries(256) <= 2 * temporaries(8)
+    on_one_host = temporaries(8)
+    assert temporaries(32) <= 2 * on_one_host  # where a token goes once to each host
+    assert temporaries(256) <= 2 * on_one_host
+
+
+@pytest.mark.cuda
+@pytest.mark.extended
+@pytest.mark.parametrize("config", ["experts-96", "experts-96-three-replicas"])
+def test_the_shipped_gpu_jobs_compile_and_fit(config):
+    job = ROOT / f"configs/kimi-k2/{config}.yaml"
+    printed = shoal_command("plan", job, "--compile", "--json", env=WITH_CUDA).stdout
+    assert json.loads(printed)["fits"]
 
 
 @pytest.mark.skipif(find_spec("jax_cuda13_plugin") is not None, reason="the compiler is installed")

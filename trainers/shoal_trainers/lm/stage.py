@@ -33,6 +33,7 @@ from shoal_trainers.lm.model.context import Aux, Context
 from shoal_trainers.lm.model.rope import Rotary
 from shoal_trainers.lm.model.router import update_bias
 from shoal_trainers.lm.model.stack import Runner
+from shoal_trainers.lm.parallel import replicas
 from shoal_trainers.lm.parallel.groups import MeshGroups
 from shoal_trainers.lm.parallel.sharding import WeightSharding
 from shoal_trainers.lm.parallel.zigzag import to_zigzag
@@ -124,7 +125,7 @@ class LmStage(GradientStage):
         The names are `logits`, `recall` and the loss terms. `lm` and `logits` have one layer. A
         loss comes in parts that add up to its total.
         """
-        sequence, at_rest = self._groups.sequence, self._sharding.at_rest
+        sequence, at_rest = self._groups.sequence, self._sharding.specs_of(model)
         # Sequences are padded to a multiple of the devices that shard them.
         parts = math.prod(self.layout.sizes[axis] for axis in sequence.axes)
         padding = -batch["inputs"].shape[1] % parts
@@ -149,9 +150,23 @@ class LmStage(GradientStage):
         return per_token | per_sequence
 
     def gradients(self, model: Model, batch: Batch) -> tuple[Arrays, Metrics, Any]:
+        sharding, accumulates = self._sharding, self.layout.microbatches > 1
+        shared = {
+            p: r for p in self.trained if accumulates and (r := sharding.replica_axes(p.path))
+        }
+        tiled = {
+            part.path: replicas.tile(model[part.path], sharding.at_rest[part.path], axes)
+            for part, axes in shared.items()
+        }
         # The kernels' backward passes are traced after `forward` has returned.
         with self._matmul_precision():
-            return super().gradients(model, batch)
+            gradients, metrics, statistics = super().gradients(model | tiled, batch)
+        for part, axes in shared.items():
+            like = jax.typeof(part.take(model[part.path]))
+            dtype = like.dtype if self.spec.optimizer.reduce_dtype == "bfloat16" else jnp.float32
+            total = replicas.sum_tiles(gradients[part.name].astype(dtype), like.sharding.spec, axes)
+            gradients[part.name] = total.astype(jnp.float32)
+        return gradients, metrics, statistics
 
     def after_update(self, model: Model, statistics: Any) -> tuple[Model, Metrics]:
         if (load := statistics) is None:  # [routed layer, expert]

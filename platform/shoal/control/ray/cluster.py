@@ -135,6 +135,16 @@ def private_hosts(job: Job) -> int:
     return per_slice * max(max(size.min, min(size.max + spare, room)) for size in sizes)
 
 
+def idle_accelerators(job: Job) -> Iterator[str]:
+    """Gives a notice if the job trains on CPUs only by default, where Ray has better devices."""
+    if "accelerator" not in job.cluster.model_fields_set:
+        for kind in sorted({"GPU", "TPU"} & ray.cluster_resources().keys()):
+            yield (
+                f"cluster.accelerator is cpu by default, so this run uses none of the cluster's "
+                f"{kind}s; set it to {kind.lower()}, or to cpu if that is what you want"
+            )
+
+
 def usable_cores() -> int:
     return min(internals.cpus_of_container(), psutil.virtual_memory().total // _TASK_BYTES) or 1
 

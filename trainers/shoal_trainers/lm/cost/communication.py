@@ -36,7 +36,8 @@ def _of_weight(share: DeviceShare, path: str, trains: bool) -> Iterator[Collecti
         itemsize = use.itemsize if share.spec.optimizer.reduce_dtype == "bfloat16" else FLOAT32
         yield Collective("gradients", gathers * use.elements * itemsize, use.gathered_over)
         shard = use.elements / layout.devices_along(use.gathered_over)
-        yield Collective("gradients", 2 * layers * shard * itemsize, use.replicated_over)
+        once_a_step = 2 * layers * shard * itemsize / layout.microbatches
+        yield Collective("gradients", once_a_step, use.replicated_over)
 
 
 def _of_layer(share: DeviceShare, stack: Stack) -> Iterator[Collective]:
@@ -64,5 +65,9 @@ def _of_layer(share: DeviceShare, stack: Stack) -> Iterator[Collective]:
         size = (2 + 3 * backward) * hidden * copies
         if share.kernels.ring_of_experts:
             yield Collective("dispatch", size * along(experts), experts)
+        elif share.dispatches_by_host:
+            on_host, hosts = groups.expert_on_host, groups.expert.without(groups.expert_on_host)
+            yield Collective("dispatch", size * along(hosts.axes), hosts.axes)
+            yield Collective("dispatch", size * model.moe.top_k, on_host.axes, all_to_all=True)
         else:
             yield Collective("dispatch", size * model.moe.top_k, experts, all_to_all=True)

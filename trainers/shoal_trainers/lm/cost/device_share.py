@@ -11,6 +11,8 @@ from shoal.parallel.layout import Layout
 from shoal_trainers.lm.architecture import MlaSpec, ModelConfig
 from shoal_trainers.lm.kernels.select import Kernels
 from shoal_trainers.lm.objective import Objective
+from shoal_trainers.lm.parallel.expert.dispatch import goes_by_host
+from shoal_trainers.lm.parallel.groups import MeshGroups
 from shoal_trainers.lm.parallel.sharding import WeightSharding
 
 FLOAT32 = 4
@@ -56,6 +58,12 @@ class DeviceShare:
         """The number of keys that sparse attention gathers for a query, or 0 if it masks."""
         gathers = self.kernels.gathers_keys(self.spec.data.seq_len, self.topk)
         return self.topk if gathers and isinstance(self.model.attention, MlaSpec) else 0
+
+    @property
+    def dispatches_by_host(self) -> bool:
+        on_host = self.layout.devices_along(MeshGroups.of(self.layout).expert_on_host.axes)
+        hosts, top_k = self.layout.size("experts") // on_host, self.model.moe.top_k
+        return not self.kernels.ring_of_experts and goes_by_host(hosts, on_host, top_k)
 
     def layer_calls(self, layers: int, pipelined: bool) -> float:
         """Counts how often a device runs a layer of a stack, in units of its whole micro-batch."""

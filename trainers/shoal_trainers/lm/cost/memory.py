@@ -123,7 +123,8 @@ class ActivationMemory:
         local = rows * (2 * hidden + 3 * moe.intermediate_size) * itemsize * self._copies
         if not expert_parallel:
             return local
-        sent = 0 if self._kernels.ring_of_experts else rows * hidden
+        sent = 0.0 if self._kernels.ring_of_experts else rows * hidden
+        sent *= 2 * CAPACITY_FACTOR if self._share.dispatches_by_host else 1  # for either hop
         weights = self._sharding.gathered_bytes(stack, EXPERT_ROLES) / itemsize
         gradients = (sent * itemsize + weights * FLOAT32) * self._trains_main  # summed over rounds
         return CAPACITY_FACTOR * local + 2 * sent * itemsize + gradients

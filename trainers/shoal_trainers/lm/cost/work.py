@@ -81,7 +81,9 @@ def _gathered_attention(share: DeviceShare, forward: int) -> Work:
         logits = forward * FLOAT32 + 2 * backward * itemsize
     # The keys' gradient is written, read, and added in place.
     per_feature = reads * itemsize * (forward + backward) + 2 * (gradient + FLOAT32) * backward
-    traffic = per_feature * latents * tensor + logits * heads * share.gathered_keys * _WRITE_AND_READ
+    traffic = (
+        per_feature * latents * tensor + logits * heads * share.gathered_keys * _WRITE_AND_READ
+    )
     return Work("attention", 2 * heads * latents * (2 * forward + 5 * backward), traffic)
 
 

@@ -123,8 +123,8 @@ class Kernels:
     ) -> str | None:
         """Returns what the accelerator's kernel for dense attention needs, if that is lacking."""
         if self.accelerator == "tpu":
-            if queries != keys:
-                return "whole sequences, with no mesh.context or mesh.tensor_transpose"
+            if queries != keys and queries % 256:
+                return "each device's part of data.seq_len to be a multiple of 256"
             if self.sliding_window:
                 return "a model with no sliding window"
             return "a data.seq_len that is a multiple of 128" if keys % 128 else None

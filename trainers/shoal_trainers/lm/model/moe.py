@@ -63,7 +63,7 @@ class RoutedExperts(nnx.Module):
         gate, up, down = (p.weight[...] for p in projections)
         weights = jnp.concatenate([gate, up], 1), down, [p.adapter() for p in projections]
         compute = partial(context.kernels.experts, expert)
-        experts = ShardedExperts(compute, num_local=len(down), group=ep, lockstep=groups.slice)
+        experts = ShardedExperts(compute, len(down), ep, groups.slice, groups.expert_on_host)
         x = tp.gather_inputs(x)
         expert_ids, gates = tp.gather_routing(expert_ids), tp.gather_routing(gates)
         flat = (array.reshape(-1, array.shape[-1]) for array in (x, expert_ids, gates))

@@ -19,6 +19,7 @@ class MeshGroups:
     tensor: Group
     pipeline: Group
     expert: Group
+    expert_on_host: Group  # only on GPUs, whose links within a host are the faster ones
     slice: Group
 
     @classmethod
@@ -26,12 +27,14 @@ class MeshGroups:
         def group(axes: Axes) -> Group:
             return Group(tuple(axis for axis in axes if layout.sizes[axis] > 1))
 
+        on_host = layout.host_axes if layout.accelerator == "gpu" else ()
         return cls(
             context=group(layout.factors["context"]),
             tensor_transpose=group(layout.factors["tensor_transpose"]),
             tensor=group(layout.factors["tensor"]),
             pipeline=group(layout.factors["pipeline"]),
             expert=group(layout.factors["experts"]),
+            expert_on_host=group(tuple(a for a in layout.factors["experts"] if a in on_host)),
             slice=group(layout.slice_axes),
         )
 

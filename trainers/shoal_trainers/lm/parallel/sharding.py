@@ -13,6 +13,7 @@ from shoal.parallel.validate import Division
 from shoal.trainer import Model
 from shoal_trainers.lm.architecture import ModelConfig, stack_of
 from shoal_trainers.lm.parallel.collectives import Gather, Group, with_float32_gradient
+from shoal_trainers.lm.parallel.replicas import tiled_spec
 from shoal_trainers.lm.remat import checkpoint_name
 from shoal_trainers.lm.roles import Role, Roles, adapted_weight, adapter_paths
 
@@ -116,8 +117,13 @@ class WeightSharding:
         XLA cancels this cast against the one that follows inside.
         """
 
-        paths = filter(self._replica_axes, trained if self._reduces_in_float32 else ())
+        paths = filter(self.replica_axes, trained if self._reduces_in_float32 else ())
         return model | {path: model[path].astype(jnp.float32) for path in paths}
+
+    def specs_of(self, model: Model) -> dict[str, jax.sharding.PartitionSpec]:
+        """Returns `at_rest`, but for the weights that come tiled over their replicas."""
+        tiled = [path for path in model if model[path].shape != self._abstract[path].shape]
+        return self.at_rest | {p: tiled_spec(self.at_rest[p], self.replica_axes(p)) for p in tiled}
 
     def all_gather(self, path: str, shard: jax.Array) -> jax.Array:
         """Casts and gathers a weight. For a stack, `shard` is that of a single layer."""
@@ -182,10 +188,11 @@ class WeightSharding:
             jnp.dtype(self._dtype(path)).itemsize,
             first + second,
             second if self._is_saved(path) else first + second,
-            self._replica_axes(path),
+            self.replica_axes(path),
         )
 
-    def _replica_axes(self, path: str) -> Axes:
+    def replica_axes(self, path: str) -> Axes:
+        """Returns the axes along which devices hold the same shard."""
         sharding = {axis for axes in self._axes[path] for axis in axes or ()}
         return tuple(a for a, size in self._layout.sizes.items() if size > 1 and a not in sharding)
 

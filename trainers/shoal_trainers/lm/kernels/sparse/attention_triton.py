@@ -134,7 +134,12 @@ def _keys_and_logits(q: Any, latents: Any, indices: jax.Array, parts: list[Any])
 
 
 def _launch(
-    kernel: Any, latents: jax.Array, indices: jax.Array, per_head: Any, outputs: Any, tiling: _Tiling
+    kernel: Any,
+    latents: jax.Array,
+    indices: jax.Array,
+    per_head: Any,
+    outputs: Any,
+    tiling: _Tiling,
 ) -> Any:
     """`per_head` has arrays [b, t, h, ...], and `outputs` the shapes and dtypes for one head."""
     batch, queries, heads = per_head[0].shape[:3]

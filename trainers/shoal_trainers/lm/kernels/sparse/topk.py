@@ -54,7 +54,11 @@ def topk_indices(
     highest: Highest = highest_indices,
 ) -> jax.Array:
     """Returns ascending key indices [b, t, topk], padded with -1 where a query has too few keys."""
-    return _select(lambda *chunk: highest(*chunk, topk), score, indexer, key_range, tile_size)
+
+    def indices(scores: jax.Array, key_range: KeyRange) -> jax.Array:
+        return highest(scores, key_range, topk)
+
+    return _select(indices, score, indexer, key_range, tile_size)
 
 
 @cached_trace("topk", "tile_size", "score")

@@ -6,7 +6,7 @@ A single buffer for the worst case, in which every token goes to the same device
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,7 @@ class ShardedExperts:
     num_local: int  # each device holds this many consecutive experts
     group: Group
     lockstep: Group  # devices that must all run the same number of collectives
+    on_host: Group = field(default_factory=Group)  # the part of `group` that NVLink joins
 
     def num_rounds(self, counts: jax.Array, capacity: int) -> jax.Array:
         return self.lockstep.pmax(-(-counts.max() // capacity))

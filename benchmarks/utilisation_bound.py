@@ -100,8 +100,8 @@ def sending_seconds(collective: Instruction) -> float:
         # Of a ragged one's two buffers, the smaller is as large as an even load.
         sent = min(array.nbytes for array in inputs[:2])
         return sent * ((near - 1) / size / NVLINK + (1 - near / size) / NETWORK)
-    copies = {"all-gather-start": size, "all-reduce-start": 2, "reduce-scatter": 1}
-    whole = copies[collective.opcode] * sum(array.nbytes for array in inputs)
+    copies = {"all-gather": size, "all-reduce": 2, "reduce-scatter": 1}
+    whole = copies[collective.opcode.removesuffix("-start")] * sum(array.nbytes for array in inputs)
     # Each shard enters a host once, and spreads within it.
     return whole * ((near - 1) / near / NVLINK + (size / near - 1) / size / NETWORK)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 _COMPUTATION = re.compile(r"(?:ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r" +(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)")
+_OPERAND = re.compile(r"%([\w.-]+)(?:#(\d+))?")
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d+)\[([\d,]*)\](\{[^}]*\})?")
 _READS_A_PART = "slice", "dynamic-slice", "gather"
 _WRITES_IN_PLACE = "dynamic-update-slice", "scatter"
@@ -66,7 +67,7 @@ def entry_computation(text: str) -> list[Instruction]:
             body = computations[found[1]] = []
         elif found := _INSTRUCTION.match(line):
             name, shape, opcode, arguments, attributes = found.groups()
-            operands = [by_name[operand] for operand in re.findall(r"%([\w.-]+)", arguments)]
+            operands = [_element(by_name[n], index) for n, index in _OPERAND.findall(arguments)]
             callee = re.search(r"\b(?:calls|body)=%([\w.-]+)", attributes)
             called = computations[callee[1]] if callee else []
             body.append(Instruction(opcode, _arrays(shape), operands, attributes, called))
@@ -100,6 +101,13 @@ def first_group(collective: Instruction) -> list[int]:
     shape, axes = [int(size) for size in sizes.values()], mesh.split("{")[1]
     along = tuple(slice(None) if axis in axes else 0 for axis in sizes)
     return list(np.arange(math.prod(shape)).reshape(shape)[along].ravel())
+
+
+def _element(operand: Instruction, index: str) -> Instruction:
+    """Later releases of XLA print an element of a tuple in place, as `%tuple#index`."""
+    if not index:
+        return operand
+    return Instruction("get-tuple-element", [operand.outputs[int(index)]], [operand], "", [])
 
 
 def _read(array: Instruction) -> int:

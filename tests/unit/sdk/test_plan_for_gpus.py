@@ -1,6 +1,9 @@
 """`shoal plan --compile` with XLA's CUDA compiler, and no GPU."""
 
 import json
+import re
+import subprocess
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -77,6 +80,16 @@ def test_the_shipped_gpu_jobs_compile_and_fit(config):
     job = ROOT / f"configs/kimi-k2/{config}.yaml"
     printed = shoal_command("plan", job, "--compile", "--json", env=WITH_CUDA).stdout
     assert json.loads(printed)["fits"]
+
+
+@pytest.mark.cuda
+@pytest.mark.extended
+def test_the_plans_utilisation_is_near_the_bound_from_the_compiled_671b_step():
+    command = [sys.executable, ROOT / "benchmarks/utilisation_bound.py"]
+    printed = subprocess.check_output(command, env=WITH_CUDA, text=True)
+    bound, planned = map(float, re.findall(r"([\d.]+)%", printed))
+    assert bound >= 12
+    assert planned == pytest.approx(bound, rel=1 / 3)
 
 
 @pytest.mark.skipif(find_spec("jax_cuda13_plugin") is not None, reason="the compiler is installed")

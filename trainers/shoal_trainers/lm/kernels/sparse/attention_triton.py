@@ -21,6 +21,7 @@ from shoal_trainers.lm.kernels.tiles import dot, scan_queries
 from shoal_trainers.lm.remat import checkpoint_name
 
 _TILE_KEYS = 32
+_KIB_FOR_A_HEAD = 3.5  # of shared memory, at the largest latents, with its share of the keys
 
 
 class _Tiling(NamedTuple):
@@ -39,9 +40,10 @@ def fused_gathered_attention(
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns what `gathered_attention` does, with the output's first `value_dim` features only."""
-    most_heads = MOST_TILE_HEADS // {227: 1, 163: 2, 99: 4}[shared_memory_kib()]
-    tiling = _Tiling(chunk_size, math.gcd(q.shape[2], most_heads), value_dim, interpret)
-    return _attention(tiling, q, latents, indices)
+    heads = math.gcd(q.shape[2], MOST_TILE_HEADS)
+    while heads * _KIB_FOR_A_HEAD > shared_memory_kib():
+        heads //= 2
+    return _attention(_Tiling(chunk_size, heads, value_dim, interpret), q, latents, indices)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -32,6 +32,9 @@ data:
   seq_len: 128
   batch_size: 16
 
+# DeepSeek balances its experts at a rate of 0.001, which is too slow for a run this short.
+objective: {router_bias_rate: 0.01}
+
 stages:
   - name: dense
     steps: 150

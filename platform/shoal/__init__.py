@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from shoal.job.loading import load_job
     from shoal.job.schema import Job
     from shoal.sdk.check import check_trainer
+    from shoal.sdk.compare import compare
     from shoal.sdk.evaluate import evaluate
     from shoal.sdk.generate import Generator, generate
     from shoal.sdk.plan import plan
@@ -24,6 +25,7 @@ __all__ = [
     "RunFailed",
     "ShoalError",
     "check_trainer",
+    "compare",
     "evaluate",
     "generate",
     "load_job",
@@ -36,6 +38,7 @@ __all__ = [
 # Loaded on first use, so that each kind of process imports only what it needs.
 _MODULES = {
     "check_trainer": "sdk.check",
+    "compare": "sdk.compare",
     "evaluate": "sdk.evaluate",
     "generate": "sdk.generate",
     "Generator": "sdk.generate",

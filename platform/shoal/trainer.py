@@ -7,19 +7,18 @@ global shapes of both must not depend on the layout, so that any checkpoint rest
 
 from __future__ import annotations
 
-import importlib
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from shoal.data.types import Batch as Batch
 from shoal.data.types import ParallelMap as ParallelMap
 from shoal.data.types import Source as Source
-from shoal.errors import JobError, MissingInput, ShoalError
+from shoal.errors import JobError
 from shoal.job.section import explained
+from shoal.user_code import import_named
 
 if TYPE_CHECKING:
-    from collections.abc import Collection, Iterable, Sequence
+    from collections.abc import Collection, Iterable, Mapping, Sequence
 
     import jax
     import numpy as np
@@ -139,7 +138,7 @@ class StepBytes(NamedTuple):
 class EstimatesMemory(Protocol):
     """Optional: for `shoal plan` and `memory.mode: auto`, which otherwise count only the state."""
 
-    honours: frozenset[str]  # the `memory` keys that it supports, and perhaps `reduce_dtype`
+    honours: frozenset[str]  # the `memory` keys that it supports, and some of `optimizer`
 
     def step_bytes(self, model: Model) -> StepBytes:
         """`model` is abstract, with shardings."""
@@ -257,6 +256,13 @@ class ChecksWeights(Protocol):
 
 
 @runtime_checkable
+class ChangedDefaults(Protocol):
+    """Optional: a trainer whose defaults have changed, which must not change a run that resumes."""
+
+    earlier_defaults: ClassVar[Mapping[str, Any]]  # by `model.<key>` or `objective.<key>`
+
+
+@runtime_checkable
 class LimitsMesh(Protocol):
     """Optional: a trainer with sizes that the mesh must divide."""
 
@@ -285,17 +291,7 @@ def find_trainer(name: str) -> type[Trainer]:
         raise JobError(
             f"trainer = {name!r}: should be {', '.join(BUILT_IN)} or my_package.module:MyTrainer"
         )
-    # `shoal` and `python -m shoal` must find the same modules.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        return getattr(importlib.import_module(module_name), class_name)
-    except ShoalError:
-        raise
-    except ModuleNotFoundError as error:
-        raise MissingInput(f"trainer = {name!r}: {error}; install it or set PYTHONPATH") from None
-    except Exception as error:
-        raise JobError(f"trainer = {name!r}: importing it failed with {error!r}") from error
+    return import_named("trainer", BUILT_IN.get(name, name))
 
 
 def count_parameters(trainer: Trainer, shapes: Model) -> int:

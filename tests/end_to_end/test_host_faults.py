@@ -131,9 +131,9 @@ def test_a_killed_coordinator_is_replaced_at_once_and_a_paused_one_once_its_leas
 @pytest.mark.parametrize(
     ("action", "point", "error", "tries"),
     [
-        ("raise", 8, "rank 1: ZeroDivisionError: told to fail", 3),
+        ("raise", 8, "in obey: RuntimeError: told to fail", 3),
         extended("exhaust", 8, "RESOURCE_EXHAUSTED", 1),
-        extended("raise", "compile", "ZeroDivisionError in step: told to fail", 1),
+        extended("raise", "compile", "in obey: RuntimeError: told to fail", 1),
     ],
 )
 def test_an_error_that_would_keep_coming_back_ends_the_run(

@@ -65,7 +65,7 @@ def obey(folder, point, any_rank=False):
     if asked("dawdle"):
         time.sleep(0.2)
     if asked("raise"):
-        raise ZeroDivisionError("told to fail")
+        raise RuntimeError("told to fail")
     if asked("exhaust"):
         jnp.zeros(1 << 50, jnp.int8).block_until_ready()
     if asked("fill"):  # from now on no file of this process can grow

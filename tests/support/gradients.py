@@ -41,11 +41,11 @@ def _reference(config, sparse):
 def assert_equals_reference(programs, model, compiler_options=None):
     program = jax.jit(programs.stage.gradients, compiler_options=compiler_options)
     with jax.set_mesh(programs.mesh):
-        gradients, metrics, load = jax.device_get(program(*on_mesh(programs, model, BATCH)))
+        gradients, metrics, statistics = jax.device_get(program(*on_mesh(programs, model, BATCH)))
     wanted, (terms, wanted_load) = reference(programs)(model)
     for term, value in terms.items():
         assert metrics[f"loss/{term}"] == pytest.approx(value, rel=1e-5)
-    np.testing.assert_array_equal(load, wanted_load)
+    np.testing.assert_array_equal(statistics["load"], wanted_load)
     assert_same(gradients, {p: g for p, g in wanted.items() if "correction_bias" not in p})
 
 

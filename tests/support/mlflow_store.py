@@ -20,7 +20,7 @@ class Tracked:
         [self.parent] = self.client.search_runs(experiment, f"tags.`shoal.run_dir`='{job.run_dir}'")
         child = f"tags.`mlflow.parentRunId`='{self.parent.info.run_id}'"
         nested = self.client.search_runs(experiment, child)
-        self.stages = {run.info.run_name: run for run in nested}
+        self.stages = {run.data.tags["shoal.stage"]: run for run in nested}
         assert len(self.stages) == len(nested)
 
     @classmethod

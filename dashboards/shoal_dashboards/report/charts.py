@@ -19,6 +19,7 @@ class Series(NamedTuple):
     name: str
     runs: Sequence[Sequence[Point]]  # each is one unbroken line
     dotted: bool = False
+    colour: str | None = None  # a CSS class
 
 
 class Interval(NamedTuple):
@@ -70,6 +71,8 @@ class Chart:
 
     def colour(self, series: Series) -> str:
         """Returns the series' CSS class. Each evaluation set has a colour of its own."""
+        if series.colour:
+            return series.colour
         sampled = [each.name for each in self.series if each.dotted]
         return _SAMPLED[sampled.index(series.name) % len(_SAMPLED)] if series.dotted else "first"
 

@@ -2,18 +2,16 @@
 
 import itertools
 import re
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from operator import itemgetter
 from typing import Any
-
-import jinja2
 
 from shoal_dashboards.report import charts
 from shoal_dashboards.report.charts import Chart, Interval, Series
 from shoal_dashboards.report.data import ACTIVITIES, ReportData
-from shoal_dashboards.units import format_bytes
+from shoal_dashboards.report.templates import template
 
-_CURVES = {
+CURVES = {
     "indexer/recall": "Indexer recall",
     "eval/auc": "Held-out AUC",
     "eval/accuracy": "Held-out accuracy",
@@ -31,19 +29,7 @@ _UNITS = (("seconds", 1), ("minutes", 60), ("hours", 3600))
 
 def render(report: ReportData) -> str:
     """Returns the report as one self-contained HTML page."""
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    pages.filters |= {
-        "bytes": format_bytes,
-        "duration": _duration,
-        "number": _number,
-    }
-    return pages.get_template("page.html").render(
+    return template("page.html").render(
         report=report,
         status=report.status,
         as_of=datetime.fromtimestamp(report.updated_at, UTC),
@@ -91,9 +77,7 @@ def _curves(report: ReportData) -> list[Chart]:
             *of_named_sets(key),
         ]
         for key in terms or ["loss"]
-    } | {
-        title: [series("", key, True), *of_named_sets(key, True)] for key, title in _CURVES.items()
-    }
+    } | {title: [series("", key, True), *of_named_sets(key, True)] for key, title in CURVES.items()}
     return [Chart(title, "step", extent, own, bands, marks) for title, own in lines.items()]
 
 
@@ -121,14 +105,3 @@ def _meshes(report: ReportData) -> list[tuple[list[str], str, dict[str, Any] | N
     """Groups consecutive stages that have the same mesh, so that they share a picture."""
     groups = itertools.groupby(report.meshes, itemgetter("axes", "device_assignment"))
     return [([mesh["stage"] for mesh in meshes], axes, grid) for (axes, grid), meshes in groups]
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 100 else str(timedelta(seconds=round(seconds)))
-
-
-def _number(value: float) -> str:
-    for suffix, unit in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
-        if 1e12 > abs(value) >= max(unit, 1e4):
-            return f"{value / unit:.4g}{suffix}"
-    return f"{value:.4g}"

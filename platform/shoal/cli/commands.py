@@ -84,9 +84,14 @@ def run(
         typer.Option(help="The Ray cluster to join. Default: RAY_ADDRESS, else a private one."),
     ] = None,
     fresh: Fresh = False,
+    debug: Annotated[
+        bool,
+        typer.Option("--debug", help="Train in this process, so print and breakpoint() work."),
+    ] = False,
 ) -> None:
     """Start a job, or resume it."""
-    _run(partial(shoal.run, shoal.load_job(job, overrides), address=address, fresh=fresh))
+    loaded = shoal.load_job(job, overrides)
+    _run(partial(shoal.run, loaded, address=address, fresh=fresh, debug=debug))
 
 
 @app.command()
@@ -195,14 +200,32 @@ def metrics(run_dir: RunDir) -> None:
 
 
 @app.command()
-def report(
+def logs(
     run_dir: RunDir,
+    rank: Annotated[int | None, typer.Option(min=0, help="Show only this host's worker.")] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on printing until the run ends.")
+    ] = False,
+) -> None:
+    """Print the workers' output, with their tracebacks."""
+    for line in shoal.Run(run_dir).worker_logs(rank, follow=follow):
+        print(line, flush=follow)
+
+
+@app.command()
+def report(
+    run_dirs: Annotated[
+        list[str], typer.Argument(metavar="RUN_DIR...", help="One run, or several to compare.")
+    ],
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="Default: report.html in the run.")
+        Path | None,
+        typer.Option(
+            "--out", "-o", help="Default: report.html in the run, or comparison.html here."
+        ),
     ] = None,
 ) -> None:
-    """Write a run's curves, incidents, memory and mesh as one HTML file, and print its path."""
-    print(shoal.Run(run_dir).report(out))
+    """Write one HTML file of a run, or of several runs' curves and settings, and print its path."""
+    print(shoal.compare(run_dirs, out) if run_dirs[1:] else shoal.Run(run_dirs[0]).report(out))
 
 
 @app.command()

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from shoal.compilation.example_check import check_examples
 from shoal.job.spec import StageSpec
 from shoal.parallel.layout import Layout
 from shoal.parallel.memory_spaces import ON_HOST
@@ -42,6 +43,7 @@ class AbstractStage:
             example = trainer.blank_example(spec.data)
         else:
             example = self.stage.examples("train", np.arange(1))
+            check_examples(example)
         self.batch = {
             name: self.array((layout.rows, *part.shape[1:]), part.dtype, jax.P(layout.batch_axes))
             for name, part in example.items()

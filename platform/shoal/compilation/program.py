@@ -22,9 +22,10 @@ from jax.extend.mlir import ir
 from jax.sharding import Mesh
 from jax.stages import Compiled, Lowered
 
+from shoal import user_code
 from shoal.compilation.abstract_stage import shardings
 from shoal.compilation.jax_internals import hoisted_constants
-from shoal.errors import RunFailed
+from shoal.errors import RunFailed, ShoalError
 
 _COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 _BAD_OPTION = re.compile(r"(No such compile option|While setting option).*")
@@ -51,10 +52,11 @@ class Program:
         with _TRACING, _without_gc(), jax.set_mesh(self.mesh):
             try:
                 return jitted.lower(*self.arguments)
-            except OSError:
+            except (OSError, ShoalError):
                 raise
             except Exception as error:  # tracing sees only shapes, so a retry would fail too
-                raise RunFailed(f"{type(error).__name__} in {self.name}: {error}") from error
+                plain = f"{type(error).__name__} in {self.name}: {error}"
+                raise RunFailed(user_code.describe(error) or plain) from error
 
     def compile(self) -> Compiled:
         lowered = self.lowered

@@ -45,10 +45,17 @@ Connect = Callable[[Job], AbstractContextManager[dict[str, str]]]
 
 class Launch:
     def __init__(
-        self, job: Job, address: str | None, fresh: bool, connect: Connect | None = None
+        self,
+        job: Job,
+        address: str | None,
+        fresh: bool,
+        connect: Connect | None = None,
+        debug: bool = False,
     ) -> None:
-        self._job, self._fresh, self._connect = job, fresh, connect
-        self._address = None if connect else checked_address(address)
+        if debug and address:
+            raise JobError(f"--debug trains in this process, so remove --address {address}")
+        self._job, self._fresh, self._connect, self._debug = job, fresh, connect, debug
+        self._address = None if connect or debug else checked_address(address)
         self._directory = RunDirectory(job.run_dir)
         self.run_dir = self._directory.root
         runs = [self._directory] * (not fresh)
@@ -73,7 +80,10 @@ class Launch:
         self._check_storage()
         cache.limit_bytes()  # raises for a bad setting
         anew = self._fresh or not commits.committed_steps(directory.checkpoints)
-        checked = check_job(self._job, anew=anew, defer=True, here=is_private(self._address))
+        if self._debug:
+            _take_devices(self._job)
+        here = is_private(self._address) and not self._debug
+        checked = check_job(self._job, anew=anew, defer=not self._debug, here=here)
         too_small = _sizes_too_small(checked)
         if self._fresh and self._job.start_from:
             resume.roll_back(checked)  # a refusal must come before the old run is moved
@@ -81,6 +91,11 @@ class Launch:
         replaces_a_run = self._fresh and directory.exists()
         # The old run is moved only under the lease, or two launches could both move it.
         start = None if replaces_a_run else resume.starting_point(checked, history, directory)
+
+        if self._job.user_code and not self._debug:
+            from shoal.driver.dry_run import trace_user_code  # imports JAX
+
+            trace_user_code(checked, max(start.checkpoints, default=0) if start else 0)
 
         self.signals.defer()
         directory.create()  # the first write: a launch that is refused changes nothing
@@ -112,10 +127,26 @@ class Launch:
             rules, start.checkpoints, len(history.incidents), Cordons.of(history.cordoned)
         )
         with tracking(directory, lease.number, self._uri, self._console) as catch_up, recorder:
-            if state.committed_step < state.rules.total_steps:
-                self._coordinate(start.checked, state, earlier, lease, recorder, catch_up)
-            else:
+            if state.committed_step >= state.rules.total_steps:
                 recorder.record(events.StateChanged("finished"))
+                return
+            self._store_inputs(start.checked, state)
+            if self._debug:
+                from shoal.driver.debug import DebugRun
+
+                start.checked.prepare_data()
+                DebugRun(start.checked, state, lease, recorder, self.signals.stop).run()
+            else:
+                self._coordinate(start.checked, state, earlier, lease, recorder, catch_up)
+            paths.remove_tree(directory.executables)
+
+    def _store_inputs(self, checked: CheckedJob, state: State) -> None:
+        self._directory.upgrade()
+        checked.store_tokenizer_files()
+        with self.signals.at_once():
+            self._pins.store(self._directory, with_weights=not state.checkpoints)
+        for summary in checked.sources.summaries():
+            self._console.say(summary)
 
     @cached_property
     def _variables(self) -> dict[str, str]:
@@ -170,13 +201,7 @@ class Launch:
         from shoal.control.ray.parallel_map import parallel_map
         from shoal.control.ray.pool import SlicePool
 
-        job, directory = checked.job, self._directory
-        directory.upgrade()
-        checked.store_tokenizer_files()
-        with self.signals.at_once():
-            self._pins.store(directory, with_weights=not state.checkpoints)
-        for summary in checked.sources.summaries():
-            self._console.say(summary)
+        job = checked.job
         with self._ray:
             variables, stop = self._variables, self.signals.stop
             recorder.record(*map(events.Notice, idle_accelerators(self._job)))
@@ -186,7 +211,6 @@ class Launch:
             with self._console, SlicePool(setup) as pool:
                 Coordinator(job, checked.specs, lease, recorder, pool, stop).run(state, earlier)
                 once_ended()  # MLflow catches up while the hosts and Ray shut down
-        paths.remove_tree(directory.executables)
 
     def _print_summary(self, history: History) -> None:
         say, saved = self._console.say, max(history.checkpoints, default=0)
@@ -199,6 +223,14 @@ class Launch:
             say(f"To open MLflow:  {shlex.join([*program, 'ui', self._job.run_dir])}")
         else:
             say(f"The run is in MLflow at {without_credentials(self._uri)}")
+
+
+def _take_devices(job: Job) -> None:
+    """Call before the user's code is imported, which may make JAX choose its devices."""
+    from shoal.worker.distributed import connect_alone  # imports JAX
+
+    hosts = max(stage.cluster.slices.max for stage in job.stages) * job.cluster.hosts_per_slice
+    connect_alone(job.cluster, hosts * job.cluster.devices_per_host)
 
 
 def _sizes_too_small(checked: CheckedJob) -> list[frozenset[int]]:

@@ -24,6 +24,8 @@ _KEYS_OF_VERSION_2 = (
     "column_names",
     "skip_bad_records",
 )
+_MUON_KEYS = ("momentum", "nesterov", "qk_clip")
+_ADAMW_KEYS = ("b1", "b2", "eps", "weight_decay", "norms_by", "moment_dtype")
 _JOB_WIDE_BLOCKS = ("model.", "cluster.")
 
 
@@ -119,6 +121,8 @@ def _idle_settings(job: Job, index: int, built: BuiltStage) -> Iterator[IdleSett
     yield from _idle_mesh_settings(config, built.layout)
     if memory.mode != "auto" and None not in (getattr(memory, k) for k in MemoryPolicy._fields):
         yield IdleSetting("memory.mode", "when remat and both offloads are given too")
+    for key in {"qk_clip", "norms_by"}.difference(getattr(built.stage, "honours", ())):
+        yield IdleSetting(f"optimizer.{key}", "with this trainer")
     if "reduce_dtype" not in getattr(built.stage, "honours", ()):
         yield IdleSetting("optimizer.reduce_dtype", "with this trainer")
     elif built.layout.devices == 1 and config.cluster.slices.max == 1:
@@ -130,6 +134,10 @@ def _idle_settings(job: Job, index: int, built: BuiltStage) -> Iterator[IdleSett
 
 
 def _idle_optimizer_settings(optimizer: Optimizer, index: int) -> Iterator[IdleSetting]:
+    for key in _MUON_KEYS if optimizer.name != "muon" else ():
+        yield IdleSetting(f"optimizer.{key}", "unless optimizer.name is muon")
+    for key in _ADAMW_KEYS if optimizer.name not in ("adamw", "muon") else ():
+        yield IdleSetting(f"optimizer.{key}", f"with {optimizer.name}; set it in that function")
     if optimizer.schedule != "wsd":
         yield IdleSetting("optimizer.decay_fraction", "unless the schedule is wsd")
     if optimizer.schedule == "constant":

@@ -1,21 +1,25 @@
 """Checks all of a job that can be checked before a machine is reserved. Changes no run."""
 
 import itertools
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+from shoal import user_code
 from shoal.checkpoint.commits import committed_steps
 from shoal.data.cursors import continue_from, cursors_of
 from shoal.data.mixture import Mixture
 from shoal.data.staging import Staging
 from shoal.driver.job_sources import JobSources
 from shoal.driver.notices import BuiltStage, setting_notices
-from shoal.driver.run_defaults import continued_launch, pinned_data, pinned_optimizer
+from shoal.driver.run_defaults import (
+    continued_launch,
+    pinned_data,
+    pinned_optimizer,
+    with_earlier_defaults,
+)
 from shoal.driver.stage_length import steps_for_tokens
 from shoal.driver.this_machine import check_hosts, check_memory
 from shoal.errors import JobError, ShoalError
@@ -45,7 +49,7 @@ class CheckedJob:
     weights: str | None
     specs: list[StageSpec]
     sources: JobSources
-    import_root: str  # the entry of `sys.path` that has the trainer
+    import_root: str  # the entries of `sys.path` that have the user's code
     notices: list[str]
     companions: dict[str, bytes]
 
@@ -88,6 +92,7 @@ def check_job(
     pinned = pinned_data(job, before := continued_launch(job, anew))
     with blamed_on_trainer(job):
         kind = find_trainer(job.trainer)
+        job = with_earlier_defaults(job, kind, before)
         configs = [parse_config(kind, job, index) for index in range(len(job.stages))]
         trainer = kind(configs[0].model)
         layouts = [_layout(job, index, trainer) for index in range(len(job.stages))]
@@ -204,11 +209,10 @@ def _check_skips(specs: list[StageSpec]) -> None:
 
 
 def _import_root(job: Job) -> str:
-    module = job.trainer.partition(":")[0]
-    if module == "__main__":
-        raise JobError(f"trainer = {job.trainer!r}: workers import it, so move it into a module")
-    file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
-    return str(file.parents[module.count(".") + (file.stem == "__init__")]) if file.name else ""
+    if in_script := [name for name in job.user_code if name.startswith("__main__:")]:
+        key = "trainer" if in_script[0] == job.trainer else "optimizer.name"
+        raise JobError(f"{key} = {in_script[0]!r}: workers import it, so move it into a module")
+    return user_code.import_path(job.user_code)
 
 
 def _dumped(config: Any) -> dict[str, Any]:
@@ -223,6 +227,7 @@ def blamed_on_trainer(job: Job) -> Iterator[None]:
         raise
     except Exception as error:
         raise JobError(
-            f"trainer = {job.trainer!r} could not be set up for this job: "
+            user_code.describe(error)
+            or f"trainer = {job.trainer!r} could not be set up for this job: "
             f"{type(error).__name__}: {error}"
         ) from error

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shoal.checkpoint import commits
+from shoal.driver.code_version import code_version
 from shoal.driver.notices import advise
 from shoal.driver.preflight import CheckedJob
 from shoal.driver.rollback import find_origin
@@ -38,7 +39,8 @@ class StartingPoint:
         checked, step = self.checked, max(self.checkpoints, default=0)
         job = stored_job(checked.job, tracking_uri)
         stages = [spec.model_dump(mode="json") for spec in checked.specs]
-        return Launched(number, self.run_id, job, checked.model, checked.weights, stages, step)
+        model, code = (checked.model, checked.weights), code_version(checked)
+        return Launched(number, self.run_id, job, *model, stages, step, code)
 
 
 def starting_point(checked: CheckedJob, history: History, directory: RunDirectory) -> StartingPoint:

@@ -13,8 +13,8 @@ from shoal.rundir.directory import RunDirectory
 from shoal.tracking.events import Launched
 from shoal.tracking.history import load_history
 
-_NUMERICS = {"rounding": "stochastic", "reduce_dtype": "float32"}
-_NUMERICS_OF_RELEASE_0_1 = {"rounding": "nearest", "reduce_dtype": "bfloat16"}
+_NUMERICS = {"rounding": "stochastic", "reduce_dtype": "float32", "norms_by": "name"}
+_NUMERICS_OF_RELEASE_0_1 = {"rounding": "nearest", "reduce_dtype": "bfloat16", "norms_by": "shape"}
 
 
 def continued_launch(job: Job, anew: bool) -> Launched | None:
@@ -56,6 +56,26 @@ def pinned_optimizer(optimizer: Optimizer, index: int, before: Launched | None) 
         for key, unstored in _NUMERICS_OF_RELEASE_0_1.items()
     }
     return optimizer.model_copy(update=settings)
+
+
+def with_earlier_defaults(job: Job, trainer: type, before: Launched | None) -> Job:
+    """Fills in each of the trainer's `earlier_defaults` that the run has had so far."""
+    earlier = getattr(trainer, "earlier_defaults", None)
+    if not (before and earlier):
+        return job
+
+    def kept(block: str, had: dict[str, Any]) -> dict[str, Any]:
+        own = {k.partition(".")[2]: v for k, v in earlier.items() if k.startswith(f"{block}.")}
+        return {key: value for key, value in own.items() if had.get(key, value) == value}
+
+    stages = [
+        stage.model_copy(
+            update={"objective": kept("objective", had["objective"]) | stage.objective}
+        )
+        for stage, had in zip(job.stages, before.stages, strict=False)
+    ]
+    model = kept("model", before.model) | job.model
+    return job.model_copy(update={"model": model, "stages": stages + job.stages[len(stages) :]})
 
 
 def _stored_stage(launch: Launched, index: int) -> dict[str, Any]:

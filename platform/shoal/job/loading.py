@@ -39,7 +39,8 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides | None = None) -
             tree = with_value(tree, other, None)
         keys.append(key)
     job = Job(**tree)
-    _add_trainer_to_path(Path(path).absolute().parent, job.trainer)
+    for name in job.user_code:
+        _add_to_path(Path(path).absolute().parent, name)
     for key in keys:
         if all(_sets(stage, key) for stage in tree["stages"]) and key != "name":
             advice = f"every stage sets its own; use stages.0.{key}"
@@ -47,11 +48,11 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides | None = None) -
     return job
 
 
-def _add_trainer_to_path(folder: Path, trainer: str) -> None:
-    """Makes a trainer's module importable if it is beside the job file."""
-    top = trainer.partition(":")[0].partition(".")[0]
+def _add_to_path(folder: Path, name: str) -> None:
+    """Makes the module of a trainer or an optimizer importable if it is beside the job file."""
+    top = name.partition(":")[0].partition(".")[0]
     is_there = top.isidentifier() and any((folder / n).exists() for n in (top, f"{top}.py"))
-    if ":" in trainer and is_there and str(folder) not in sys.path:
+    if is_there and str(folder) not in sys.path:
         sys.path.append(str(folder))
 
 

@@ -1,5 +1,6 @@
 """The `optimizer` block of a job."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -18,8 +19,9 @@ FloatType = Literal["float32", "bfloat16"]
 class OptimizerDefaults(Section):
     renamed = {"learning_rate": "lr"}  # noqa: RUF012
 
-    name: Literal["adamw"] = "adamw"
-    """The optimizer is `adamw`, which is the only choice."""
+    name: str = "adamw"
+    """The [optimizer](optimizers.md) is `adamw`, `muon`, or `my_module:make`, which is a function
+    that returns an Optax transformation."""
     lr: NonNegative | None = None
     """The schedule peaks at this learning rate. Every stage needs one, of its own or from the top
     level."""
@@ -44,13 +46,23 @@ class OptimizerDefaults(Section):
     eps: Positive = 1e-8
     """Adam adds this epsilon to the square root of its second moment."""
     weight_decay: NonNegative = 0.1
-    """AdamW applies this decoupled weight decay to all trained parameters except norms and
+    """AdamW and Muon apply this decoupled weight decay to all trained parameters except norms and
     biases."""
+    norms_by: Literal["name", "shape"] | None = None
+    """A Flax module's norms and biases are recognised by `name`, or only by having the `shape` of a
+    vector. The default is what the run began with, and `name` for a new run."""
+    momentum: Decay = 0.95
+    """Muon's momentum decays at this rate."""
+    nesterov: bool = True
+    """With `true`, Muon uses Nesterov momentum, as `torch.optim.Muon` does."""
+    qk_clip: Positive | None = 100.0
+    """With Muon, [QK-clip](optimizers.md#qk-clip) shrinks each attention head whose largest logit
+    is above this threshold. `null` turns it off."""
     clip_norm: Positive | None = 1.0
     """Gradients are clipped to this global norm, and `null` turns clipping off. The indexer and the
     main model are clipped separately."""
     moment_dtype: FloatType = "float32"
-    """Adam's two moments are stored as `float32` or `bfloat16`. Updates are always computed in
+    """The optimizer's moments are stored as `float32` or `bfloat16`. Updates are always computed in
     float32."""
     rounding: Literal["stochastic", "nearest"] | None = None
     """Weights and moments that are stored in bfloat16 get `stochastic` rounding, or are rounded to
@@ -63,6 +75,16 @@ class OptimizerDefaults(Section):
     reset: bool = False
     """With `true`, the stage starts with fresh optimizer state. With `false`, it takes over the
     previous stage's state if both train the same parameters."""
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        if name not in ("adamw", "muon") and not re.fullmatch(r"\w+(\.\w+)*:\w+", name):
+            raise ValueError(
+                "should be adamw, muon, or my_module:make, a function that takes learning_rate "
+                "and returns an Optax transformation"
+            )
+        return name
 
     @field_validator("schedule", mode="before")
     @classmethod

@@ -248,6 +248,12 @@ class Job(Section):
                 )
         return self
 
+    @property
+    def user_code(self) -> list[str]:
+        """Lists the trainer and the optimizers that the job names as `module:attribute`."""
+        names = self.trainer, *(stage.optimizer.name for stage in self.stages)
+        return [name for name in dict.fromkeys(names) if ":" in name]
+
     def key_of(self, stage: int, key: str) -> str:
         """Returns a stage's dotted key as the user would set it: at the top level, if inherited."""
         value = attrgetter(key)

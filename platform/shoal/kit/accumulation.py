@@ -1,14 +1,19 @@
 """Gradient accumulation: a function of a batch, computed a micro-batch at a time."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from shoal.parallel.layout import Layout
 from shoal.trainer import Batch
+
+
+class Maximum(NamedTuple):
+    """Marks a statistic of which the largest value counts, not the sum. It is never below 0."""
+
+    value: jax.Array
 
 
 def accumulate(
@@ -28,10 +33,16 @@ def accumulate(
 
     def add(total: Any, microbatch: Batch) -> tuple[Any, Batch]:
         part, results = jitted(microbatch)
-        return optax.tree.add(total, part), results
+        return jax.tree.map(
+            _combined, total, part, is_leaf=lambda x: isinstance(x, Maximum)
+        ), results
 
     stacked = jax.tree.map(split, batch)
     jitted = jax.jit(function)  # traced once, for its shapes and for the loop
     shapes, _ = jitted.eval_shape(jax.tree.map(lambda x: x[0], stacked))
     total, results = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), stacked)
     return total, jax.tree.map(merged, results)
+
+
+def _combined(total: Any, part: Any) -> Any:
+    return Maximum(jnp.maximum(*total, *part)) if isinstance(total, Maximum) else total + part

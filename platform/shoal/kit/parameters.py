@@ -27,6 +27,8 @@ class Trained:
     shape: tuple[int, ...]
     chosen: np.ndarray
     clip_group: str = "main"
+    is_norm_or_bias: bool = False  # whatever its shape
+    muon: bool | None = None  # its last two axes are a hidden layer's matrix; None goes by shape
 
     @property
     def name(self) -> str:
@@ -42,7 +44,13 @@ class Trained:
     @property
     def decays(self) -> bool:
         """Weight decay spares norms and biases."""
-        return len(self.shape) - self.chosen.ndim > 1
+        return len(self.shape) - self.chosen.ndim > 1 and not self.is_norm_or_bias
+
+    @property
+    def uses_muon(self) -> bool:
+        """Under `optimizer.name: muon`, the other parameters use AdamW."""
+        is_matrix = self.decays and len(self.shape) - self.chosen.ndim == 2
+        return is_matrix if self.muon is None else self.muon
 
     def take(self, array: jax.Array) -> jax.Array:
         if self.chosen.all():

@@ -21,6 +21,7 @@ from shoal.job.spec import StageSpec
 from shoal.parallel.layout import Layout
 from shoal.planning.absent_devices import absent_devices, check_compiler, offline_environment
 from shoal.planning.estimate import MemoryEstimate
+from shoal.user_code import add_to_path
 
 _TOO_LARGE = re.compile(r"(?:Used|temporaries \()\s*([\d.]+)([KMGT])")
 
@@ -80,7 +81,7 @@ def _compile(request: _Request) -> CompiledBytes:
     from shoal.parallel.memory_spaces import shard_bytes
     from shoal.trainer import build_trainer
 
-    sys.path.append(request.import_root)
+    add_to_path(request.import_root)
     job, spec, slices = request.job, request.spec, request.slices
     trainer, layout = build_trainer(job), Layout.of(spec, job.cluster, slices)
     mesh = make_mesh(layout, absent_devices(job.cluster, slices))

@@ -3,7 +3,7 @@
 import glob
 import zlib
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +34,7 @@ class Pin(BaseModel):
     config: dict[str, Any] | None = None
     shards: list[str] | None = None
     fingerprint: str | None = None
+    has_tensor: dict[str, bool] = {}
 
 
 class Copy(NamedTuple):
@@ -102,6 +103,14 @@ class Repository:
                 folder = self._original.fetch_files(self._shards)
             return shards.tensors_in([folder / name for name in self._shards], self.about)
         return self._headers
+
+    def has_tensor(self, name: str) -> bool:
+        """Weights that cannot be read have none; whoever needs them reports why."""
+        if name not in self.pin.has_tensor:
+            self.pin.has_tensor[name] = False
+            with suppress(JobError, OSError):
+                self.pin.has_tensor[name] = name in self._headers
+        return self.pin.has_tensor[name]
 
     @cached_property
     def run(self) -> StoredRun | None:

@@ -18,9 +18,9 @@ from shoal.sdk.runs import Run
 from shoal.storage import json_files, paths
 from shoal.storage.redaction import without_credentials
 from shoal.tracking.history import History
-from shoal.trainer import BUILT_IN
 
 JOB_VARIABLE = "SHOAL_SUBMITTED_JOB"
+_INSTALLED = ("site-packages", "dist-packages")
 _SAVE_S = 600  # Ray's own allowance between SIGTERM and SIGKILL is 3 s
 
 
@@ -33,13 +33,13 @@ def submit(
 ) -> "SubmittedRun":
     """Starts or resumes a job on the cluster whose dashboard is at `address`, and returns at once.
 
-    The cluster must see the job's paths as they are here. A trainer's own module or package
-    goes along, or else all of `working_dir`.
+    The cluster must see the job's paths as they are here. The module or package of a trainer or
+    an optimizer goes along, or else all of `working_dir`.
     """
     job = as_job(job)
     with suppress(MissingInput):  # the cluster may have it, and checks again
         check_job(job, with_weights=False, defer=True)
-    with nullcontext(working_dir) if working_dir else _trainers_code(job) as folder:
+    with nullcontext(working_dir) if working_dir else _users_code(job) as folder:
         return SubmittedRun(job, address, fresh, folder)
 
 
@@ -132,15 +132,16 @@ class SubmittedRun(Run):
 
 
 @contextmanager
-def _trainers_code(job: Job) -> Iterator[str | None]:
-    """Yields a folder with a custom trainer's module and its imported siblings, or else None."""
+def _users_code(job: Job) -> Iterator[str | None]:
+    """Yields a folder with the user's modules and their imported siblings, or else None."""
     tops = {name: _path_of(module) for name, module in [*sys.modules.items()] if "." not in name}
-    own = tops.get(job.trainer.partition(":")[0].partition(".")[0])
-    if job.trainer in BUILT_IN or not own or own.parent.name in ("site-packages", "dist-packages"):
+    named = (tops.get(name.partition(":")[0].partition(".")[0]) for name in job.user_code)
+    folders = {path.parent for path in named if path and path.parent.name not in _INSTALLED}
+    if not folders:
         yield None
         return
     with tempfile.TemporaryDirectory() as folder:
-        for path in {path for path in tops.values() if path and path.parent == own.parent}:
+        for path in {path for path in tops.values() if path and path.parent in folders}:
             (shutil.copytree if path.is_dir() else shutil.copy)(path, Path(folder, path.name))
         yield folder
 

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from shoal.errors import JobError, RunFailed
 from shoal.job.loading import JobOrPath, Overrides, as_job
 from shoal.rundir import lease, preparation, requests
 from shoal.rundir.directory import RunDirectory
+from shoal.rundir.logs import WorkerLogs
 from shoal.storage.paths import AnyPathLike
 from shoal.tracking import events
 from shoal.tracking.history import History, load_history, metric_rows
@@ -20,18 +21,21 @@ if TYPE_CHECKING:
     from shoal.inference.text import Prompt
     from shoal.sdk.evaluate import DataSets
 
-_POLL_S = 0.2
+_POLL_S, _BUCKET_POLL_S = 0.2, 10.0
 
 
-def run(job: JobOrPath, *, address: str | None = None, fresh: bool = False) -> "Run":
+def run(
+    job: JobOrPath, *, address: str | None = None, fresh: bool = False, debug: bool = False
+) -> "Run":
     """Starts or resumes a job, and returns when it has finished or been stopped.
 
     Raises `JobError` for bad input and `RunFailed` for a run that fails. After Ctrl-C it saves,
-    and then raises `KeyboardInterrupt`.
+    and then raises `KeyboardInterrupt`. With `debug` it trains in this process, without Ray, and
+    an error in the user's code is raised as it is.
     """
     from shoal.driver.launch import Launch
 
-    return finish(Launch(as_job(job), address, fresh))
+    return finish(Launch(as_job(job), address, fresh, debug=debug))
 
 
 def finish(launch: "Launch") -> "Run":
@@ -80,6 +84,22 @@ class Run:
         """Returns one dict of metrics for each step, in order."""
         self._check_exists()
         return metric_rows(read_journal(self._directory.journal))
+
+    def worker_logs(self, rank: int | None = None, *, follow: bool = False) -> Iterator[str]:
+        """Yields the lines that the workers have printed. `follow` goes on until the run ends."""
+        self._check_exists()
+        logs = WorkerLogs(self._directory, rank)
+        while follow and self._is_live():
+            yield from logs.new_lines(whole_lines_only=True)
+            time.sleep(_BUCKET_POLL_S if self._directory.in_bucket else _POLL_S)
+        if not (ranks := logs.ranks):
+            raise JobError(
+                f"{self.run_dir} has no workers' logs: no worker has started, or the run used "
+                "--debug, which prints to its terminal"
+            )
+        if rank is not None and rank not in ranks:
+            raise JobError(f"rank {rank}: the run's ranks go from 0 to {max(ranks)}")
+        yield from logs.new_lines()
 
     def stop(self) -> dict[str, Any]:
         """Stops the run gracefully, with a checkpoint, and returns its status once it has ended."""
@@ -185,7 +205,9 @@ class Run:
         return launch.job["tracking"]["uri"] if launch else None
 
     def _failure(self, detail: str) -> RunFailed:
-        return RunFailed(f"{detail}\nThe workers' logs are in {self.run_dir / 'logs'}")
+        return RunFailed(
+            f"{detail}\nThe workers' logs are in {self.run_dir / 'logs'}; `shoal logs` prints them"
+        )
 
     def _history(self) -> History:
         self._check_exists()

@@ -1,6 +1,6 @@
 """The events that the journal records. Their class and field names are the stored format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 RunState = Literal["starting", "running", "waiting", "stopped", "finished", "failed"]
@@ -21,6 +21,7 @@ class Launched:
     weights: str | None  # the pretrained checkpoint's fingerprint
     stages: list[dict[str, Any]]  # as `StageSpec`s
     restore_step: int
+    code: dict[str, str] = field(default_factory=dict)  # the versions of Shoal and the user's code
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from shoal.errors import LeaseLost, ShoalError, StoppedUnrecorded
 from shoal.tracking import summaries
 from shoal.tracking.console import Console
 from shoal.tracking.events import Event, HostsAssigned, Notice, StateChanged
+from shoal.tracking.health import Health
 from shoal.tracking.history import History, history_summaries
 from shoal.tracking.journal import Entry, JournalWriter, read_journal
 from shoal_dashboards.replays import describe_difference
@@ -19,6 +20,7 @@ class Recorder:
 
     def __init__(self, journal: JournalWriter, history: History, console: Console) -> None:
         self._journal, self.history, self._console = journal, history, console
+        self._health = Health(history)
         # `flush` keeps a history of its own to summarize, so `record` shares only a queue with it.
         self._stored = history.copy()
         self._unstored: deque[Entry] = deque()
@@ -32,6 +34,7 @@ class Recorder:
             self.history.apply(entry)
             self._console.show(entry)
             self.record(*(Notice(describe_difference(new)) for new in differences[known:]))
+            self.record(*map(Notice, self._health.warnings(entry.event)))
 
     def flush(self) -> None:
         """Stores all that was recorded before the call. Any thread may call it, and call again."""

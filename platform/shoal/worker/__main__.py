@@ -19,6 +19,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from shoal import user_code
 from shoal.job.schema import Job
 from shoal.trainer import Model
 from shoal.worker.channel import Channel
@@ -32,7 +33,8 @@ def serve(import_root: str) -> None:
     # Notice of preemption may go to every process of a machine, and the worker must outlive it.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     faulthandler.enable()
-    sys.path.append(import_root)
+    user_code.add_to_path(import_root)
+    sys.breakpointhook = user_code.ignore_breakpoint
     job, shapes = Job.model_validate_json(sys.stdin.buffer.readline()), None
     gc.disable()  # imports make many objects and little garbage
     with suppress(Exception):  # the worker does the same work, and reports any error

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
+from shoal.compilation.example_check import check_examples
 from shoal.job.spec import Split, StageSpec
 from shoal.trainer import Batch, ReadsAhead, Stage
 
@@ -56,6 +57,7 @@ class Batches:
         for held in self._held:
             mine = np.array(indices[held.start : held.stop], np.int64)
             examples = self._stage.examples(split, mine) if len(mine) else {}
+            check_examples(examples, self.abstract)
             shard = shards[held.start] = {
                 name: np.zeros((len(held), *array.shape[1:]), array.dtype)
                 for name, array in self.abstract.items()

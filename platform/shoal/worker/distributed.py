@@ -10,10 +10,13 @@ from contextlib import suppress
 import jax
 import psutil
 
+from shoal.errors import JobError
 from shoal.job.cluster import Cluster
+from shoal.worker.jax_internals import has_devices
 from shoal.worker.peers import FOREVER_S
 from shoal.worker.protocol import Assignment
 
+_LOOPBACK = "127.0.0.1"
 _PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 _PLACEMENT = re.compile(r"MEGASCALE_.*|TPU_(NAME|WORKER_ID|VISIBLE_CHIPS)|CUDA_VISIBLE_DEVICES")
 
@@ -59,6 +62,47 @@ def connect(assignment: Assignment) -> None:
             f"cluster.devices_per_host = {cluster.devices_per_host} of {cluster.accelerator}, but "
             f"JAX finds {found[0]} of {found[1]} on {assignment.node}; check its driver and plug-in"
         )
+
+
+def connect_alone(cluster: Cluster, devices: int) -> None:
+    """Gives this one process all the devices of a job, for `shoal run --debug`."""
+    os.environ |= cluster.env
+    if not has_devices():
+        if cluster.accelerator == "gpu":
+            choose_gpu_allocator(cluster)
+        jax.config.update("jax_platforms", _PLATFORMS[cluster.accelerator])
+        jax.config.update("jax_num_cpu_devices", devices if cluster.accelerator == "cpu" else 1)
+        if cluster.accelerator == "cpu" and devices > 1:
+            _use_gloo_alone()
+    found = 0
+    with suppress(RuntimeError):  # there is no such backend
+        found = jax.device_count() * (jax.default_backend() == cluster.accelerator)
+    if found < devices:
+        raise JobError(
+            f"--debug needs the job's {devices} {cluster.accelerator.upper()} devices in this "
+            f"process, and JAX has {found}; start it before JAX is first used, ask for fewer, "
+            "or set cluster.accelerator=cpu"
+        )
+
+
+def _use_gloo_alone() -> None:
+    """The workers' own collectives add in the workers' order, which keeps the losses equal."""
+    from shoal.worker.gloo import use_gloo
+
+    with socket.socket() as probe:
+        probe.bind((_LOOPBACK, 0))
+        address = f"{_LOOPBACK}:{probe.getsockname()[1]}"
+    os.environ["no_grpc_proxy"] = _LOOPBACK
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(
+        address,
+        num_processes=1,
+        process_id=0,
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+        heartbeat_timeout_seconds=FOREVER_S,
+    )
+    use_gloo(_LOOPBACK)
 
 
 def choose_gpu_allocator(cluster: Cluster) -> None:

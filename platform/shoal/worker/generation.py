@@ -1,12 +1,13 @@
 """One worker's life: it joins the others, gets the state, and trains stage after stage."""
 
 import gc
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 
 import jax
+from jax.experimental import multihost_utils
 
 from shoal.checkpoint.timer import SaveTimer
 from shoal.compilation.abstract_stage import model_shapes, shardings
@@ -53,13 +54,26 @@ def train(assignment: Assignment, shapes: Model | None, channel: Channel, host: 
     channel.enter("connect")
     distributed.connect(assignment)
     on_preemption_notice(lambda: channel.send(Noticed()))
+    # This is true on all ranks at the same step, soon after any of them gets SIGTERM.
+    run_stages(assignment, shapes, channel, host, multihost_utils.reached_preemption_sync_point)
+
+
+def run_stages(
+    assignment: Assignment,
+    shapes: Model | None,
+    channel: Channel,
+    host: Connection,
+    all_stop: Callable[[int], bool],
+) -> None:
+    """Trains on the devices that JAX has."""
     channel.enter("restore")
     with (
         bucket.on_outage(lambda reason: channel.send(AwaitingStorage(reason))),
         Pins(RunDirectory(assignment.job.run_dir)),
     ):
         trainer = build_trainer(assignment.job)  # anew, since it may hold files or connections
-        _Generation(assignment, trainer, shapes or model_shapes(trainer), channel, host).run()
+        shapes = shapes or model_shapes(trainer)
+        _Generation(assignment, trainer, shapes, channel, host, all_stop).run()
 
 
 def _initial_model(stage: CompiledStage) -> Model:
@@ -77,6 +91,7 @@ class _Generation:
         shapes: Model,
         channel: Channel,
         host: Connection,
+        all_stop: Callable[[int], bool],
     ) -> None:
         self._assignment, self._channel = assignment, channel
         self._peers = peers = Peers("main", channel.mark)
@@ -88,7 +103,9 @@ class _Generation:
         )
         timer = SaveTimer(assignment.job.checkpoint.every_seconds, peers.broadcast)
         self._snapshots = Snapshotter(assignment, HostLink(host), channel, self._checkpointer)
-        self._services = Services(assignment, channel, self._checkpointer, timer, self._snapshots)
+        self._services = Services(
+            assignment, channel, self._checkpointer, timer, self._snapshots, all_stop
+        )
 
     def run(self) -> None:
         with suppress(CheckpointDamaged, SnapshotDamaged):

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from shoal.checkpoint.timer import SaveTimer
 from shoal.errors import RunFailed
@@ -42,6 +41,7 @@ class Services(NamedTuple):
     checkpointer: Checkpointer
     save_timer: SaveTimer
     snapshots: Snapshotter
+    all_stop: Callable[[int], bool]  # takes the steps trained, and is true on all ranks at once
 
 
 class StepLoop:
@@ -51,6 +51,7 @@ class StepLoop:
         self._stage, self._spec, self._state, self._memory = stage, stage.spec, state, memory
         self._assignment, self._channel, self._checkpointer = services[:3]
         self._save_timer, self._snapshots = services.save_timer, services.snapshots
+        self._all_stop = services.all_stop
         self._job = job = self._assignment.job
         self._reporter = StepReporter(stage, self._channel, peak_flops(job.cluster))
         directory = RunDirectory(job.run_dir)
@@ -72,7 +73,8 @@ class StepLoop:
                     state.model, state.carry, batches, np.int32(step)
                 )
                 state.step = step
-                last = self._all_stop_here() or step == self._assignment.last_step
+                stops = self._all_stop(step - self._assignment.restore_step)
+                last = stops or step == self._assignment.last_step
                 evaluate, save = self._evaluation_is_due(), last or self._save_is_due()
                 snapshot = self._snapshots.is_due(step)
                 reporter.add(step, metrics, started_at, self._snapshots.wait if snapshot else None)
@@ -127,11 +129,6 @@ class StepLoop:
         self._reporter.drain()
         self._reporter.tabulate(self._state.step, metrics)
         self._memory.report(self._state.step, self._state.model, self._state.carry)
-
-    def _all_stop_here(self) -> bool:
-        """True on all ranks at the same step, soon after any of them gets SIGTERM."""
-        steps_trained = self._state.step - self._assignment.restore_step
-        return multihost_utils.reached_preemption_sync_point(steps_trained)
 
     def _evaluate(self) -> None:
         for prefix, batches in self._stage.eval_sets.items():

@@ -26,6 +26,8 @@ class Peers:
     def reduce(self, value: Any, combine: Callable[[list[Any]], Any]) -> Any:
         """Returns, on every rank, what rank 0's `combine` makes of all the ranks' values."""
         self._before_waiting()
+        if jax.process_count() == 1:
+            return _as_sent(combine([_as_sent(value)]))
         client, number = coordination_client(), next(self._rounds)
         name = f"{self._scope}/{number}"
         client.key_value_set(f"{name}/values/{jax.process_index():06}", json.dumps(value))
@@ -53,4 +55,9 @@ class Peers:
 
     def barrier(self) -> None:
         self._before_waiting()
-        coordination_client().wait_at_barrier(self._scope, FOREVER_S * 1000)
+        if jax.process_count() > 1:
+            coordination_client().wait_at_barrier(self._scope, FOREVER_S * 1000)
+
+
+def _as_sent(value: Any) -> Any:
+    return json.loads(json.dumps(value))

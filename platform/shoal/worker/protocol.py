@@ -59,6 +59,7 @@ class Assignment(BaseModel):
     rendezvous: str  # rank 0's, with a port
     environment: dict[str, str]
     buddy: int | None = None  # the rank that keeps a copy of this one's share of each snapshot
+    debug: bool = False  # one process has all the devices, and is the coordinator too
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,7 @@ class Raised:
     permanent: bool  # another try cannot help
     exhausted: MemoryKind | None = None
     storage: bool = False  # the storage failed, not the program
+    is_users: bool = False  # a mistake in the user's code, whose file and line `error` starts with
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,8 @@ class Stages:
         return self._background.submit(stage.precompile, [stage.programs.step()], compiler)
 
     def compile_ahead(self, current: StageSpec) -> None:
+        if self._assignment.debug:
+            return  # a breakpoint must be met on the main thread
         if self._assignment.job.cluster.accelerator == "gpu":
             return  # XLA's autotuner runs kernels, which would take the step's time and memory
         for spec in self.assigned:

@@ -15,7 +15,7 @@ from pydantic import model_validator
 from shoal.job.limits import LIMITED, Index, Length, Positive, Size
 from shoal.job.optimizer import FloatType
 from shoal.job.section import Section, problem
-from shoal_trainers.lm.limits import MAX_EXPERTS_IN_MODEL, Heads, Layers, Offset, Span
+from shoal_trainers.lm.limits import MAX_EXPERTS_IN_MODEL, Heads, Layers, MtpModules, Offset, Span
 from shoal_trainers.lm.model_blocks import IdleKeys, Lora, Rope
 
 # A `config.json` spells the indexer's keys as on the left, and a job as on the right.
@@ -91,6 +91,7 @@ class MoeSpec:
     num_groups: int = 1
     topk_groups: int = 1  # a token's experts come from this many groups
     shared_intermediate_size: int = 0  # of all shared experts together
+    balance_loss_weight: float = 0.0  # in the family's own training recipe
 
 
 NO_EXPERTS = MoeSpec(0, 0, 0, "softmax", normalize_gates=False)
@@ -116,12 +117,16 @@ class Stack(NamedTuple):
     sliding_window: int | None  # the most keys that a query attends to
     indexer: IndexerUse | None
     pipelined: bool  # `mesh.pipeline` spreads its layers
+    mtp: bool = False  # it is one multi-token prediction module, numbered after the main layers
 
 
 class ModelConfig(Section):
     """The keys of the `model` block that all families have, under transformers' names."""
 
-    renamed = INDEXER_SPELLINGS | {"use_sparse_indexer": "use_indexer"}
+    renamed = INDEXER_SPELLINGS | {
+        "use_sparse_indexer": "use_indexer",
+        "num_mtp_layers": "num_nextn_predict_layers",
+    }
     # These are the family's keys for the number of routed experts, and for the width of each.
     experts_key: ClassVar[str]
     expert_size_key: ClassVar[str] = "moe_intermediate_size"
@@ -140,6 +145,7 @@ class ModelConfig(Section):
     pad_token_id: Offset | None = None
     hidden_size: Size
     num_hidden_layers: Layers
+    num_nextn_predict_layers: MtpModules = 0
     rms_norm_eps: Positive = 1e-6
     initializer_range: Positive = 0.02
     tie_word_embeddings: bool = False
@@ -191,6 +197,21 @@ class ModelConfig(Section):
 
     @property
     def stacks(self) -> list[Stack]:
+        """Lists the main model's stacks, and then one for each MTP module."""
+        kind = any(self.routed_layers), self.sliding_windows[-1]
+        use: IndexerUse | None = "own" if self.indexer else None
+        first = self.num_hidden_layers
+        return self.main_stacks + [
+            Stack(range(layer, layer + 1), *kind, use, pipelined=False, mtp=True)
+            for layer in range(first, first + self.num_nextn_predict_layers)
+        ]
+
+    def active_stacks(self, with_mtp: bool) -> list[Stack]:
+        """Lists the stacks that a forward pass runs."""
+        return self.stacks if with_mtp else self.main_stacks
+
+    @property
+    def main_stacks(self) -> list[Stack]:
         uses: list[IndexerUse | None] = [
             None if not self.indexer else "shared" if shared else "source" if serves else "own"
             for shared, serves in itertools.pairwise([*self.shared_indexer_layers, False])

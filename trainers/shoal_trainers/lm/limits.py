@@ -6,12 +6,13 @@ from pydantic import Field
 
 from shoal.job.limits import MAX_INT32, at_most
 
-MAX_LAYERS = 2048
+MAX_LAYERS, MAX_MTP_MODULES = 2048, 16
 MAX_HEADS = MAX_EXPERTS = 2**16
 # Checking a job names each expert's tensors, and traces each stack of like layers.
 MAX_EXPERTS_IN_MODEL, MAX_STACKS = 2**18, 256
 
 Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS), at_most(MAX_LAYERS)]
+MtpModules = Annotated[int, Field(ge=0, le=MAX_MTP_MODULES), at_most(MAX_MTP_MODULES)]
 Heads = Annotated[int, Field(gt=0, le=MAX_HEADS), at_most(MAX_HEADS)]  # or the size of one
 Experts = Annotated[int, Field(gt=0, le=MAX_EXPERTS), at_most(MAX_EXPERTS)]
 ExpertsOrZero = Annotated[int, Field(ge=0, le=MAX_EXPERTS), at_most(MAX_EXPERTS)]

@@ -33,7 +33,7 @@ def load_balancing(
     if selective and not objective.balance_loss_weight:
         yield (
             f"stage {spec.name} trains the routers with no load balancing, since "
-            f"{model.model_type} has no router bias and router_aux_loss_coef is not read; "
+            f"{model.model_type} has no router bias and the balance loss is off; "
             f"set {spec.key('objective.balance_loss_weight')}, for example to 0.001"
         )
 

@@ -28,6 +28,8 @@ class Role(Enum):
     ROUTER = auto()
     ROUTER_BIAS = auto()  # moved by the load-balancing rule, not by gradients
 
+    MTP_PROJECTION = auto()  # merges a token's embedding with the hidden state before it
+
     INDEXER_QK = auto()
     INDEXER_HEAD_WEIGHTS = auto()
     INDEXER_NORM = auto()
@@ -48,6 +50,8 @@ ADAPTABLE_ROLES = FEED_FORWARD_ROLES | {
     Role.ATTENTION_HEADS,
     Role.ATTENTION_OUT,
 }
+# Muon leaves these matrices to AdamW.
+NOT_HIDDEN_ROLES = frozenset({Role.EMBEDDING, Role.LM_HEAD, Role.ROUTER})
 _UNCAST = frozenset(
     {
         Role.EMBEDDING,  # its gradient accumulates a row for each occurrence of a token

@@ -13,30 +13,32 @@ import numpy as np
 from shoal.errors import JobError
 from shoal.job.limits import MAX_INT32
 from shoal.job.spec import Split, StageSpec
+from shoal.kit.accumulation import Maximum
 from shoal.kit.gradient_stage import GradientStage
 from shoal.kit.optim.protocol import Arrays
 from shoal.parallel.layout import Layout
 from shoal.trainer import Batch, IdleSetting, Metrics, Model, StepBytes, StepWork, Work
-from shoal_trainers.lm import notices
-from shoal_trainers.lm.architecture import ModelConfig, stack_of
+from shoal_trainers.lm import mtp, notices
+from shoal_trainers.lm.architecture import ModelConfig
+from shoal_trainers.lm.balancing import LoadBalancer
 from shoal_trainers.lm.config import LmConfig
 from shoal_trainers.lm.cost.communication import microbatch_collectives
 from shoal_trainers.lm.cost.device_share import DeviceShare
 from shoal_trainers.lm.cost.flops import flops_per_token
 from shoal_trainers.lm.cost.memory import ActivationMemory
 from shoal_trainers.lm.cost.work import microbatch_work
-from shoal_trainers.lm.kernels.cross_entropy import cross_entropy
+from shoal_trainers.lm.kernels.cross_entropy import cross_entropy, cross_entropy_and_z_loss
 from shoal_trainers.lm.kernels.mask import KeyRange
 from shoal_trainers.lm.kernels.select import Kernels
 from shoal_trainers.lm.model.abstract import AbstractDecoder
 from shoal_trainers.lm.model.context import Aux, Context
 from shoal_trainers.lm.model.rope import Rotary
-from shoal_trainers.lm.model.router import update_bias
 from shoal_trainers.lm.model.stack import Runner
 from shoal_trainers.lm.parallel import replicas
 from shoal_trainers.lm.parallel.groups import MeshGroups
 from shoal_trainers.lm.parallel.sharding import WeightSharding
 from shoal_trainers.lm.parallel.zigzag import to_zigzag
+from shoal_trainers.lm.qk_clip import QkClip
 from shoal_trainers.lm.roles import Role
 from shoal_trainers.lm.trainable import trainable_parameters
 
@@ -46,7 +48,7 @@ if TYPE_CHECKING:
 
 class LmStage(GradientStage):
     honours = GradientStage.honours.union(
-        ("remat", "offload_activations", "reshard_after_forward", "reduce_dtype")
+        ("remat", "offload_activations", "reshard_after_forward", "reduce_dtype", "qk_clip")
     )
 
     def __init__(
@@ -70,6 +72,13 @@ class LmStage(GradientStage):
             for part in trained
             if part.chosen.ndim
         }
+        stacks = self.config.active_stacks("mtp" in self.loss_weights)
+        self._mtp_modules, bias_rate = sum(s.mtp for s in stacks), self._objective.router_bias_rate
+        self._balancer = LoadBalancer(stacks, decoder.roles, self._trained_layers, bias_rate)
+        threshold = spec.optimizer.qk_clip if spec.optimizer.name == "muon" else None
+        qk_clip = QkClip(self.config, self._trained_layers, threshold) if threshold else None
+        self._why_no_qk_clip = qk_clip and qk_clip.why_idle()
+        self._qk_clip = None if self._why_no_qk_clip else qk_clip
         windowed = any(self.config.sliding_windows)
         self.kernels = Kernels(layout.accelerator, spec.mesh.use_ring_of_experts, windowed)
         seq_len = spec.data.seq_len
@@ -85,7 +94,7 @@ class LmStage(GradientStage):
 
     @property
     def frozen_arrays(self) -> set[str]:
-        changed = {part.path for part in self.trained} | self._moving_router_biases().keys()
+        changed = {part.path for part in self.trained} | self._balancer.moving_biases.keys()
         return self._decoder.roles.keys() - changed
 
     def notices(self) -> Iterator[str | IdleSetting]:
@@ -96,6 +105,8 @@ class LmStage(GradientStage):
         yield from notices.sequences(self.spec, self.config)
         yield from notices.precision(self.spec, self.layout, self.config)
         yield from notices.slow_kernels(self._share)
+        if self._why_no_qk_clip:
+            yield IdleSetting("optimizer.qk_clip", self._why_no_qk_clip)
 
     def examples(self, split: Split, indices: np.ndarray) -> Batch:
         return self._examples(split)(indices)
@@ -105,8 +116,11 @@ class LmStage(GradientStage):
 
     def counts(self, batch: Batch) -> Arrays:
         token_mask = batch["segment_ids"] > 0
+        scored = [each["loss_mask"].sum() for each in mtp.by_depth(batch, self._mtp_modules)]
         return {
-            "lm": batch["loss_mask"].sum(),
+            "lm": scored[0],
+            "z": scored[0],
+            "mtp": jnp.array(scored[1:]),
             "indexer": token_mask.sum(),
             "indexer/recall": token_mask.sum(),
             "balance": token_mask.any(1).sum(),
@@ -115,15 +129,19 @@ class LmStage(GradientStage):
     def totals(self, model: Model, batch: Batch, evaluating: bool) -> tuple[Arrays, Any]:
         terms = {term: term for term in self.loss_weights}
         terms |= {"recall": "indexer/recall"} if evaluating and self.config.indexer else {}
-        outputs = self.forward(model, batch, set(terms))
+        clips = {"max_logit"} if self._qk_clip and not evaluating else set()
+        outputs = self.forward(model, batch, set(terms) | clips)
         totals = {term: outputs[name].mean(0).sum() for name, term in terms.items()}
-        return totals, outputs["load"].sum(1) if "load" in outputs else None
+        if "mtp" in terms:  # each module has its own count
+            totals["mtp"] = outputs["mtp"].sum((1, 2))
+        statistics = {"load": outputs["load"].sum(1)} if "load" in outputs else {}
+        return totals, statistics | {name: Maximum(outputs[name].max(1)) for name in clips}
 
     def forward(self, model: Model, batch: Batch, outputs: set[str]) -> Aux:
         """Returns the named outputs and the experts' `load`, each [layer, batch, ...].
 
-        The names are `logits`, `recall` and the loss terms. `lm` and `logits` have one layer. A
-        loss comes in parts that add up to its total.
+        The names are `logits`, `recall`, `max_logit` and the loss terms. The head's outputs have
+        one layer, or one for each MTP module. A loss comes in parts that add up to its total.
         """
         sequence, at_rest = self._groups.sequence, self._sharding.specs_of(model)
         # Sequences are padded to a multiple of the devices that shard them.
@@ -141,8 +159,12 @@ class LmStage(GradientStage):
             shards = {path: array.astype(model[path].dtype) for path, array in widened.items()}
             batch = jax.tree.map(lambda array: jnp.pad(array, [(0, 0), (0, padding)]), batch)
             per_token = self._local_forward(shards, batch, frozenset(outputs))
-            per_sequence = {"load": per_token.pop("load")} if "load" in per_token else {}
-            return per_token, sequence.psum(per_sequence)
+            per_sequence = {
+                name: reduce(jax.lax.stop_gradient(per_token.pop(name)))
+                for name, reduce in (("load", sequence.psum), ("max_logit", sequence.pmax))
+                if name in per_token
+            }
+            return per_token, per_sequence
 
         widened = self._sharding.widened(model, [part.path for part in self.trained])
         with self._matmul_precision():
@@ -169,17 +191,14 @@ class LmStage(GradientStage):
         return gradients, metrics, statistics
 
     def after_update(self, model: Model, statistics: Any) -> tuple[Model, Metrics]:
-        if (load := statistics) is None:  # [routed layer, expert]
-            return model, {}
-        model = model | self._updated_router_biases(model, load)
-        relative = load / jnp.maximum(load.mean(-1, keepdims=True), 1e-9)
-        routed = np.array(self.config.routed_layers)
-        return model, {
-            "moe/load": jnp.where(routed[:, None], load[np.cumsum(routed) - 1], 0),
-            "moe/load_max": relative.max(),
-            "moe/load_min": relative.min(),
-            "moe/idle_experts": jnp.mean(load == 0),
-        }
+        metrics: Metrics = {}
+        if "load" in statistics:
+            model = model | self._balancer.updated_biases(model, statistics["load"])
+            metrics |= self._balancer.metrics(statistics["load"])
+        if self._qk_clip:
+            clipped, of_clip = self._qk_clip.clipped(model, statistics["max_logit"].value)
+            model, metrics = model | clipped, metrics | of_clip
+        return model, metrics
 
     def step_bytes(self, model: Model) -> StepBytes:
         gradients, temporaries, _ = super().step_bytes(model)
@@ -199,10 +218,11 @@ class LmStage(GradientStage):
     def _local_forward(self, model: Model, batch: Batch, outputs: frozenset[str]) -> Aux:
         """Runs on one device, which has shards of the weights and its sequences at full length."""
         key_range, groups = KeyRange.causal(batch["positions"]), self._groups
-        batch, key_range = to_zigzag((batch, key_range), groups.query.size)
-        positions = batch["positions"]
+        depths = mtp.by_depth(batch, self._mtp_modules * ("mtp" in outputs))
+        depths, key_range = to_zigzag((depths, key_range), groups.query.size)
+        positions = depths[0]["positions"]
         context = Context(
-            token_mask=batch["segment_ids"] > 0,
+            token_mask=depths[0]["segment_ids"] > 0,
             key_range=key_range,
             rotary=Rotary.at(positions, self.config),
             indexer_rotary=Rotary.of_indexer(positions, self.config),
@@ -210,44 +230,37 @@ class LmStage(GradientStage):
             kernels=self.kernels,
             sparse=self._objective.indexer_sparse_training,
             outputs=outputs,
+            qk_clip=self.spec.optimizer.qk_clip if "max_logit" in outputs else None,
         )
-        decoder, local = self._decoder.bind(model), groups.sequence.local_shard(batch, 1)
+        decoder, local = self._decoder.bind(model), groups.sequence.local_shard(depths, 1)
         runner = Runner(self._sharding, self.spec.memory.policy, self._trained_layers)
-        hidden, aux = decoder(local["inputs"], context, runner)
+        hidden, aux = decoder([depth["inputs"] for depth in local], context, runner)
         for name in sorted(aux.keys() & {"recall", "balance"}):
-            aux[name] = jnp.where(local["segment_ids"] > 0, aux[name], 0)
-        if outputs & {"lm", "logits"}:
-            x, head = decoder.head_inputs(hidden), decoder.head(runner)
-        if "lm" in outputs:
-            chunk_size = self.kernels.loss_chunk_size
-            loss = cross_entropy(x, head, local["targets"], local["loss_mask"], chunk_size)
-            aux["lm"] = loss.reshape(1, 1, 1)
-        if "logits" in outputs:
-            in_order = groups.sequence.local_shard(groups.whole_sequences(x), 1)
-            aux["logits"] = (in_order.astype(jnp.float32) @ head.T)[None]
+            aux[name] = jnp.where(local[0]["segment_ids"] > 0, aux[name], 0)
+        if outputs & {"lm", "z", "mtp", "logits"}:
+            inputs = [decoder.head_inputs(x) for x in hidden]
+            aux |= self._head_outputs(inputs, decoder.head(runner), local, outputs)
         return aux
 
-    def _updated_router_biases(self, model: Model, load: jax.Array) -> Model:
-        """Moves each router's bias towards an even load, in the layers whose router trains."""
-        rate, updated = self._objective.router_bias_rate, {}
-        for path, (layers, moves) in self._moving_router_biases().items():
-            first = sum(self.config.routed_layers[: layers.start])
-            moved = update_bias(model[path], load[first : first + len(layers)], rate)
-            updated[path] = jnp.where(moves[:, None], moved, model[path])
-        return updated
-
-    def _moving_router_biases(self) -> dict[str, tuple[range, np.ndarray]]:
-        """Returns, for each array of biases that moves, its layers and a mask of those that do."""
-        roles = self._decoder.roles
-        trained = {
-            stack_of(p): m for p, m in self._trained_layers.items() if roles[p] is Role.ROUTER
-        }
-        biases = {stack_of(p): p for p, role in roles.items() if role is Role.ROUTER_BIAS}
-        return {
-            biases[stack]: (layers, trained[stack])
-            for stack, (layers, *_) in enumerate(self.config.stacks)
-            if self._objective.router_bias_rate and stack in biases and stack in trained
-        }
+    def _head_outputs(
+        self, inputs: list[jax.Array], head: jax.Array, depths: list[Batch], outputs: frozenset[str]
+    ) -> Aux:
+        main, *modules = (
+            (x, head, depth["targets"], depth["loss_mask"], self.kernels.loss_chunk_size)
+            for x, depth in zip(inputs, depths, strict=True)
+        )
+        aux, groups = Aux(), self._groups
+        if "z" in outputs:
+            weights = self._objective.lm_loss_weight, self._objective.z_loss_weight
+            aux["lm"], aux["z"] = cross_entropy_and_z_loss(*main, weights).reshape(2, 1, 1, 1)
+        elif "lm" in outputs:
+            aux["lm"] = cross_entropy(*main).reshape(1, 1, 1)
+        if modules:
+            aux["mtp"] = jnp.stack([cross_entropy(*each) for each in modules]).reshape(-1, 1, 1)
+        if "logits" in outputs:
+            in_order = groups.sequence.local_shard(groups.whole_sequences(inputs[0]), 1)
+            aux["logits"] = (in_order.astype(jnp.float32) @ head.T)[None]
+        return aux
 
     def _matmul_precision(self) -> AbstractContextManager[Any]:
         """Keeps float32 exact. By default accelerators round its operands to TF32 or bfloat16."""

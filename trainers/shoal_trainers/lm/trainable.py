@@ -10,7 +10,13 @@ from shoal.kit.parameters import Trained, match_mask
 from shoal_trainers.lm.config import LmConfig
 from shoal_trainers.lm.hf.names import layer_of, tensor_names
 from shoal_trainers.lm.model.abstract import AbstractDecoder
-from shoal_trainers.lm.roles import FEED_FORWARD_ROLES, INDEXER_ROLES, Role, adapted_weight
+from shoal_trainers.lm.roles import (
+    FEED_FORWARD_ROLES,
+    INDEXER_ROLES,
+    NOT_HIDDEN_ROLES,
+    Role,
+    adapted_weight,
+)
 
 
 def trainable_parameters(
@@ -24,12 +30,15 @@ def trainable_parameters(
     last_routed = int(max(np.flatnonzero(config.model.routed_layers), default=-1))
 
     def has_gradient(role: Role, name: str) -> bool:
+        layer, uses_head = layer_of(name), config.objective.uses_head
+        if (layer or 0) >= config.model.num_hidden_layers and "mtp" not in losses:
+            return False  # the MTP modules do not run
         if role in INDEXER_ROLES:
             return "indexer" in losses
-        if "lm" in losses or "balance" not in losses:
-            return "lm" in losses
+        if uses_head or "balance" not in losses:
+            return uses_head
         # The balance loss alone reaches the last router, and what comes before it.
-        if (layer := layer_of(name)) is None:
+        if layer is None:
             return role is Role.EMBEDDING
         return layer < last_routed or (layer == last_routed and role not in FEED_FORWARD_ROLES)
 
@@ -46,11 +55,10 @@ def trainable_parameters(
         if (mask := np.asarray(allowed & reached)).any():
             # Clipped separately, the indexer's loss cannot change the main model's update.
             clip_group = "indexer" if role in INDEXER_ROLES else "main"
-            trained.append(Trained(path, decoder.shapes[path].shape, mask, clip_group))
+            shape, muon = decoder.shapes[path].shape, False if role in NOT_HIDDEN_ROLES else None
+            trained.append(Trained(path, shape, mask, clip_group, muon=muon))
     if not trained:
-        weights = config.objective.model_dump(
-            exclude={"indexer_sparse_training", "router_bias_rate"}
-        )
+        weights = {f"{term}_loss_weight": weight for term, weight in losses.items()}
         raise JobError(
             f"{spec.key('trainable_parameters_mask')} = "
             f"{list(spec.trainable_parameters_mask or [])} with {spec.key('objective')} = "

@@ -2,7 +2,7 @@
 
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -43,6 +43,10 @@ _abstract_decoder = lru_cache(1)(AbstractDecoder)
 
 class LmTrainer:
     Config = LmConfig
+    earlier_defaults: ClassVar = {
+        "model.num_nextn_predict_layers": 0,
+        "objective.balance_loss_weight": 0.0,
+    }
 
     def __init__(self, model: ModelConfig) -> None:
         self.config, self._decoder = model, _abstract_decoder(model)

@@ -36,10 +36,15 @@ class Fault:
     exhausted: MemoryKind | None = None  # the memory that ran out
     ranks: frozenset[int] = frozenset()  # those whose hosts may have caused it
     nodes: frozenset[Node] = frozenset()  # those that are blamed, once that is settled
+    detail: str | None = None  # what the run fails with, if that is more than the cause
 
     @classmethod
     def of(cls, rank: int, report: Exited | Raised, now: float) -> "Fault":
         worker, itself = f"the worker of rank {rank}", frozenset({rank})
+        if isinstance(report, Raised) and report.is_users:
+            cause = f"the job's own code raised an error on rank {rank}"
+            detail = f"{report.error}\nMend it, and run again. `shoal run --debug` has a debugger."
+            return cls("failure", cause, now, permanent=True, may_be_secondary=True, detail=detail)
         if isinstance(report, Raised):
             category: Category = "storage" if report.storage else "failure"
             excuse = (_NO_ROOM if report.storage else _LOST_A_PEER).search(report.error)

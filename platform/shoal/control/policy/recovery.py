@@ -41,7 +41,7 @@ def on_fault(
     if fault.category == "storage":
         state.storage = replace(state.storage, owes_save=True)
     if fault.permanent:
-        change.end("failed", fault.cause)
+        change.end("failed", fault.detail or fault.cause)
 
 
 def on_slice_lost(change: Transition, lost: messages.SliceLost) -> None:

@@ -106,10 +106,16 @@ def _on_step(change: Transition, generation: Generation, stepped: events.Stepped
         if state.outage:
             state.outage = state.outage.after_step(max(step, state.outage.incident.step))
     if skipped >= MAX_SKIPPED_STEPS:
-        cause = f"{skipped} steps in a row, up to {step}, were not finite"
-        change.end("failed", f"{cause}; lower the learning rate or check the data")
+        change.end("failed", describe_skipped(step, skipped))
     elif skipped:
-        change.warn(f"step {step} was not finite, so its update was skipped")
+        change.warn(describe_skipped(step, skipped))
+
+
+def describe_skipped(step: int, in_a_row: int) -> str:
+    if in_a_row < MAX_SKIPPED_STEPS:
+        return f"step {step} was not finite, so its update was skipped"
+    cause = f"{in_a_row} steps in a row, up to {step}, were not finite"
+    return f"{cause}; lower the learning rate or check the data"
 
 
 def _on_save(change: Transition, generation: Generation, rank: int, saved: protocol.Saved) -> None:

@@ -40,7 +40,7 @@ _CLOSE_S = 20.0
 @dataclass(frozen=True)
 class WorkerSetup:
     job: Job
-    import_root: str  # the folder in which the coordinator found the trainer
+    import_root: str  # the folders in which the coordinator found the user's code
     environment: dict[str, str]
     lease: Lease
 

@@ -3,7 +3,6 @@
 import math
 import os
 import pickle
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shoal.control.ray.cluster import CORE, usable_cores
 from shoal.errors import MissingInput, RunFailed, ShoalError, first_line
+from shoal.user_code import add_to_path
 
 _POLL_S = 0.5
 _CORES_A_TASK = 4  # threads that share one tokenizer are a quarter faster than processes
@@ -110,8 +110,7 @@ def _call(setup: tuple[dict[str, str], str, bytes], item: Any) -> Any:
     """Returns a `ShoalError` instead of raising it, since Ray would add a traceback to it."""
     variables, import_root, function = setup
     os.environ.update(variables)
-    if import_root not in sys.path:
-        sys.path.append(import_root)
+    add_to_path(import_root)
     try:
         return _unpickled(function)(item)
     except ShoalError as error:

@@ -1,9 +1,8 @@
 """AdamW, over the trained parameters alone."""
 
-import zlib
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,18 @@ import optax
 
 from shoal.job.optimizer import Optimizer as OptimizerConfig
 from shoal.kit.optim.clipping import clip_scales
-from shoal.kit.optim.offload import by_layer
+from shoal.kit.optim.offload import Update, by_layer
 from shoal.kit.optim.protocol import Arrays
-from shoal.kit.optim.rounding import index_seeds, random_bits, round_stochastically
+from shoal.kit.optim.rounding import rounding_seeds, updated
 from shoal.kit.parameters import Trained
 from shoal.parallel.memory_spaces import placed
+
+
+class StepScalars(NamedTuple):
+    updates: jax.Array  # so far
+    lr: jax.Array
+    clip_scale: jax.Array | float
+    finite: jax.Array | bool
 
 
 class AdamW:
@@ -37,7 +43,7 @@ class AdamW:
     def init(self, parameters: Arrays, previous: dict[str, Any] | None) -> dict[str, Any]:
         """Takes over the previous stage's state if that was for the same parameters."""
         same = previous and previous["mu"].keys() == parameters.keys() and not self._settings.reset
-        state = previous if previous and same else self._adam.init(parameters)._asdict()
+        state = previous if previous and same else self._fresh_state(parameters)
         return state | jax.tree.map(self._stored, {key: state[key] for key in ("mu", "nu")})
 
     def update(
@@ -49,42 +55,49 @@ class AdamW:
         finite: jax.Array | bool = True,
     ) -> tuple[Arrays, dict[str, Any]]:
         scales = clip_scales(gradients, self._trained, self._settings.clip_norm)
-        updated, mu, nu = {}, {}, {}
+        weights, after = {}, {"count": state["count"] + finite, "mu": {}, "nu": {}}
         for part in self._trained:
-            name, change = part.name, partial(self._update_array, part.decays)
-            apply = partial(by_layer, change) if self._offload else change
-            moments = state["mu"][name], state["nu"][name]
-            scalars = state["count"], lr, scales[part.clip_group], finite
-            inputs = gradients[name], self._rounding_seeds(name, parameters[name], state["count"])
-            updated[name], (mu[name], nu[name]) = apply(parameters[name], inputs, moments, scalars)
-        return updated, {"count": state["count"] + finite, "mu": mu, "nu": nu}
+            name, keys = part.name, [key for key in ("mu", "nu") if part.name in state[key]]
+            seeds = rounding_seeds(self._settings, name, parameters[name], state["count"])
+            step = StepScalars(state["count"], lr, scales[part.clip_group], finite)
+            weights[name], moments = self._update_part(
+                part,
+                parameters[name],
+                (gradients[name], seeds),
+                [state[k][name] for k in keys],
+                step,
+            )
+            for key, moment in zip(keys, moments, strict=True):
+                after[key][name] = moment
+        return weights, after
 
-    def _rounding_seeds(self, name: str, weight: jax.Array, count: jax.Array) -> list[jax.Array]:
-        """Returns none unless something is to be rounded stochastically."""
-        settings = self._settings
-        has_bfloat16 = weight.dtype == jnp.bfloat16 or settings.moment_dtype == "bfloat16"
-        if settings.rounding == "nearest" or not has_bfloat16:
-            return []
-        key = jax.random.fold_in(jax.random.key(zlib.crc32(name.encode())), count)
-        return index_seeds(key, weight.shape)
+    def _fresh_state(self, parameters: Arrays) -> dict[str, Any]:
+        return self._adam.init(parameters)._asdict()
 
-    def _update_array(
-        self, decays: bool, weight: jax.Array, inputs: Any, moments: Any, scalars: Any
+    def _update_part(
+        self, part: Trained, weight: jax.Array, inputs: Any, moments: Any, step: StepScalars
     ) -> tuple[jax.Array, Any]:
-        (gradient, seeds), (count, lr, scale, finite) = inputs, scalars
-        before = optax.ScaleByAdamState(count, *optax.tree.cast(moments, jnp.float32))
-        direction, after = self._adam.update(scale * gradient.astype(jnp.float32), before)
+        return self._elementwise(partial(self._adamw, part.decays))(weight, inputs, moments, step)
+
+    def _elementwise(self, update: Update) -> Update:
+        return partial(by_layer, update) if self._offload else update
+
+    def _adamw(
+        self, decays: bool, weight: jax.Array, inputs: Any, moments: Any, step: StepScalars
+    ) -> tuple[jax.Array, Any]:
+        gradient, seeds = inputs
+        before = optax.ScaleByAdamState(step.updates, *optax.tree.cast(moments, jnp.float32))
+        direction, after = self._adam.update(step.clip_scale * gradient.astype(jnp.float32), before)
+        mu = updated(moments[0], after.mu, seeds, step.finite, is_moment=True)
+        nu = updated(moments[1], after.nu, seeds, step.finite, is_moment=True)
+        return self._descended(weight, direction, decays, seeds, step), (mu, nu)
+
+    def _descended(
+        self, weight: jax.Array, direction: Any, decays: bool, seeds: Any, step: StepScalars
+    ) -> jax.Array:
         if decays:
             direction += self._settings.weight_decay * weight.astype(jnp.float32)
-
-        def stored(new: jax.Array, old: jax.Array, shift: int) -> jax.Array:
-            if seeds and old.dtype == jnp.bfloat16:
-                new = round_stochastically(new, random_bits(seeds, weight) >> shift)
-            return jnp.where(finite, new.astype(old.dtype), old)
-
-        # The weight takes the low half of the random bits, and its moments the high half.
-        mu, nu = stored(after.mu, moments[0], 16), stored(after.nu, moments[1], 16)
-        return stored(weight - lr * direction, weight, 0), (mu, nu)
+        return updated(weight, weight - step.lr * direction, seeds, step.finite)
 
     def _stored(self, moment: jax.Array) -> jax.Array:
         if moment.dtype != self._settings.moment_dtype:

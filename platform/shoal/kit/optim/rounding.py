@@ -4,14 +4,39 @@ An element's random bits depend on the key and on its index in the whole array, 
 and the mesh makes no difference.
 """
 
+import zlib
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shoal.job.optimizer import Optimizer as OptimizerConfig
+
 _DROPPED = np.uint32(0xFFFF)  # the bits of a float32 that bfloat16 lacks
+
+
+def rounding_seeds(
+    settings: OptimizerConfig, name: str, weight: jax.Array, count: jax.Array
+) -> list[jax.Array]:
+    """Returns none unless the weight or its moments are to be rounded stochastically."""
+    has_bfloat16 = weight.dtype == jnp.bfloat16 or settings.moment_dtype == "bfloat16"
+    if settings.rounding == "nearest" or not has_bfloat16:
+        return []
+    key = jax.random.fold_in(jax.random.key(zlib.crc32(name.encode())), count)
+    return index_seeds(key, weight.shape)
+
+
+def updated(
+    old: jax.Array, new: jax.Array, seeds: Sequence[jax.Array], finite: Any, is_moment: bool = False
+) -> jax.Array:
+    """Rounds `new` to the type of `old`, which stays if the step was not finite."""
+    if seeds and old.dtype == jnp.bfloat16:
+        # A weight takes the low half of the random bits, and its moments the high half.
+        new = round_stochastically(new, random_bits(seeds, new) >> 16 * is_moment)
+    return jnp.where(finite, new.astype(old.dtype), old)
 
 
 def index_seeds(key: jax.Array, shape: Sequence[int]) -> list[jax.Array]:

@@ -4,6 +4,7 @@ MLflow can neither delete a point nor change a param. So a step's first pass is 
 and since a point's time comes from the journal, sending it again changes nothing.
 """
 
+import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -20,11 +21,13 @@ from mlflow.entities import Metric, Param, RunTag
 from shoal.tracking import events
 from shoal.tracking.history import History
 from shoal.tracking.journal import Entry
+from shoal.tracking.mlflow import provenance
 from shoal.tracking.mlflow.uri import local_database
 from shoal.tracking.report import Timeline
 from shoal_dashboards.replays import describe_difference
 
 _ID, _STAGE, _SENT = "shoal.run_id", "shoal.stage", "shoal.journal_sent"
+_NAME = "shoal.name_key"
 _TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # not generative AI
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _MAX_POINTS, _MAX_PARAMS, _MAX_KEY, _MAX_VALUE = 1000, 100, 240, 6000
@@ -37,6 +40,7 @@ class _Remote:
     """A local copy of what MLflow has stored for one run."""
 
     id: str
+    name: str
     status: str
     params: dict[str, str]
     tags: dict[str, str]
@@ -143,17 +147,20 @@ class MlflowRuns:
         if not self._runs:
             self._find_runs()
         if None not in self._runs:
-            self._create(None, launch.job["name"], {_ID: launch.run_id})
+            self._create(None, provenance.names_to_try(launch), {_ID: launch.run_id})
         parent = self._runs[None]
         for stage in [stage for stage in self.cursor.started if stage not in self._runs]:
             tags = {_ID: launch.run_id, _STAGE: stage, "mlflow.parentRunId": parent.id}
-            self._create(stage, stage, tags)
+            self._create(stage, [stage, f"{parent.name} / {stage}"], tags)
 
         while self._launches:
             earlier = self._launches[0]
             self._log_params(parent, earlier.job | {"model": earlier.model})
             text = yaml.safe_dump(earlier.job, sort_keys=False, allow_unicode=True)
-            self._set_tags(parent, {"shoal.run_dir": earlier.job["run_dir"]})
+            code = {_key(key): value for key, value in provenance.code_tags(earlier).items()}
+            self._set_tags(parent, {"shoal.run_dir": earlier.job["run_dir"]} | code)
+            if inputs := provenance.datasets(earlier.stages):
+                self._mlflow.log_inputs(parent.id, inputs)
             self._mlflow.log_text(parent.id, text, f"launch-{earlier.launch}/job.yaml")
             self._launches.pop(0)
         for spec in launch.stages:
@@ -195,12 +202,21 @@ class MlflowRuns:
         for run in self._mlflow.search_runs(
             [self._experiment], f"tags.`{_ID}` = '{launch.run_id}'"
         ):
-            remote = _Remote(run.info.run_id, run.info.status, run.data.params, run.data.tags)
+            info = run.info
+            remote = _Remote(
+                info.run_id, info.run_name or "", info.status, run.data.params, run.data.tags
+            )
             self._runs[run.data.tags.get(_STAGE)] = remote
 
-    def _create(self, stage: str | None, name: str, tags: dict[str, str]) -> None:
+    def _create(self, stage: str | None, names: list[str], tags: dict[str, str]) -> None:
+        name = next((name for name in names[:-1] if not self._is_taken(name)), names[-1])
+        tags = tags | {_NAME: _name_key(name)}
         run = self._mlflow.create_run(self._experiment, tags=tags, run_name=name)
-        self._runs[stage] = _Remote(run.info.run_id, run.info.status, {}, tags)
+        self._runs[stage] = _Remote(run.info.run_id, name, run.info.status, {}, tags)
+
+    def _is_taken(self, name: str) -> bool:
+        found = f"tags.`{_NAME}` = '{_name_key(name)}'"
+        return bool(self._mlflow.search_runs([self._experiment], found, max_results=1))
 
     def _log_params(self, run: _Remote, settings: Mapping[str, Any]) -> None:
         """Logs new settings as params, and changed ones as tags named `latest.<key>`."""
@@ -231,6 +247,11 @@ class MlflowRuns:
     @property
     def _history(self) -> History:
         return self.cursor.timeline.history
+
+
+def _name_key(name: str) -> str:
+    """Runs are searched by this, since MLflow's filters cannot quote every name."""
+    return hashlib.sha256(name.encode()).hexdigest()[:16]
 
 
 def _incident_metrics(incident: events.Incident) -> dict[str, float]:

@@ -10,8 +10,9 @@ from shoal_trainers.lm.parallel.groups import MeshGroups
 
 def microbatch_collectives(share: DeviceShare, trained: Collection[str]) -> Iterator[Collective]:
     for path in share.sharding.at_rest:
-        yield from _of_weight(share, path, path in trained)
-    for stack in share.model.stacks:
+        if (stack_of(path) or 0) < len(share.stacks):
+            yield from _of_weight(share, path, path in trained)
+    for stack in share.stacks:
         calls = share.layer_calls(len(stack.layers), stack.pipelined)
         for collective in _of_layer(share, stack):
             yield collective._replace(bytes=calls * share.tokens * collective.bytes)

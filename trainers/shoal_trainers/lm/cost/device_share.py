@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from shoal.job.spec import StageSpec
 from shoal.parallel.layout import Layout
-from shoal_trainers.lm.architecture import MlaSpec, ModelConfig
+from shoal_trainers.lm.architecture import MlaSpec, ModelConfig, Stack
 from shoal_trainers.lm.kernels.select import Kernels
 from shoal_trainers.lm.objective import Objective
 from shoal_trainers.lm.parallel.expert.dispatch import goes_by_host
@@ -27,6 +27,10 @@ class DeviceShare:
     sharding: WeightSharding
     kernels: Kernels
     trains_main: bool  # false if only the indexer trains
+
+    @property
+    def stacks(self) -> list[Stack]:
+        return self.model.active_stacks(with_mtp=self.objective.mtp_loss_weight > 0)
 
     @property
     def itemsize(self) -> int:

@@ -38,12 +38,15 @@ def flops_per_token(
     seq_len: int,
 ) -> TokenFlops:
     count = _Counter(model, objective, shapes, {p.path: p.chosen for p in trained}, seq_len)
-    with_head = "lm" in objective.loss_weights
+    terms = objective.loss_weights.keys()
+    with_head, stacks = objective.uses_head, model.active_stacks("mtp" in terms)
     needs_grad = count.trains("embed_tokens")
-    for number, stack in enumerate(model.stacks):
+    for number, stack in enumerate(stacks):
         for layer in stack.layers:
             count.prefix, count.layer = f"stacks.{number}.", layer - stack.layers.start
             output_used = with_head or layer + 1 < model.num_hidden_layers
+            if stack.mtp:
+                needs_grad |= count.linear("eh_proj", needs_grad)
             needs_grad |= count.attention(
                 stack, needs_grad or count.trains("input_layernorm"), output_used
             )
@@ -55,7 +58,8 @@ def flops_per_token(
     count.prefix, count.layer, layers_forward = "", ..., count.forward
     if with_head:
         head = "embed_tokens" if model.tie_word_embeddings else "lm_head"
-        count.linear(head, needs_grad or count.trains("norm"))
+        times = bool(terms & {"lm", "z"}) + sum(stack.mtp for stack in stacks)
+        count.linear(head, needs_grad or count.trains("norm"), times)
     total = count.weights + count.flops
     return TokenFlops(total, count.weights, layers_forward, count.experts_forward, count.features)
 

@@ -31,7 +31,7 @@ class ActivationMemory:
         names = [
             n for n in SAVED_ACTIVATIONS[self._policy.remat] if self._trains_main or n != "matmul"
         ]
-        for stack, (layers, routed, *_, pipelined) in enumerate(self._model.stacks):
+        for stack, (layers, routed, _, _, pipelined, _) in enumerate(self._share.stacks):
             saved = self._saved_by_layer(routed)
             calls = self._share.layer_calls(len(layers), pipelined)
             activations = calls * sum(saved[name] for name in names)
@@ -136,8 +136,9 @@ class ActivationMemory:
         """
         table = self._model.vocab_size * self._model.hidden_size
         resident = table * FLOAT32 * self._trains_main
-        if not self._objective.lm_loss_weight:
+        if not self._objective.uses_head:
             return resident, table * FLOAT32
         logits = min(self._tokens, self._kernels.loss_chunk_size) * self._model.vocab_size
-        head = table * (self._itemsize + FLOAT32 * self._trains_main)
+        gradients = self._trains_main * (1 + sum(stack.mtp for stack in self._share.stacks))
+        head = table * (self._itemsize + FLOAT32 * gradients)
         return resident + head, max(table * FLOAT32, logits * (FLOAT32 + self._itemsize))

@@ -19,9 +19,9 @@ _WRITE_AND_READ = 2
 
 
 def microbatch_work(share: DeviceShare, counted: TokenFlops) -> Iterator[Work]:
-    model, layout, tokens = share.model, share.layout, share.tokens
-    calls = [share.layer_calls(len(stack.layers), stack.pipelined) for stack in model.stacks]
-    with_bubbles = sum(calls) / model.num_hidden_layers
+    layout, tokens = share.layout, share.tokens
+    calls = [share.layer_calls(len(stack.layers), stack.pipelined) for stack in share.stacks]
+    with_bubbles = sum(calls) / share.stacks[-1].layers.stop
     remat = share.trains_main and share.spec.memory.policy.remat != "none"
 
     # Dispatch and the portable kernel always recompute the experts' gate and up projections.
@@ -32,7 +32,7 @@ def microbatch_work(share: DeviceShare, counted: TokenFlops) -> Iterator[Work]:
     activations = counted.features * share.itemsize * _WRITE_AND_READ
     yield Work("weights' matmuls", scale * counted.weights, scale * activations)
 
-    for number, (stack, count) in enumerate(zip(model.stacks, calls, strict=True)):
+    for number, (stack, count) in enumerate(zip(share.stacks, calls, strict=True)):
         passes = 1 + 2 * share.trains_main + remat
         yield Work("weights' matmuls", 0, count * passes * share.sharding.gathered_bytes(number))
         for name, flops, traffic in _layer_work(share, stack):

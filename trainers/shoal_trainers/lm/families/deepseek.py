@@ -106,7 +106,6 @@ def export_settings(config: MlaConfig, settings: Settings) -> Settings:
     settings |= ROUTING | {
         "first_k_dense_replace": [*routed, True].index(True),
         "num_key_value_heads": config.num_attention_heads,
-        "num_nextn_predict_layers": 0,
     }
     if config.use_indexer and config.q_lora_rank and config.rope_interleave:
         del settings["use_indexer"]

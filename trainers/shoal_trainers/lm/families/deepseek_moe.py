@@ -41,6 +41,7 @@ class DeepseekMoeConfig(ModelConfig):
             num_groups=self.n_group,
             topk_groups=self.topk_group,
             shared_intermediate_size=self.n_shared_experts * self.moe_intermediate_size,
+            balance_loss_weight=1e-4,  # beside the router bias, in DeepSeek-V3 and GLM-4.5
         )
 
     @property
@@ -85,7 +86,8 @@ def empty_shared_experts(config: DeepseekMoeConfig) -> Shapes:
     hidden = config.hidden_size
     return {
         f"model.layers.{layer}.mlp.shared_experts.{matrix}_proj.weight": shape
-        for layer, routed in enumerate(config.routed_layers)
-        if routed
+        for stack in config.stacks
+        if stack.routed
+        for layer in stack.layers
         for matrix, shape in {"gate": (0, hidden), "up": (0, hidden), "down": (hidden, 0)}.items()
     }

@@ -138,9 +138,7 @@ def _export_dsa(config: GlmMoeDsaConfig, settings: Settings) -> Settings:
 GLM4_MOE = Family(
     config=Glm4MoeConfig,
     model_types={"glm4_moe": {}},
-    export_settings=lambda config, settings: (
-        exported_as("Glm4MoeForCausalLM")(config, settings) | {"num_nextn_predict_layers": 0}
-    ),
+    export_settings=exported_as("Glm4MoeForCausalLM"),
     fixed_keys=lambda _: ROUTING,
     aliases=ALIASES,
     empty_tensors=empty_shared_experts,

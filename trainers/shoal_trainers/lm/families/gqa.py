@@ -6,7 +6,8 @@ from typing import Self
 
 from pydantic import model_validator
 
-from shoal_trainers.lm.architecture import GqaSpec, IndexerSpec, ModelConfig
+from shoal.job.limits import NonNegative
+from shoal_trainers.lm.architecture import GqaSpec, IndexerSpec, ModelConfig, MoeSpec
 from shoal_trainers.lm.families.base import Settings
 from shoal_trainers.lm.limits import Heads, Span
 
@@ -68,6 +69,16 @@ class BiasedGqaConfig(GqaConfig):
     def attention(self) -> GqaSpec:
         bias = self.attention_bias
         return replace(super().attention, qkv_bias=bias, output_bias=bias)
+
+
+class SoftmaxMoeConfig(GqaConfig):
+    """A softmax router, which an auxiliary loss keeps balanced."""
+
+    router_aux_loss_coef: NonNegative | None = 1e-3
+
+    def _softmax_moe(self, num_experts: int, top_k: int, size: int, normalize: bool) -> MoeSpec:
+        weight = self.router_aux_loss_coef or 0.0
+        return MoeSpec(num_experts, top_k, size, "softmax", normalize, balance_loss_weight=weight)
 
 
 def exported_as(architecture: str) -> Callable[[GqaConfig, Settings], Settings]:

@@ -6,11 +6,11 @@ from typing import Literal
 from shoal.job.limits import Length, Positive, Size
 from shoal_trainers.lm.architecture import GqaSpec, MoeSpec, Multipliers
 from shoal_trainers.lm.families.base import Family
-from shoal_trainers.lm.families.gqa import BiasedGqaConfig, exported_as
+from shoal_trainers.lm.families.gqa import BiasedGqaConfig, SoftmaxMoeConfig, exported_as
 from shoal_trainers.lm.limits import Experts, Layers, Span
 
 
-class GraniteMoeConfig(BiasedGqaConfig):
+class GraniteMoeConfig(BiasedGqaConfig, SoftmaxMoeConfig):
     experts_key, expert_size_key = "num_local_experts", "intermediate_size"
 
     model_type: Literal["granitemoe"] = "granitemoe"
@@ -35,7 +35,7 @@ class GraniteMoeConfig(BiasedGqaConfig):
     @property
     def moe(self) -> MoeSpec:
         sizes = self.num_local_experts, self.num_experts_per_tok, self.intermediate_size
-        return MoeSpec(*sizes, scoring="softmax", normalize_gates=True)
+        return self._softmax_moe(*sizes, normalize=True)
 
     @property
     def multipliers(self) -> Multipliers:

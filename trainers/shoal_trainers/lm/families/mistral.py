@@ -5,7 +5,7 @@ from typing import Literal
 from shoal.job.limits import Length, Positive, Size
 from shoal_trainers.lm.architecture import MoeSpec
 from shoal_trainers.lm.families.base import Family
-from shoal_trainers.lm.families.gqa import GqaConfig, exported_as
+from shoal_trainers.lm.families.gqa import GqaConfig, SoftmaxMoeConfig, exported_as
 from shoal_trainers.lm.limits import Experts, Heads, Layers, Span
 
 
@@ -28,7 +28,7 @@ class MistralConfig(_MistralKeys):
     sliding_window: Span | None = 4096
 
 
-class MixtralConfig(_MistralKeys):
+class MixtralConfig(_MistralKeys, SoftmaxMoeConfig):
     experts_key, expert_size_key = "num_local_experts", "intermediate_size"
 
     model_type: Literal["mixtral"] = "mixtral"
@@ -39,7 +39,7 @@ class MixtralConfig(_MistralKeys):
     @property
     def moe(self) -> MoeSpec:
         sizes = self.num_local_experts, self.num_experts_per_tok, self.intermediate_size
-        return MoeSpec(*sizes, scoring="softmax", normalize_gates=True)
+        return self._softmax_moe(*sizes, normalize=True)
 
 
 MISTRAL = Family(

@@ -5,14 +5,14 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from shoal.job.limits import Length, Positive, Size
+from shoal.job.limits import Length, NonNegative, Positive, Size
 from shoal_trainers.lm.architecture import GqaSpec, MoeSpec
 from shoal_trainers.lm.families.base import Family
-from shoal_trainers.lm.families.gqa import BiasedGqaConfig, exported_as
+from shoal_trainers.lm.families.gqa import BiasedGqaConfig, SoftmaxMoeConfig, exported_as
 from shoal_trainers.lm.limits import Experts, Heads, Layers, Offset, Span
 
 
-class OlmoeConfig(BiasedGqaConfig):
+class OlmoeConfig(BiasedGqaConfig, SoftmaxMoeConfig):
     experts_key, expert_size_key = "num_experts", "intermediate_size"
 
     model_type: Literal["olmoe"] = "olmoe"
@@ -30,6 +30,7 @@ class OlmoeConfig(BiasedGqaConfig):
     num_experts: Experts = 64
     num_experts_per_tok: Experts = 8
     norm_topk_prob: bool = False
+    router_aux_loss_coef: NonNegative | None = 1e-2
 
     @property
     def attention(self) -> GqaSpec:
@@ -38,7 +39,7 @@ class OlmoeConfig(BiasedGqaConfig):
     @property
     def moe(self) -> MoeSpec:
         sizes = self.num_experts, self.num_experts_per_tok, self.intermediate_size
-        return MoeSpec(*sizes, scoring="softmax", normalize_gates=self.norm_topk_prob)
+        return self._softmax_moe(*sizes, normalize=self.norm_topk_prob)
 
     @model_validator(mode="after")
     def _check_query_norm(self) -> Self:

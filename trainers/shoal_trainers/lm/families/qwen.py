@@ -9,7 +9,7 @@ from pydantic import model_validator
 from shoal.job.limits import LIMITED, Index, Length, Size
 from shoal_trainers.lm.architecture import GqaSpec, MoeSpec
 from shoal_trainers.lm.families.base import Family, Settings
-from shoal_trainers.lm.families.gqa import BiasedGqaConfig, GqaConfig, exported_as
+from shoal_trainers.lm.families.gqa import BiasedGqaConfig, GqaConfig, SoftmaxMoeConfig, exported_as
 from shoal_trainers.lm.limits import Experts, ExpertsOrZero, Heads, Layers, Span
 from shoal_trainers.lm.model_blocks import IdleKeys
 
@@ -86,7 +86,7 @@ class Qwen3Config(_DenseQwenKeys, BiasedGqaConfig):
         return replace(super().attention, qk_norm="head")
 
 
-class Qwen3MoeConfig(_QwenKeys, BiasedGqaConfig):
+class Qwen3MoeConfig(_QwenKeys, BiasedGqaConfig, SoftmaxMoeConfig):
     renamed = {**GqaConfig.renamed, "n_routed_experts": "num_experts"}  # noqa: RUF012
     experts_key = "num_experts"
 
@@ -110,7 +110,7 @@ class Qwen3MoeConfig(_QwenKeys, BiasedGqaConfig):
     @property
     def moe(self) -> MoeSpec:
         sizes = self.num_experts, self.num_experts_per_tok, self.moe_intermediate_size
-        return MoeSpec(*sizes, scoring="softmax", normalize_gates=self.norm_topk_prob)
+        return self._softmax_moe(*sizes, normalize=self.norm_topk_prob)
 
     @property
     def routed_layers(self) -> list[bool]:
@@ -125,6 +125,7 @@ class Qwen3MoeConfig(_QwenKeys, BiasedGqaConfig):
                 ["num_experts"] if self.num_experts else ["decoder_sparse_step", "mlp_only_layers"]
             )
             keys += ["num_experts_per_tok", "moe_intermediate_size", "norm_topk_prob"]
+            keys += ["router_aux_loss_coef"]
             yield IdleKeys(keys, "no layer has experts")
 
 

@@ -98,7 +98,7 @@ def _expert_factors(
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Yields A as [expert * rank, in] and B as [out, rank * expert], as `target_parameters` has."""
     experts = FAMILIES[config.model_type].experts_module
-    routed = ((n, stack) for n, stack in enumerate(config.stacks) if stack.routed)
+    routed = ((n, stack) for n, stack in enumerate(config.main_stacks) if stack.routed)
     for n, index, layer in ((n, *pair) for n, stack in routed for pair in enumerate(stack.layers)):
         # PEFT wraps the module once for each parameter, so the first is the innermost.
         for depth, parameter in enumerate(reversed(parameters)):

@@ -14,6 +14,7 @@ from shoal_trainers.lm.architecture import INDEXER_SPELLINGS, ModelConfig
 from shoal_trainers.lm.families import DEFAULT_MODEL_TYPE, FAMILIES
 from shoal_trainers.lm.families.base import Family, Settings
 from shoal_trainers.lm.hf.quantization import fp8_block_size
+from shoal_trainers.lm.limits import MAX_MTP_MODULES
 
 KEY = "model.pretrained"
 
@@ -35,10 +36,12 @@ _ATTENTION_KINDS = {"full_attention", "indexed_attention", "deepseek_sparse_atte
 # These describe the files or inference, follow from other keys, or belong to the objective.
 _IGNORED = {
     *("architectures", "auto_map", "torch_dtype", "transformers_version", "quantization_config"),
-    *("use_cache", "ep_size", "pretraining_tp", "num_nextn_predict_layers", "num_mtp_layers"),
+    *("use_cache", "ep_size", "pretraining_tp", "num_mtp_layers"),
     *("head_dim", "qk_head_dim", "max_window_layers", "is_llama_config", "transformers.js_config"),
     *("aux_loss_alpha", "seq_aux", "router_aux_loss_coef", "output_router_logits"),
 }
+_MTP_KEY = "num_nextn_predict_layers"
+_MTP_TENSORS = ("eh_proj", "shared_head.norm", "input_layernorm")
 _PER_LAYER = ("layer_types", "mlp_layer_types", "indexer_types", "index_topk_pattern")
 _OLD_ROPE = ("rope_scaling", "rope_theta", "original_max_position_embeddings")
 
@@ -54,6 +57,9 @@ def parse_model(given: Settings) -> ModelConfig:
     published, given = _from_hf(published, family), _normalized(given, family)
     for key in family.supersedes.keys() & given.keys():
         published.pop(family.supersedes[key], None)
+    if isinstance(pretrained, str) and _MTP_KEY not in given:
+        is_whole = given.get("num_hidden_layers") in (None, published.get("num_hidden_layers"))
+        published[_MTP_KEY] = stored_mtp_modules(str(pretrained)) if is_whole else 0
     if type(depth := given.get("num_hidden_layers")) is int:  # a job may keep the first layers
         lists = (key for key in _PER_LAYER if isinstance(published.get(key), list | str))
         published |= {key: published[key][:depth] for key in lists}
@@ -75,6 +81,24 @@ def parse_model(given: Settings) -> ModelConfig:
         raise
     _check_layer_types((published | given).get("layer_types"), config)
     return config
+
+
+def stored_mtp_modules(pretrained: str) -> int:
+    """Counts the MTP modules in a checkpoint. Many a `config.json` names some that it lacks."""
+    files = repository(KEY, pretrained)
+    config = files.config()
+    first, named = (
+        config.get("num_hidden_layers"),
+        config.get(_MTP_KEY, config.get("num_mtp_layers")),
+    )
+    if not (type(first) is int and type(named) is int):
+        return 0
+
+    def is_stored(layer: int) -> bool:
+        return all(files.has_tensor(f"model.layers.{layer}.{name}.weight") for name in _MTP_TENSORS)
+
+    layers = range(first, first + min(named, MAX_MTP_MODULES))
+    return named if files.run else len([*itertools.takewhile(is_stored, layers)])
 
 
 def unknown_keys(pretrained: str, model_type: str) -> list[str]:

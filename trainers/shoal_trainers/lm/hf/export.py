@@ -15,7 +15,7 @@ from shoal.checkpoint.safetensors import SHARD_BYTES, Pending, write_shards
 from shoal.data import tokenizers
 from shoal_trainers.lm.architecture import INDEXER_SPELLINGS, ModelConfig
 from shoal_trainers.lm.families import FAMILIES
-from shoal_trainers.lm.hf.names import Slot, layer_of, slots
+from shoal_trainers.lm.hf.names import Slot, layer_of, mtp_copies, slots
 from shoal_trainers.lm.roles import Role, Roles, adapted_weight, adapter_paths
 
 
@@ -87,6 +87,9 @@ def _tensors(
     for path in (path for path in model if not adapted_weight(path)):
         for index, slot in np.ndenumerate(slots(path, roles[path], model[path].shape, config)):
             parts[slot.tensor].append((slot, path, index))
+    for stack in (stack for stack in config.stacks if stack.mtp):  # servers such as vLLM read them
+        for name, path in mtp_copies(stack.layers.start, config).items():
+            parts[name].append((Slot(name, model[path].shape), path, ()))
     for name, in_tensor in parts.items():
         places, paths, indices = zip(*sorted(in_tensor), strict=True)
         stored_as = np.dtype(np.float32) if roles[paths[0]] is Role.ROUTER_BIAS else dtype

@@ -79,3 +79,12 @@ def layer_of(name: str) -> int | None:
 def is_stored_indexer(name: str) -> bool:
     """Recognises an indexer's tensor in a checkpoint. Files have names only, and no roles."""
     return ".indexer." in name
+
+
+def mtp_copies(layer: int, config: ModelConfig) -> dict[str, str]:
+    """Maps the shared tensors that a checkpoint repeats in an MTP module to their paths."""
+    head = "embed_tokens" if config.tie_word_embeddings else "lm_head"
+    return {
+        f"model.layers.{layer}.embed_tokens.weight": "embed_tokens.weight",
+        f"model.layers.{layer}.shared_head.head.weight": f"{head}.weight",
+    }

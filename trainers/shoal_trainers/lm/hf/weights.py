@@ -14,7 +14,7 @@ from shoal.pretrained.repository import Repository
 from shoal.trainer import Model
 from shoal_trainers.lm.architecture import ModelConfig
 from shoal_trainers.lm.hf import quantization
-from shoal_trainers.lm.hf.names import is_stored_indexer, layer_of, slots
+from shoal_trainers.lm.hf.names import is_stored_indexer, layer_of, mtp_copies, slots
 from shoal_trainers.lm.roles import Roles
 
 _SCALE = "_scale_inv"  # the suffix of an FP8 weight's scales, which multiply it
@@ -23,9 +23,13 @@ _REMEDY = "remove the job's model keys that change shapes, or fetch the checkpoi
 
 class HubWeights:
     def __init__(
-        self, repository: Repository, config: ModelConfig, roles: Roles, download: bool
+        self, repository: Repository, config: ModelConfig, roles: Roles, download: bool, layers: int
     ) -> None:
-        """Without `download`, the files' headers are enough for `check`."""
+        """Without `download`, the files' headers are enough for `check`.
+
+        `layers` counts those to load, with the MTP modules.
+        """
+        self._loaded_layers = layers
         self._about, self._config, self._roles = repository.about, config, roles
         self._published, self._tensors = repository.config(), repository.tensors(download)
         self._block = quantization.fp8_block_size(repository)
@@ -93,7 +97,9 @@ class HubWeights:
 
     def _why_unused(self, name: str) -> str:
         layer, config = layer_of(name), self._config
-        if layer is not None and layer >= config.num_hidden_layers:
+        if layer is not None and layer < self._loaded_layers and name in mtp_copies(layer, config):
+            return "the MTP modules' copies of the embedding and the head"
+        if layer is not None and layer >= self._loaded_layers:
             if layer >= self._published.get("num_hidden_layers", layer):
                 return "the multi-token-prediction layers"
             return f"the layers past model.num_hidden_layers = {config.num_hidden_layers}"

@@ -99,7 +99,7 @@ class CachedDecoder:
 
     def _unstacked(self, stacked_blocks: Sequence[nnx.Module], jit: Jit) -> Iterator[_Layer]:
         programs: dict[Stack, Callable[..., Any]] = {}
-        for stack, blocks in zip(self.config.stacks, stacked_blocks, strict=True):
+        for stack, blocks in zip(self.config.main_stacks, stacked_blocks, strict=False):
             leaves, structure = jax.tree.flatten(blocks)
             if (kind := stack._replace(layers=range(0))) not in programs:
                 function = self._exact(partial(_run_layer, structure, stack))
@@ -178,7 +178,7 @@ def _run_layer(
 def _logits(structure: Any, weights: Weights, x: jax.Array, index: jax.Array) -> jax.Array:
     decoder = structure.unflatten(weights)
     head = (decoder.lm_head or decoder.embed_tokens).weight[...]
-    return (head @ decoder.head_inputs(x[0, index])).astype(jnp.float32)
+    return (head @ decoder.head_inputs(decoder.norm(x[0, index]))).astype(jnp.float32)
 
 
 def _unstack(sharding: NamedSharding, stacked: jax.Array) -> list[jax.Array]:

@@ -33,6 +33,7 @@ class Context:
     sparse: bool = field(metadata=_STATIC)  # attend to the indexer's top-k keys only
     outputs: frozenset[str] = field(metadata=_STATIC)  # the names of the outputs to compute
     shared_topk: TopK | None = None  # for layers without an indexer; its queries are sharded
+    qk_clip: float | None = field(default=None, metadata=_STATIC)  # QK-clip's threshold
 
     def local_shard(self, group: Group) -> "Context":
         """Returns the context of this device's tokens, where `group` shards the sequences."""

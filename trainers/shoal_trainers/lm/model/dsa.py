@@ -4,11 +4,13 @@ Nothing here depends on how the attention layer makes its queries, keys and valu
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from shoal_trainers.lm.kernels.attention.max_logits import max_logits
 from shoal_trainers.lm.kernels.mask import AttentionMask
 from shoal_trainers.lm.kernels.sparse.kl_loss import masked_kl_loss
 from shoal_trainers.lm.kernels.sparse.scores import IndexerProjections
@@ -20,6 +22,7 @@ class AttentionOutput(NamedTuple):
     out: jax.Array  # [batch, query, head, head_dim]
     lse: jax.Array  # each softmax's log-sum-exp
     kl_loss: Callable[[IndexerProjections], jax.Array]  # of a student, with this as the teacher
+    max_logits: Callable[[], jax.Array]  # [batch, head], by another pass over the keys
 
 
 @jax.named_scope("topk")
@@ -50,6 +53,8 @@ def attend_with_indexer(
         # Dense attention's mass on the top-k keys is the ratio of the two softmax denominators.
         recall, tensor = jnp.exp(sparse.lse - dense.lse).mean(-1), context.groups.tensor
         aux["recall"] = tensor.reduce_scatter(recall, 1) / tensor.size
+    if context.qk_clip:
+        aux["max_logit"] = _logits_to_clip(result, context.qk_clip, context)
     return result.out, aux
 
 
@@ -71,4 +76,13 @@ def masked_attention(
         loss = masked_kl_loss(student, teacher, mask, token_mask, tensor.pmean, tile_size)
         return loss / tensor.size  # every device of the group has computed the whole loss
 
-    return AttentionOutput(out, lse, kl_loss)
+    inputs = *jax.lax.stop_gradient((q, k)), mask, query_shard.token_mask, tile_size
+    return AttentionOutput(out, lse, kl_loss, partial(max_logits, *inputs))
+
+
+def _logits_to_clip(attention: AttentionOutput, threshold: float, context: Context) -> jax.Array:
+    """Returns each head's largest logit, or zeros if the heads are all known to be low enough."""
+    lse = jax.lax.stop_gradient(attention.lse)  # no logit is above it
+    zeros = jnp.zeros((len(lse), lse.shape[2]))
+    highest = jax.lax.cond(lse.max() > threshold, attention.max_logits, lambda: zeros)
+    return context.groups.tensor.all_gather(highest, 1)

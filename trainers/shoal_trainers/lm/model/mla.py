@@ -11,6 +11,7 @@ from flax import nnx
 
 from shoal_trainers.lm.architecture import IndexerSpec, MlaSpec, ModelConfig
 from shoal_trainers.lm.kernels.sparse.kl_loss import gathered_kl_loss
+from shoal_trainers.lm.kernels.sparse.max_logits import gathered_max_logits
 from shoal_trainers.lm.kernels.sparse.scores import IndexerProjections
 from shoal_trainers.lm.kernels.sparse.topk import TopK
 from shoal_trainers.lm.model import rope
@@ -114,7 +115,9 @@ class LatentAttention(nnx.Module):
             target = tensor.reduce_scatter(jax.lax.stop_gradient(probs), 1) / tensor.size
             return gathered_kl_loss(student, target, indices, local.token_mask, chunk_size)
 
-        return AttentionOutput(out, lse, kl_loss)
+        token_mask = context.local_shard(context.groups.query).token_mask
+        inputs = *jax.lax.stop_gradient((q_absorbed, latents)), all_indices, token_mask, chunk_size
+        return AttentionOutput(out, lse, kl_loss, partial(gathered_max_logits, *inputs))
 
 
 def _concat(nope: jax.Array, with_rope: jax.Array) -> jax.Array:

@@ -38,6 +38,7 @@ _IN_USE: dict[Role, tuple[Axes, ...]] = {
     Role.EXPERT_OUT: (_EXPERTS, _TRANSPOSE, _TENSOR),
     Role.ROUTER: (_WHOLE, _WHOLE),
     Role.ROUTER_BIAS: (_WHOLE,),
+    Role.MTP_PROJECTION: (_WHOLE, _WHOLE),
     Role.INDEXER_QK: (_WHOLE, _WHOLE),
     Role.INDEXER_HEAD_WEIGHTS: (_WHOLE, _WHOLE),
     Role.INDEXER_NORM: (_WHOLE,),

@@ -144,7 +144,7 @@ def test_an_error_that_would_keep_coming_back_ends_the_run(
     with Running(job, env=cluster.env) as running:
         status = running.ends_with(1)
     assert (status["state"], len(status["incidents"])) == ("failed", tries)
-    assert error in running.output.rpartition("error: ")[2]
+    assert error in running.output.rpartition("\nerror: ")[2]
     assert Tracked(job, mlflow).parent.info.status == "FAILED"
     assert ("model/weight" in status["detail"]) == (action == "exhaust")  # the memory's breakdown
 

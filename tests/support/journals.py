@@ -7,10 +7,11 @@ from shoal.tracking.mlflow import uri
 ODD = "a[1]//b <script> [red]"
 
 
-def launched(job, number=1, run_id="id", restore_step=0, model=None):
+def launched(job, number=1, run_id="id", restore_step=0, model=None, length=3):
+    shared = job.stages[0].model_dump(mode="json") | {"steps": length, "fingerprints": {}}
     stages = [
-        {"name": "one", "first_step": 1, "steps": 3},
-        {"name": ODD, "first_step": 4, "steps": 3},
+        shared | {"name": name, "index": index, "first_step": 1 + index * length}
+        for index, name in enumerate(["one", ODD])
     ]
     stored = uri.stored_job(job, "http://user:secret@server")
     return events.Launched(number, run_id, stored, model or {}, None, stages, restore_step)

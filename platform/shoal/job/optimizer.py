@@ -52,7 +52,7 @@ class OptimizerDefaults(Section):
     """A Flax module's norms and biases are recognised by `name`, or only by having the `shape` of a
     vector. The default is what the run began with, and `name` for a new run."""
     momentum: Decay = 0.95
-    """Muon's momentum decays at this rate."""
+    """Muon's momentum decays at this rate in each step."""
     nesterov: bool = True
     """With `true`, Muon uses Nesterov momentum, as `torch.optim.Muon` does."""
     qk_clip: Positive | None = 100.0

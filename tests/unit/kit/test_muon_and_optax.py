@@ -142,9 +142,9 @@ def test_a_later_stage_takes_the_state_over_and_follows_its_own_schedule(tmp_pat
 
 
 def test_mistakes_in_naming_an_optimizer(tmp_path):
-    with pytest.raises(shoal.JobError, match="optimizer.name = 'lion': should be adamw, muon, or"):
+    with pytest.raises(shoal.JobError, match=r"optimizer.name = 'lion': should be adamw, muon, or"):
         toy_job(tmp_path, optimizer={"name": "lion"})
-    with pytest.raises(shoal.JobError, match="optimizer.name = 'absent:make': No module named"):
+    with pytest.raises(shoal.JobError, match=r"optimizer.name = 'absent:make': No module named"):
         check_job(toy_job(tmp_path, optimizer={"name": "absent:make"}))
     with pytest.raises(shoal.JobError, match="returned a NoneType; return an Optax"):
         programs_of(toy_job(tmp_path, optimizer={"name": "support.optimizers:forgets_to_return"}))

@@ -101,7 +101,7 @@ def test_every_mesh_and_micro_batch_gives_the_same(tmp_path, mesh, microbatch_si
     )
     wanted = gradients_of(programs_for(tmp_path, model, OBJECTIVE))
     assert_same(found[0], wanted[0])
-    assert found[1] == pytest.approx(wanted[1], rel=1e-5)
+    assert_same(found[1], wanted[1])
     np.testing.assert_array_equal(found[2]["load"], wanted[2]["load"])
 
 

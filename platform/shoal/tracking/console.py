@@ -84,7 +84,11 @@ class Console:
                 self.say(
                     f"Stage {stage}: training {trained:,} of {parameters:,} parameters, {mesh}"
                 )
-                self._bar.update(self._task, description=stage)
+                if not self._step_time:
+                    self.say(
+                        "Getting the weights and compiling; a large model takes minutes", "dim"
+                    )
+                self._bar.update(self._task, description=stage, figures="compiling")
                 self._step_time = self._last_line = 0.0
             case events.Stepped() as stepped:
                 self._show_step(stepped, entry.time)

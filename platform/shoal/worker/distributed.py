@@ -6,6 +6,7 @@ import re
 import socket
 import time
 from contextlib import suppress
+from urllib.request import getproxies
 
 import jax
 import psutil
@@ -92,7 +93,8 @@ def _use_gloo_alone() -> None:
     with socket.socket() as probe:
         probe.bind((_LOOPBACK, 0))
         address = f"{_LOOPBACK}:{probe.getsockname()[1]}"
-    os.environ["no_grpc_proxy"] = _LOOPBACK
+    if getproxies().keys() & {"grpc", "http", "https"}:  # JAX warns of the variable otherwise
+        os.environ["no_grpc_proxy"] = _LOOPBACK
     jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(
         address,

@@ -76,9 +76,11 @@ def run_stages(
         _Generation(assignment, trainer, shapes, channel, host, all_stop).run()
 
 
-def _initial_model(stage: CompiledStage) -> Model:
+def _initial_model(stage: CompiledStage, debug: bool) -> Model:
+    """Compiles the loop's programs too, so that the ranks share that work."""
+    ahead = [] if debug else [stage.programs.begin(None), *stage.loop_programs()]
     try:
-        return stage.initial_model([stage.programs.begin(None), *stage.loop_programs()])
+        return stage.initial_model(ahead)
     except MissingInput as error:  # the launch did find the weights, so another try may too
         raise OSError(str(error)) from error
 
@@ -169,7 +171,7 @@ class _Generation:
         elif state.step:
             self._place_state(stage)
         else:
-            state.model = _initial_model(stage)
+            state.model = _initial_model(stage, self._assignment.debug)
             state.carry = stage.begin(state.model, None)
 
     def _prepare_snapshots(self, stage: CompiledStage, frozen: Collection[str]) -> None:

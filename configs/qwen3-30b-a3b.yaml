@@ -25,7 +25,6 @@ stages:
   - name: pretrain
     steps: 10_000
     optimizer: {lr: 3e-5, schedule: cosine, warmup_steps: 200}
-    objective: {balance_loss_weight: 1e-3}
 
 cluster: {accelerator: tpu, type: v6e, topology: 8x8}
 mesh: {fsdp: -1, expert: 8}

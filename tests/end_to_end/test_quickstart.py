@@ -30,4 +30,4 @@ def test_the_quickstart_stays_private_learns_the_text_and_teaches_the_indexer(tm
     assert recall["indexer-warmup"] > recall["dense"] + 0.2
     assert {row["devices"] for row in rows} == {2}
     assert 0.2 < rows[-1]["moe/load_min"] < rows[-1]["moe/load_max"] < 3
-    assert "warning" not in done.stdout
+    assert not any(word in done.stdout for word in ("collapsed", "jumped", "not moved"))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from shoal_dashboards.report import charts
 from shoal_dashboards.report.charts import Chart, Series
-from shoal_dashboards.report.page import CURVES
+from shoal_dashboards.report.page import CURVES, loss_terms
 from shoal_dashboards.report.templates import template
 
 _HUES, _DASHES = ("first", "second", "third", "fourth", "fifth", "sixth"), ("", "dashed", "dotted")
@@ -55,9 +55,7 @@ def _labels(runs: Sequence[ComparedRun]) -> list[str]:
 
 def _titles(keys: set[str]) -> dict[str, str]:
     """Losses come first, each with its held-out curves after it."""
-    terms = sorted(
-        (key for key in keys if key.startswith("loss/")), key=lambda k: (k != "loss/lm", k)
-    )
+    terms = loss_terms(keys)
     titles = {}
     for term in terms or ["loss"]:
         title = titles[term] = f"Loss: {term.removeprefix('loss/')}" if terms else "Loss"

@@ -42,6 +42,12 @@ def render(report: ReportData) -> str:
     )
 
 
+def loss_terms(keys: set[str]) -> list[str]:
+    """Lists the metrics that are terms of the loss, with the language model's first."""
+    terms = (key for key in keys if key.startswith("loss/"))
+    return sorted(terms, key=lambda key: (key != "loss/lm", key == "loss/balance", key))
+
+
 def _curves(report: ReportData) -> list[Chart]:
     rows = report.metrics
     if not (report.stages and rows):
@@ -69,7 +75,7 @@ def _curves(report: ReportData) -> list[Chart]:
         found = filter(None, (re.fullmatch(pattern, each) for each in sorted(keys)))
         return [series(match[1], match[0], across_stages) for match in found]
 
-    terms = sorted((key for key in keys if key.startswith("loss/")), reverse=True)
+    terms = loss_terms(keys)
     lines = {
         f"Loss: {key[5:]}" if terms else "Loss": [
             series("training", key),

@@ -29,7 +29,7 @@ def import_named(key: str, name: str) -> Any:
     _named_packages.add(module.partition(".")[0])
     add_to_path(str(Path.cwd()))  # `shoal` and `python -m shoal` must find the same modules
     try:
-        return getattr(importlib.import_module(module), attribute)
+        imported = importlib.import_module(module)
     except ShoalError:
         raise
     except ModuleNotFoundError as error:
@@ -37,6 +37,9 @@ def import_named(key: str, name: str) -> Any:
     except Exception as error:
         problem = f"{key} = {name!r}: importing it failed with {error!r}"
         raise JobError(describe(error) or problem) from error
+    if not hasattr(imported, attribute):
+        raise JobError(f"{key} = {name!r}: {module} has no {attribute}; check the name's spelling")
+    return getattr(imported, attribute)
 
 
 def import_path(names: Iterable[str]) -> str:

@@ -18,3 +18,7 @@ def plain(learning_rate):
 
 def forgets_to_return(learning_rate):
     optax.sgd(learning_rate)
+
+
+def every_other_step(learning_rate):
+    return optax.MultiSteps(optax.sgd(learning_rate), 2)

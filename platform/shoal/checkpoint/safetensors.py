@@ -15,6 +15,7 @@ from safetensors import safe_open
 
 from shoal.errors import JobError
 from shoal.storage.bucket import Stat
+from shoal.storage.progress import progress
 
 SHARD_BYTES = 4 << 30
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -114,14 +115,17 @@ def write_shards(folder: Path, tensors: Sequence[Pending], shard_bytes: int) -> 
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=shard_bytes,
     )
-    for file, names in split.filename_to_tensors.items():
-        write_file(folder / file, [by_name[name] for name in names])
+    with progress("Exporting", sum(tensor.bytes for tensor in tensors)) as advance:
+        for file, names in split.filename_to_tensors.items():
+            write_file(folder / file, [by_name[name] for name in names], advance)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def write_file(file: Path, tensors: list[Pending]) -> None:
+def write_file(
+    file: Path, tensors: list[Pending], advance: Callable[[int], None] = lambda _: None
+) -> None:
     tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)  # so that all are aligned
     kinds = {dtype: kind for kind, dtype in DTYPES.items()}
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -140,6 +144,7 @@ def write_file(file: Path, tensors: list[Pending]) -> None:
         for tensor in tensors:
             for block in tensor.read():
                 out.write(_converted(block, tensor).ravel().view(np.uint8).data)
+            advance(tensor.bytes)
 
 
 def _converted(block: np.ndarray, tensor: Pending) -> np.ndarray:

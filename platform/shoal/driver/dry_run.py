@@ -8,6 +8,7 @@ import jax
 
 from shoal import user_code
 from shoal.compilation.abstract_stage import AbstractStage, model_shapes
+from shoal.control.ray.patching import environment
 from shoal.driver.preflight import CheckedJob
 from shoal.errors import JobError, ShoalError
 from shoal.job.spec import StageSpec
@@ -15,10 +16,12 @@ from shoal.parallel.layout import Layout
 from shoal.trainer import HasBlankExamples, ReadsData, build_trainer
 
 
-def trace_user_code(checked: CheckedJob, steps_done: int) -> None:
-    """Raises `JobError` for a mistake. What only a worker can tell is left to the workers."""
+def trace_user_code(checked: CheckedJob, steps_done: int, here: bool) -> None:
+    """Raises `JobError` for a mistake. `here` says that the workers will share this machine."""
     job = checked.job
-    with _mistakes_refused(), _without_devices(job.cluster.accelerator):
+    # JAX reads its own variables once, so they must not be seen here.
+    variables = {k: v for k, v in job.cluster.env.items() if not k.startswith(("JAX_", "XLA_"))}
+    with environment(variables), _mistakes_refused(), _without_devices(job.cluster.accelerator):
         trainer = build_trainer(job)
         if isinstance(trainer, ReadsData) and not isinstance(trainer, HasBlankExamples):
             return  # its examples come from data that is not prepared yet
@@ -26,7 +29,13 @@ def trace_user_code(checked: CheckedJob, steps_done: int) -> None:
         left = [spec for spec in checked.specs if spec.last_step > steps_done]
         for spec in {_traced_settings(spec): spec for spec in left}.values():
             layout = Layout.of(spec, job.cluster, spec.cluster.slices.min)
-            _trace(AbstractStage(trainer, shapes, spec, layout))
+            try:
+                abstract = AbstractStage(trainer, shapes, spec, layout)
+            except (ArithmeticError, AssertionError, LookupError, ValueError) as error:
+                if here or isinstance(error, ShoalError):
+                    raise
+                return  # it has read an example, and the data may be on the workers alone
+            _trace(abstract)
 
 
 def _traced_settings(spec: StageSpec) -> str:

@@ -95,7 +95,7 @@ class Launch:
         if self._job.user_code and not self._debug:
             from shoal.driver.dry_run import trace_user_code  # imports JAX
 
-            trace_user_code(checked, max(start.checkpoints, default=0) if start else 0)
+            trace_user_code(checked, max(start.checkpoints, default=0) if start else 0, here)
 
         self.signals.defer()
         directory.create()  # the first write: a launch that is refused changes nothing

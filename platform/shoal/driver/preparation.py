@@ -10,6 +10,7 @@ from shoal.errors import JobError, RunFailed
 from shoal.rundir import preparation, requests
 from shoal.rundir.directory import RunDirectory
 from shoal.rundir.lease import Lease
+from shoal.storage.progress import describe
 from shoal.tracking.console import Console
 from shoal.tracking.history import History
 
@@ -28,7 +29,7 @@ class Preparation:
     ) -> None:
         self._checked, self._lease, self._console = checked, lease, console
         self._directory, self._is_new_run = RunDirectory(checked.job.run_dir), not history.launch
-        self._synced_at, self._source = -math.inf, ""
+        self._synced_at, self._source, self._began = -math.inf, "", 0.0
 
     def __enter__(self) -> Self:
         self._report("starting", "preparing data")
@@ -45,7 +46,7 @@ class Preparation:
 
         tasks = RayTasks(variables, self._checked.import_root, self._poll, self._console.warn)
         for source in self._checked.sources.unprepared:
-            self._source = source.about
+            self._source, self._began = source.about, time.monotonic()
             self._console.say(f"Preparing {source.about} in {source.cache.location}")
             source.cache.publish()
             source.build(tasks)
@@ -55,7 +56,7 @@ class Preparation:
             return
         self._synced_at = time.monotonic()
         self._lease.check()
-        self._report("starting", f"preparing {self._source}: {done:.0%} of the tasks are done")
+        self._report("starting", f"preparing {self._source}: {describe(done, self._began)}")
         received = requests.receive(self._directory.requests, self._lease.number)
         if any(request.get("stop") for request in received):
             raise Stopped

@@ -11,6 +11,7 @@ from shoal.driver.code_version import code_version
 from shoal.driver.notices import advise
 from shoal.driver.preflight import CheckedJob
 from shoal.driver.rollback import find_origin
+from shoal.driver.run_defaults import earlier_defaults
 from shoal.errors import JobError, RunFailed
 from shoal.job.spec import StageSpec
 from shoal.rundir.directory import RunDirectory
@@ -18,7 +19,7 @@ from shoal.storage.paths import AnyPath
 from shoal.tracking.events import Launched
 from shoal.tracking.history import History
 from shoal.tracking.mlflow.uri import stored_job
-from shoal.trainer import BUILT_IN
+from shoal.trainer import BUILT_IN, find_trainer
 
 _DATA = ("seq_len", "batch_size", "shuffle", "limit")
 _FIXED_OPTIMIZER = ("name", "moment_dtype", "reset")
@@ -71,6 +72,7 @@ def continued(
     checked: CheckedJob, before: Launched, step: int, of_another_run: bool = False
 ) -> tuple[CheckedJob, list[str]]:
     """Returns the job as it goes on after `step`, and a notice for each setting that changes."""
+    before = _with_later_keys(before, find_trainer(checked.job.trainer))
     specs, refused, notes = list(checked.specs), list(_job_differences(checked, before)), []
     refused += _skip_differences(checked, before, step)
     for old in (stage for stage in before.stages if stage["first_step"] <= step):
@@ -106,6 +108,13 @@ def continued(
             f"Undo that, {remedy}"
         )
     return replace(checked, specs=specs), notes
+
+
+def _with_later_keys(launch: Launched, trainer: type) -> Launched:
+    """Adds the keys that the trainer has gained since, as the run has had them in effect."""
+    model, objective = (earlier_defaults(trainer, block) for block in ("model", "objective"))
+    stages = [stage | {"objective": objective | stage["objective"]} for stage in launch.stages]
+    return replace(launch, model=model | launch.model, stages=stages)
 
 
 def _undamaged_checkpoints(

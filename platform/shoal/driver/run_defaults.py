@@ -60,13 +60,12 @@ def pinned_optimizer(optimizer: Optimizer, index: int, before: Launched | None) 
 
 def with_earlier_defaults(job: Job, trainer: type, before: Launched | None) -> Job:
     """Fills in each of the trainer's `earlier_defaults` that the run has had so far."""
-    earlier = getattr(trainer, "earlier_defaults", None)
-    if not (before and earlier):
+    if not (before and hasattr(trainer, "earlier_defaults")):
         return job
 
     def kept(block: str, had: dict[str, Any]) -> dict[str, Any]:
-        own = {k.partition(".")[2]: v for k, v in earlier.items() if k.startswith(f"{block}.")}
-        return {key: value for key, value in own.items() if had.get(key, value) == value}
+        earlier = earlier_defaults(trainer, block)
+        return {key: value for key, value in earlier.items() if had.get(key, value) == value}
 
     stages = [
         stage.model_copy(
@@ -76,6 +75,12 @@ def with_earlier_defaults(job: Job, trainer: type, before: Launched | None) -> J
     ]
     model = kept("model", before.model) | job.model
     return job.model_copy(update={"model": model, "stages": stages + job.stages[len(stages) :]})
+
+
+def earlier_defaults(trainer: type, block: str) -> dict[str, Any]:
+    """Returns those of the `model` or the `objective` block, by their keys within it."""
+    items = getattr(trainer, "earlier_defaults", {}).items()
+    return {key.partition(".")[2]: value for key, value in items if key.startswith(f"{block}.")}
 
 
 def _stored_stage(launch: Launched, index: int) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def trained_parameters(module: nnx.Module, spec: StageSpec) -> list[Trained]:
         in_norm = "norm" in (type(owner).__name__ if owner else parent.rpartition(".")[2]).lower()
         is_spared = bool(_NORM_OR_BIAS.fullmatch(name) or (in_norm and not _MATRIX.search(name)))
         muon = None
-        if _NOT_HIDDEN.search(path):
+        if is_spared or _NOT_HIDDEN.search(path):
             muon = False
         elif isinstance(owner, nnx.Linear) and name == "kernel":  # stacked or not
             muon = True

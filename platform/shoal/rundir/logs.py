@@ -10,7 +10,7 @@ from shoal.storage.paths import AnyPath
 
 _NAME = re.compile(r"launch-(\d+)-.*-worker-(\d+)\.log")
 _RANK = re.compile(rb"^Rank (\d+) on ", re.M)  # a worker prints it as it starts
-_HEAD_BYTES = 1 << 16
+_HEAD_BYTES, _UNKNOWN = 1 << 16, -1
 
 
 class _Log(NamedTuple):
@@ -31,26 +31,31 @@ class WorkerLogs:
     def ranks(self) -> set[int]:
         return {log.rank for log in self._logs()}
 
-    def new_lines(self, whole_lines_only: bool = False) -> Iterator[str]:
+    def new_lines(self, is_live: bool = False) -> Iterator[str]:
         """Yields what is new, oldest log first, with a heading wherever the log changes."""
-        for log in (log for log in self._logs() if self._rank in (None, log.rank)):
+        for log in (log for log in self._logs(is_live) if self._rank in (None, log.rank)):
             with log.file.open("rb") as file:
                 file.seek(self._read.setdefault(log, 0))
                 for line in file:
-                    if whole_lines_only and not line.endswith(b"\n"):
+                    if is_live and not line.endswith(b"\n"):
                         break
                     if log != self._shown:
                         self._shown = log
-                        yield f"==> rank {log.rank} ({log.file.name}) <=="
+                        rank = "unknown" if log.rank == _UNKNOWN else log.rank
+                        yield f"==> rank {rank} ({log.file.name}) <=="
                     self._read[log] += len(line)
                     yield line.decode(errors="replace").removesuffix("\n")
 
-    def _logs(self) -> list[_Log]:
+    def _logs(self, is_live: bool = False) -> list[_Log]:
+        """A worker that died before it said its rank is listed once the run has ended."""
+        unranked = []
         for path in paths.entries(self._folder):
             if path.name not in self._known and (name := _NAME.fullmatch(path.name)):
                 with path.open("rb") as file:
-                    if rank := _RANK.search(file.read(_HEAD_BYTES)):
-                        self._known[path.name] = _Log(
-                            int(name[1]), int(name[2]), int(rank[1]), path
-                        )
-        return sorted(self._known.values(), key=lambda log: log[:3])
+                    rank = _RANK.search(file.read(_HEAD_BYTES))
+                log = _Log(int(name[1]), int(name[2]), int(rank[1]) if rank else _UNKNOWN, path)
+                if rank:
+                    self._known[path.name] = log
+                elif not is_live:
+                    unranked.append(log)
+        return sorted([*self._known.values(), *unranked], key=lambda log: log[:3])

@@ -77,7 +77,8 @@ class Run:
                 return status | {"state": "stopped", "detail": detail, "hosts": []}
         began = history.launch or self._launch_number()
         if began and not live and history.state not in events.ENDED and not self._is_live():
-            return status | {"state": "stopped", "detail": "its coordinator died", "hosts": []}
+            detail = "its coordinator died; the same command resumes from the last checkpoint"
+            return status | {"state": "stopped", "detail": detail, "hosts": []}
         return status
 
     def metrics(self) -> list[dict[str, Any]]:
@@ -90,7 +91,7 @@ class Run:
         self._check_exists()
         logs = WorkerLogs(self._directory, rank)
         while follow and self._is_live():
-            yield from logs.new_lines(whole_lines_only=True)
+            yield from logs.new_lines(is_live=True)
             time.sleep(_BUCKET_POLL_S if self._directory.in_bucket else _POLL_S)
         if not (ranks := logs.ranks):
             raise JobError(
@@ -98,7 +99,7 @@ class Run:
                 "--debug, which prints to its terminal"
             )
         if rank is not None and rank not in ranks:
-            raise JobError(f"rank {rank}: the run's ranks go from 0 to {max(ranks)}")
+            raise JobError(f"rank {rank}: the run's ranks go from 0 to {max(0, *ranks)}")
         yield from logs.new_lines()
 
     def stop(self) -> dict[str, Any]:

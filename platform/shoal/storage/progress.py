@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import Progress
@@ -17,6 +18,7 @@ def progress(title: str, total: float) -> Iterator[Callable[[float], None]]:
     console = Console(stderr=True)
     bar = Progress(console=console, transient=True)
     task, shown_at = bar.add_task(title, total=total), time.monotonic()
+    began = shown_at
 
     def advance(amount: float) -> None:
         nonlocal shown_at
@@ -28,7 +30,19 @@ def progress(title: str, total: float) -> Iterator[Callable[[float], None]]:
         elif waited_s > _LINE_EVERY_S:
             shown_at += waited_s
             with suppress(OSError):
-                print(f"{title}: {bar.tasks[0].percentage:.0f}%", file=sys.stderr, flush=True)
+                print(
+                    f"{title}: {describe(bar.tasks[0].percentage / 100, began)}",
+                    file=sys.stderr,
+                    flush=True,
+                )
 
     with ExitStack() as stack:
         yield advance
+
+
+def describe(done: float, began: float) -> str:
+    """Takes the fraction that is done, and the work's start by `time.monotonic`."""
+    if not done:
+        return "0% done"
+    left = timedelta(seconds=round((time.monotonic() - began) * (1 - done) / done))
+    return f"{done:.0%} done, about {left} left"

@@ -103,7 +103,9 @@ class Console:
                 self.warn(f"after step {incident.step}, {incident.cause}")
             case events.Incident(steps_lost=lost, downtime_s=downtime, restored_from=source):
                 restored = f"; restored from {_SOURCES[source]}" if source else ""
-                self.say(f"Downtime {downtime:.1f} s; steps to train again: {lost}{restored}")
+                self.say(
+                    f"Training again after {downtime:.1f} s; steps to repeat: {lost}{restored}"
+                )
             case events.Notice(text):
                 self.warn(text)
 
@@ -129,7 +131,7 @@ class Console:
             f"{values['tokens_per_s']:,.0f} tokens/s  {left} left"
         )
         self._bar.update(self._task, completed=step, figures=figures)
-        due = not self._live and now - self._last_line >= _LINE_EVERY_S
+        due = not self._bar.live.is_started and now - self._last_line >= _LINE_EVERY_S
         if due or step in self._stage_ends:
             self.say(f"step {step}/{self._total}  {figures}")
             self._last_line = now

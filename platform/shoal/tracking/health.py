@@ -84,7 +84,12 @@ class Health:
         third = len(losses := [*self._recent]) // 3
         before, after = fmean(losses[:third]), fmean(losses[-third:])
         noise = stdev(losses[-third:]) * math.sqrt(2 / third)
-        if abs(before - after) <= max(3 * noise, 1e-3 * abs(before)):
+        if after - before > max(3 * noise, _SPIKE_FRACTION * abs(before)):
+            yield (
+                f"the loss has risen from about {before:.4g} to {after:.4g} in stage "
+                f"{self._stage}; lower optimizer.lr, or lengthen its warm-up"
+            )
+        elif abs(before - after) <= max(3 * noise, 1e-3 * abs(before)):
             yield (
                 f"the loss has not moved from about {after:.4g} in the last {len(losses)} steps of "
                 f"stage {self._stage}; check optimizer.lr = {spec['optimizer']['lr']:g}, "

@@ -150,3 +150,13 @@ def test_mistakes_in_naming_an_optimizer(tmp_path):
         programs_of(toy_job(tmp_path, optimizer={"name": "support.optimizers:forgets_to_return"}))
     job = toy_job(tmp_path, optimizer={"name": "support.optimizers:lion", "b1": 0.5})
     assert any(n.startswith("optimizer.b1 has no effect") for n in check_job(job).notices)
+
+
+def test_a_transformation_that_counts_in_its_own_way_gets_the_steps_rate(tmp_path):
+    settings = {"name": "support.optimizers:every_other_step", "warmup_steps": 4}
+    [programs] = programs_of(toy_job(tmp_path, optimizer=settings))
+    model, batch = programs.initial_model(), programs.batches.train(1)
+    first, carry = np.array(model["weight"]), programs.begin(model, None)
+    for step in (1, 2):
+        model, carry, metrics = programs.step(model, carry, (batch,), np.int32(step))
+    assert np.linalg.norm(model["weight"] - first) == pytest.approx(float(metrics["lr"]), rel=1e-4)

@@ -61,6 +61,11 @@ def test_a_loss_that_does_not_move(tmp_path, wobble):
     assert "optimizer.lr = 0.05" in warning
 
 
+def test_a_loss_that_rises_from_the_start(tmp_path):
+    [warning] = warnings_of(toy_job(tmp_path), *steps(np.linspace(1, 5, 100)))
+    assert "has risen" in warning
+
+
 def test_experts_that_stay_collapsed(tmp_path):
     def warned(*layers):
         tables = [events.Tabulated(n, "moe/load", [[0] * 4, row]) for n, row in enumerate(layers)]

@@ -46,6 +46,7 @@ class LmTrainer:
     earlier_defaults: ClassVar = {
         "model.num_nextn_predict_layers": 0,
         "objective.balance_loss_weight": 0.0,
+        "objective.z_loss_weight": 0.0,
     }
 
     def __init__(self, model: ModelConfig) -> None:

@@ -81,7 +81,10 @@ def _is_the_programs(change: Transition, fault: Fault, alike: list[Fault]) -> bo
         and (now - cause.at < _SOON_S or not cause.ranks.isdisjoint(fault.ranks))
     ]
     if innocent:
-        change.warn("the fault follows the run from node to node, so it is the program's")
+        change.warn(
+            "the same fault came on other nodes too, so the code or the data is the likely cause; "
+            "`shoal logs` shows what the workers printed"
+        )
         change.state.cordons = replace(
             cordons, excused_at=cordons.excused_at | {fault.symptom: now}
         )

@@ -43,7 +43,8 @@ class Fault:
         worker, itself = f"the worker of rank {rank}", frozenset({rank})
         if isinstance(report, Raised) and report.is_users:
             cause = f"the job's own code raised an error on rank {rank}"
-            detail = f"{report.error}\nMend it, and run again. `shoal run --debug` has a debugger."
+            remedy = "Fix it, and the same command resumes. Add --debug to use a debugger."
+            detail = f"{report.error}\n{remedy}"
             return cls("failure", cause, now, permanent=True, may_be_secondary=True, detail=detail)
         if isinstance(report, Raised):
             category: Category = "storage" if report.storage else "failure"
@@ -104,7 +105,9 @@ class RetryBudget:
         count = self._count(cordoned)
         budget = cluster.max_failures if latest.category == "failure" else cluster.max_preemptions
         tries = f"{latest.category} number {count} without getting past step {self.furthest_step}"
-        return f"{latest.cause} ({tries})" if count > budget else None
+        key = "max_failures" if latest.category == "failure" else "max_preemptions"
+        remedy = f"Fix the cause or raise cluster.{key}, and the same command resumes"
+        return f"{latest.cause} ({tries}). {remedy}" if count > budget else None
 
     def backoff_s(self, cordoned: Collection[Node]) -> float:
         immediate, longest_s = _BACKOFF[self.faults[-1].category]

@@ -113,7 +113,10 @@ def _on_step(change: Transition, generation: Generation, stepped: events.Stepped
 
 def describe_skipped(step: int, in_a_row: int) -> str:
     if in_a_row < MAX_SKIPPED_STEPS:
-        return f"step {step} was not finite, so its update was skipped"
+        return (
+            f"step {step} was not finite, so its update was skipped: its loss or gradients held "
+            f"NaN or infinity. Lower optimizer.lr if that recurs"
+        )
     cause = f"{in_a_row} steps in a row, up to {step}, were not finite"
     return f"{cause}; lower the learning rate or check the data"
 

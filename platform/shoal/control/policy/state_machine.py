@@ -20,6 +20,9 @@ ROOT_CAUSE_WAIT_S = 1.0  # if an error is secondary to a peer's death, that is r
 STOP_GRACE_S = 15.0  # how long a stop waits for storage or hosts to save with
 _STILL_WAITING_S = 15.0  # a worker that waits for the storage says so more often than this
 
+_IF_SHORT = ". The run goes on once they are free; check `ray status`, or lower cluster.slices"
+_IF_FAILING = "free some space or renew the credentials, and the run goes on by itself"
+
 
 def decide(
     state: State, observations: Iterable[Observation], now: float
@@ -136,7 +139,7 @@ def _wait(change: Transition, point: launching.ResumePoint) -> None:
     if state.fleet.is_short(point.allowed, change.now):
         need = f"{point.allowed.min} slices needed, each {state.rules.cluster.describe()}"
         hint = "; `shoal uncordon` gives it the cordoned nodes back" * bool(state.cordons.reasons)
-        change.publish("waiting", f"Ray has {len(state.fleet.held)} of the {need}{hint}")
+        change.publish("waiting", f"Ray has {len(state.fleet.held)} of the {need}{hint}{_IF_SHORT}")
         cordoning.on_shortage(change)
     else:
         _wait_for_storage(change)
@@ -155,7 +158,7 @@ def _wait_for_storage(change: Transition) -> None:
 def _on_storage(change: Transition, failure: str | None) -> None:
     state = change.state
     if failure and not state.storage.failure:
-        change.warn(f"the run directory's storage fails ({failure}); the run waits for it to save")
+        change.warn(f"the run directory's storage fails ({failure}); {_IF_FAILING}")
     elif state.storage.failure and not failure:
         change.warn("the run directory's storage works again")
         _excuse_silence(change, math.inf)

@@ -25,7 +25,10 @@ def check(change: Transition, live: Generation) -> None:
     found = {live.nodes[rank]: f"as rank {rank}, {slow[rank]}" for rank in sorted(slow)}
     if found.keys() != state.stragglers.keys():
         for node in (node for node in found if node not in state.stragglers):
-            change.warn(f"node {node.address} ({node.id[:8]}) is steadily slow: {found[node]}")
+            change.warn(
+                f"node {node.address} ({node.id[:8]}) is steadily slow: {found[node]}. "
+                "Every step waits for it; check its disk and its load, or drain it"
+            )
         state.stragglers = found
         change.commands.append(events.Straggling(listed(found)))
 

@@ -39,12 +39,12 @@ class OptaxOptimizer:
 
         @jax.sharding.auto_axes(out_sharding=specs)
         def fresh(parameters: Arrays) -> Arrays:
-            return _flat(self._transformation(0).init(optax.tree.cast(parameters, jnp.float32)))
+            return _flat(self._transformation(None).init(optax.tree.cast(parameters, jnp.float32)))
 
         same = previous and _shapes(previous.get("optax", {})) == _shapes(wanted)
         if previous and same and not self._settings.reset:
-            return self._stored(previous["count"], zero, previous.get("optax", {}))
-        return self._stored(zero, zero, fresh(parameters))
+            return self._stored(previous["count"], previous.get("optax", {}))
+        return self._stored(zero, fresh(parameters))
 
     def update(
         self, parameters: Arrays, state: Any, gradients: Arrays, lr: jax.Array, finite: jax.Array
@@ -56,26 +56,29 @@ class OptaxOptimizer:
         specs = jax.tree.map(lambda array: jax.typeof(array).sharding.spec, (parameters, before))
 
         @jax.sharding.auto_axes(out_sharding=specs)
-        def transformed(arrays: Any, before: Arrays, offset: jax.Array) -> tuple[Arrays, Arrays]:
+        def transformed(arrays: Any, before: Arrays, lr: jax.Array) -> tuple[Arrays, Arrays]:
             weights, gradients = optax.tree.cast(arrays, jnp.float32)
-            transformation = self._transformation(offset)
+            transformation = self._transformation(lr)
             changes, after = transformation.update(gradients, _nested(before, abstract), weights)
             return optax.tree.add(weights, changes), _flat(after)
 
-        # The transformation's own count leaves out skipped steps, and may include earlier stages.
-        weights, after = transformed((parameters, clipped), before, state["step"] - state["count"])
+        weights, after = transformed((parameters, clipped), before, lr)
         for name, old in parameters.items():
             seeds = rounding_seeds(self._settings, name, old, state["count"])
             weights[name] = updated(old, weights[name], seeds, finite)
         after = {name: updated(old, after[name], (), finite) for name, old in before.items()}
-        return weights, self._stored(state["count"] + finite, state["step"] + 1, after)
+        return weights, self._stored(state["count"] + finite, after)
 
-    def _transformation(self, offset: jax.Array | int) -> optax.GradientTransformation:
+    def _transformation(self, lr: jax.Array | None) -> optax.GradientTransformation:
         def schedule(count: Any) -> jax.Array:
-            return learning_rate(self._settings, self._settings.decay_steps or 1, count + offset)
+            # A transformation's own count need not be the stage's: it may have skipped steps,
+            # come from an earlier stage, or advance once in several steps.
+            if lr is not None and isinstance(count, jax.core.Tracer):
+                return lr
+            return learning_rate(self._settings, self._settings.decay_steps or 1, count)
 
-        made = self._make(learning_rate=schedule)
-        if not isinstance(made, optax.GradientTransformation):
+        made: optax.GradientTransformation = self._make(learning_rate=schedule)
+        if not (hasattr(made, "init") and hasattr(made, "update")):
             raise JobError(
                 f"optimizer.name = {self._settings.name!r} returned a {type(made).__name__}; "
                 "return an Optax transformation, such as optax.lion(learning_rate)"
@@ -84,11 +87,11 @@ class OptaxOptimizer:
 
     def _abstract_state(self, parameters: Arrays) -> Any:
         unsharded = {n: jax.ShapeDtypeStruct(a.shape, jnp.float32) for n, a in parameters.items()}
-        return jax.eval_shape(self._transformation(0).init, unsharded)
+        return jax.eval_shape(self._transformation(None).init, unsharded)
 
-    def _stored(self, count: jax.Array, step: jax.Array, flat: Arrays) -> dict[str, Any]:
+    def _stored(self, count: jax.Array, flat: Arrays) -> dict[str, Any]:
         own = {name: placed(a, self._on_host and a.ndim > 0) for name, a in flat.items()}
-        return {"count": count, "step": step} | ({"optax": own} if own else {})
+        return {"count": count} | ({"optax": own} if own else {})
 
 
 def _name(path: Any) -> str:

@@ -42,7 +42,7 @@ def progress(title: str, total: float) -> Iterator[Callable[[float], None]]:
 
 def describe(done: float, began: float) -> str:
     """Takes the fraction that is done, and the work's start by `time.monotonic`."""
-    if not done:
-        return "0% done"
+    if not 0 < done < 1:
+        return f"{done:.0%}"
     left = timedelta(seconds=round((time.monotonic() - began) * (1 - done) / done))
-    return f"{done:.0%} done, about {left} left"
+    return f"{done:.0%}, about {left} left"

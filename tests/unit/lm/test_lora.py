@@ -53,7 +53,8 @@ def tuned(programs):
 def test_the_adapters_gradients_follow_by_the_chain_rule_from_the_merged_weights(
     tmp_path, model, mesh
 ):
-    settings = {"data": {"seq_len": SEQ_LEN}, "objective": {"indexer_loss_weight": 0}}
+    objective = {"indexer_loss_weight": 0, "balance_loss_weight": 0}
+    settings = {"data": {"seq_len": SEQ_LEN}, "objective": objective}
     cluster = {"devices_per_host": math.prod(mesh.values())}
     [plain] = programs_of(moe_job(tmp_path, model=model, **settings))
     [programs] = programs_of(

@@ -77,7 +77,16 @@ def test_a_private_cluster_stays_on_loopback_and_a_signal_saves_and_leaves_nothi
         status = running.ends_with(75)
     assert (status["state"], status["committed_step"]) == ("stopped", status["step"])
     assert not [process for process in family if alive(process)]
-    known = ("Starting", "Stage", "Memory", "step", "Saving", "Stopped", "To open MLflow")
+    known = (
+        "Starting",
+        "Stage",
+        "Getting",
+        "Memory",
+        "step",
+        "Saving",
+        "Stopped",
+        "To open MLflow",
+    )
     assert [line for line in running.output.splitlines() if not line.startswith(known)] == []
 
 

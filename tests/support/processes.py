@@ -56,10 +56,17 @@ def at_default_optimisation(cache):
     return variables | {"SHOAL_CACHE": str(cache)}
 
 
+_ports_given = set()
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """The kernel may offer a port again before its first taker has begun to listen."""
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            if (port := probe.getsockname()[1]) not in _ports_given:
+                _ports_given.add(port)
+                return port
 
 
 def alive(process):

@@ -44,7 +44,7 @@ class Console:
         self._total = self._hosts = 0
         self._stage_ends: set[int] = set()
         self._step_time = self._last_line = 0.0
-        self._memory_to_show = ""
+        self._memory_to_show, self._has_started = "", False
 
     def __enter__(self) -> Self:
         if self._live:
@@ -84,10 +84,11 @@ class Console:
                 self.say(
                     f"Stage {stage}: training {trained:,} of {parameters:,} parameters, {mesh}"
                 )
-                if not self._step_time:
+                if not self._has_started:
                     self.say(
                         "Getting the weights and compiling; a large model takes minutes", "dim"
                     )
+                self._has_started = True
                 self._bar.update(self._task, description=stage, figures="compiling")
                 self._step_time = self._last_line = 0.0
             case events.Stepped() as stepped:
@@ -103,9 +104,7 @@ class Console:
                 self.warn(f"after step {incident.step}, {incident.cause}")
             case events.Incident(steps_lost=lost, downtime_s=downtime, restored_from=source):
                 restored = f"; restored from {_SOURCES[source]}" if source else ""
-                self.say(
-                    f"Training again after {downtime:.1f} s; steps to repeat: {lost}{restored}"
-                )
+                self.say(f"Downtime {downtime:.1f} s; steps to train again: {lost}{restored}")
             case events.Notice(text):
                 self.warn(text)
 

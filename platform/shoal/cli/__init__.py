@@ -1,5 +1,5 @@
 """The `shoal` command."""
 
-from shoal.cli.commands import main
+from shoal.cli.app import main
 
 __all__ = ["main"]

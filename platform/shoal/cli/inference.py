@@ -1,4 +1,4 @@
-"""What `shoal eval` and `shoal generate` read from their arguments, and what they print."""
+"""What `shoal eval` and `shoal generate` read from their arguments."""
 
 import os
 import re
@@ -43,19 +43,6 @@ def prompt_and_overrides(arguments: Sequence[str]) -> tuple[str, list[str]]:
         print("Type the prompt, and then Ctrl-D on a line of its own.", file=sys.stderr)
     text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
     return re.sub(r"\r?\n\Z", "", text), overrides
-
-
-def table(sets: list[dict[str, Any]]) -> str:
-    def cell(value: Any) -> str:
-        return (
-            value if isinstance(value, str) else format(value, "," if type(value) is int else ".4f")
-        )
-
-    rows = [[*sets[0]], *([*map(cell, each.values())] for each in sets)]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, figures, widths)]) for name, *figures in rows
-    )
 
 
 def _exists(path: str) -> bool:

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import shoal
-from shoal.cli.inference import sets_and_overrides, table
+from shoal.cli.inference import sets_and_overrides
+from shoal.cli.output import table
 from support.hub_folders import case_job, run_holding
 from support.in_process import programs_of, random_model
 from support.jobs import CONFORMANCE, ROOT, TINY_LLAMA

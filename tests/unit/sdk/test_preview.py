@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 import shoal
-from shoal.cli.commands import app
+from shoal.cli.app import app
 from support.jobs import moe_job, save, toy_job
 
 

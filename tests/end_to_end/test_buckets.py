@@ -22,7 +22,15 @@ from support.hub_folders import assert_bit_identical, case_job, tensors_in
 from support.in_process import programs_of
 from support.jobs import CONFORMANCE, moe_job, save, toy_job
 from support.object_store import ObjectStore
-from support.processes import NO_TRACKING, Running, metrics_of, shoal_command, snapshot
+from support.processes import (
+    NO_TRACKING,
+    PATIENCE_S,
+    Running,
+    metrics_of,
+    shoal_command,
+    snapshot,
+    until,
+)
 from support.trainers import digest
 
 LINES = "".join(f'{{"text": "the square of {n} is {n * n}"}}\n' for n in range(500))
@@ -118,6 +126,21 @@ def test_weights_from_a_bucket_are_needed_once_and_frozen_ones_saved_once(tmp_pa
     exported, published = tensors_in(run.export(tmp_path / "out")), tensors_in(model)
     frozen = [name for name in published if "layernorm" not in name]
     assert_bit_identical(*({name: of[name] for name in frozen} for of in (exported, published)))
+
+
+def test_a_ray_job_waits_for_its_bucket_but_not_for_other_credentials(tmp_path, store):
+    job = toy_job(tmp_path, run_dir="s3://bucket/runs/late")
+    settings = {"command": "run-on-kuberay", "folder": tmp_path}
+    with Running(job, env=os.environ | {"AWS_SECRET_ACCESS_KEY": "wrong"}, **settings) as refused:
+        assert refused.process.wait(PATIENCE_S) == 2
+        assert "the credentials" in refused.output
+    store.kill()
+    with Running(job, env=os.environ | NO_TRACKING, **settings) as running:
+        try:
+            until(lambda: "Waiting for the bucket" in running.output)
+        finally:
+            store.start()
+        assert running.ends_with(0)["state"] == "finished"
 
 
 def test_a_machines_copy_of_a_folder_follows_the_bucket(store, monkeypatch, capsys):

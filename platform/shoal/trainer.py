@@ -300,6 +300,10 @@ def count_parameters(trainer: Trainer, shapes: Model) -> int:
     return sum(array.size for array in shapes.values())
 
 
+def divisions_of(trainer: Trainer, data: Data) -> Sequence[Division]:
+    return trainer.divisions(data) if isinstance(trainer, LimitsMesh) else ()
+
+
 def tokens_per_step(data: Data, stage: Stage) -> int:
     if isinstance(stage, CountsTokens):
         return stage.tokens_per_step

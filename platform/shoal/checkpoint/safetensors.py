@@ -7,14 +7,14 @@ import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 from safetensors import safe_open
 
 from shoal.errors import JobError
-from shoal.storage.bucket import Stat
+from shoal.storage.paths import File, read_range
 from shoal.storage.progress import progress
 
 SHARD_BYTES = 4 << 30
@@ -30,26 +30,6 @@ DTYPES = {
 }
 _WRITTEN = {dtype: kind for kind, dtype in DTYPES.items()} | {np.dtype(bool): "BOOL"}
 _WRITTEN |= {np.dtype(f"{k}{n}"): f"{k.upper()}{8 * n}" for k in "iu" for n in (1, 2, 4, 8)}
-
-
-class RemoteFile(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    def stat(self) -> Stat: ...
-
-    def read_bytes(self, start: int, end: int) -> bytes: ...
-
-
-File: TypeAlias = Path | RemoteFile
-
-
-def read_range(file: File, start: int, end: int) -> bytes:
-    if not isinstance(file, Path):
-        return file.read_bytes(start, end) if start < end else b""
-    with file.open("rb") as content:
-        content.seek(start)
-        return content.read(end - start)
 
 
 class Tensor(NamedTuple):

@@ -8,11 +8,11 @@ import jax
 
 from shoal import user_code
 from shoal.compilation.abstract_stage import AbstractStage, model_shapes
-from shoal.control.ray.patching import environment
 from shoal.driver.preflight import CheckedJob
 from shoal.errors import JobError, ShoalError
 from shoal.job.spec import StageSpec
 from shoal.parallel.layout import Layout
+from shoal.patching import environment
 from shoal.trainer import HasBlankExamples, ReadsData, build_trainer
 
 

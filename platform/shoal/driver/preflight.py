@@ -32,11 +32,11 @@ from shoal.storage import paths
 from shoal.trainer import (
     ChecksWeights,
     Exports,
-    LimitsMesh,
     LoadsWeights,
     ParallelMap,
     Source,
     Trainer,
+    divisions_of,
     find_trainer,
     parse_config,
 )
@@ -55,13 +55,12 @@ class CheckedJob:
 
     def store_tokenizer_files(self) -> None:
         folder = RunDirectory(self.job.run_dir).companions
-        for file in paths.entries(folder):
-            if self.companions.get(file.name) != file.read_bytes():
+        for name, file in paths.files_under(folder).items():
+            if self.companions.get(name) != file.read_bytes():
                 file.unlink()
         for name, content in self.companions.items():
             if not (folder / name).exists():
-                folder.mkdir(exist_ok=True)
-                (folder / name).write_bytes(content)
+                paths.write_file(folder / name, content)
 
     def prepare_data(self, parallel_map: ParallelMap = map) -> None:
         self.sources.store(RunDirectory(self.job.run_dir), parallel_map)
@@ -155,9 +154,8 @@ def _without_data(job: Job, configs: list[Any]) -> list[StageSpec]:
 
 def _layout(job: Job, index: int, trainer: Trainer) -> Layout:
     stage = job.stages[index]
-    divisions = trainer.divisions(stage.data) if isinstance(trainer, LimitsMesh) else ()
     at = "mesh" if stage.mesh == job.mesh else f"stages.{index}.mesh"
-    check_mesh(stage.mesh, job.cluster, divisions, at)
+    check_mesh(stage.mesh, job.cluster, divisions_of(trainer, stage.data), at)
     return Layout.of(stage, job.cluster, stage.cluster.slices.min)
 
 

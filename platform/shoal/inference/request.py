@@ -1,7 +1,7 @@
 """Turns a MODEL argument and its overrides into the keys of a job. It imports no JAX."""
 
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from shoal.checkpoint.reader import StoredRun
 from shoal.data import tokenizers
 from shoal.data.tokenizer_config import TEMPLATE
 from shoal.errors import JobError, ShoalError
-from shoal.job.loading import Overrides, parse_override
+from shoal.job.loading import Overrides, override_pairs
 from shoal.job.overrides import merged, with_value
 from shoal.job.path_keys import anchored
 from shoal.job.schema import Job
@@ -36,9 +36,7 @@ def job_keys(model: AnyPathLike, overrides: Overrides | None, accepted: Collecti
     run = StoredRun.at("MODEL", paths.as_path(name)) if is_path else None
     keys = _keys_of_run(run) if run else {"model": {"pretrained": name}}
     given: Keys = {}
-    if not isinstance(overrides, Mapping):
-        overrides = dict(map(parse_override, overrides or ()))
-    for key, value in overrides.items():
+    for key, value in override_pairs(overrides):
         given = with_value(given, key, anchored(value, Path.cwd(), key))
     keys = merged(keys, given)
     as_job(keys)  # a mistyped key gets its suggestion first
@@ -74,12 +72,12 @@ def _keys_of_run(run: StoredRun) -> Keys:
     left_out = SAMPLING_KEYS | {"batch_size", "cache"}
     data = {key: value for key, value in stage["data"].items() if key not in left_out}
     # The run has a copy of its tokenizer and template, and the originals may be gone.
-    kept = {file.name: file.read_bytes() for file in paths.entries(run.directory.companions)}
+    kept = paths.files_under(run.directory.companions)
     if tokenizer := kept.get(tokenizers.FILES[0]):
-        is_bytes = tokenizer == tokenizers.files_of("bytes")[tokenizers.FILES[0]]
+        is_bytes = tokenizer.read_bytes() == tokenizers.files_of("bytes")[tokenizers.FILES[0]]
         data["tokenizer"] = "bytes" if is_bytes else None
     if data.get("chat_template") and TEMPLATE in kept:
-        data["chat_template"] = str(run.directory.companions / TEMPLATE)
+        data["chat_template"] = str(run.directory.companions)
     data.setdefault("tokenization_version", 1)  # Shoal 0.1 stored none
     precision = {key: launch.model[key] for key in ("dtype", "param_dtype") if key in launch.model}
     return {

@@ -22,7 +22,7 @@ from shoal.job.spec import StageSpec
 from shoal.parallel.device_mesh import make_mesh
 from shoal.parallel.layout import Layout
 from shoal.parallel.validate import check_mesh
-from shoal.trainer import ChecksWeights, LimitsMesh, LoadsWeights, Model, Trainer
+from shoal.trainer import ChecksWeights, LoadsWeights, Model, Trainer, divisions_of
 
 
 class SavedModel:
@@ -31,8 +31,7 @@ class SavedModel:
         self.trainer, stage = trainer, job.stages[0]
         if isinstance(trainer, Scores | Generates) and (idle := [*trainer.idle_model_keys()]):
             raise JobError("\n".join(idle))
-        divisions = trainer.divisions(stage.data) if isinstance(trainer, LimitsMesh) else ()
-        check_mesh(stage.mesh, job.cluster, divisions, "mesh")
+        check_mesh(stage.mesh, job.cluster, divisions_of(trainer, stage.data), "mesh")
         self.spec = StageSpec(
             **dict(stage),
             index=0,

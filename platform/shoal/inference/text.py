@@ -3,14 +3,11 @@
 import json
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from datetime import datetime, time
 from numbers import Integral
 from typing import Any
 
 from shoal.data.chat_template import Message
-from shoal.data.ingest.conventions import Vocabulary
-from shoal.data.tokenizer_config import load_chat_templates
+from shoal.data.ingest.conventions import Vocabulary, chat_template_of
 from shoal.data.tokenizers import load_tokenizer
 from shoal.errors import JobError
 from shoal.job.data import Data
@@ -27,12 +24,7 @@ class TextFormat:
         self._has_tokenizer = bool(name)
         if data.tokenization_version == 1:  # such a run saw no start token
             tokenizer.start_tokens = ()
-        sources = load_chat_templates(data.chat_template) if data.chat_template else None
-        tokenizer.chat_template = replace(
-            tokenizer.chat_template,
-            sources=sources or tokenizer.chat_template.sources,
-            now=datetime.combine(data.chat_date, time()) if data.chat_date else None,
-        )
+        tokenizer.chat_template = chat_template_of(data, tokenizer)
         own = [data.end_token, tokenizer.end_token if name else None]
         self.end_tokens = {*vocabulary.end_tokens, *_published_ends(files), *own} - {None}
 

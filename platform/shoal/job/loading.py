@@ -26,13 +26,8 @@ def as_job(job: JobOrPath) -> Job:
 def load_job(path: str | os.PathLike[str], overrides: Overrides | None = None) -> Job:
     """Reads a job file. `overrides` maps dotted keys to values, or lists `key=value` texts."""
     tree = {"name": Path(path).stem} | _read(Path(path).absolute(), ())
-    pairs = (
-        overrides.items()
-        if isinstance(overrides, Mapping)
-        else map(parse_override, overrides or ())
-    )
     keys = []
-    for key, value in pairs:
+    for key, value in override_pairs(overrides):
         check_extent(value, key)
         tree = with_value(tree, key, anchored(value, Path.cwd(), key))
         for other in _other_lengths(key) if value is not None else ():
@@ -86,6 +81,12 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
             return merged(_read(path.parent / base, (*extended_by, path.resolve())), tree)
         case other:
             raise JobError(f"{path}: extends = {other!r}: should be the path of one job file")
+
+
+def override_pairs(overrides: Overrides | None) -> Iterable[tuple[str, Any]]:
+    if isinstance(overrides, Mapping):
+        return overrides.items()
+    return map(parse_override, overrides or ())
 
 
 def parse_override(override: str) -> tuple[str, Any]:

@@ -1,5 +1,6 @@
 """Edits to a job while it is still plain dictionaries and lists."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shoal.errors import JobError
@@ -51,3 +52,12 @@ def _find_item(items: list[Any], part: str, dotted_key: str) -> int:
         f"{dotted_key}: the list has no item {part}; use a number from 0 to {len(items) - 1}"
         + "".join(f", or {name}" for name in names if name)
     )
+
+
+def dotted_values(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each value that is set, under its dotted key. A list counts as one value."""
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from dotted_values(value, f"{prefix}{name}.")
+        elif value is not None:
+            yield f"{prefix}{name}", value

@@ -33,9 +33,8 @@ def accumulate(
 
     def add(total: Any, microbatch: Batch) -> tuple[Any, Batch]:
         part, results = jitted(microbatch)
-        return jax.tree.map(
-            _combined, total, part, is_leaf=lambda x: isinstance(x, Maximum)
-        ), results
+        total = jax.tree.map(_combined, total, part, is_leaf=lambda x: isinstance(x, Maximum))
+        return total, results
 
     stacked = jax.tree.map(split, batch)
     jitted = jax.jit(function)  # traced once, for its shapes and for the loop

@@ -1,8 +1,9 @@
 """How a number of slices becomes a mesh, and how a batch and a parameter are sharded over it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from shoal.job.cluster import Cluster
 from shoal.job.mesh import AXES
@@ -99,6 +100,11 @@ class Layout:
 def as_axes(entry: str | Sequence[str] | None) -> Axes:
     """Takes one dimension's entry in a `PartitionSpec`."""
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
+def axes_by_dimension(spec: Iterable[Any], ndim: int) -> list[Axes]:
+    """Takes a `PartitionSpec`, which may leave out the last dimensions."""
+    return [as_axes(entry) for entry in (*spec, *[None] * ndim)[:ndim]]
 
 
 def dividing(

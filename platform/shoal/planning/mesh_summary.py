@@ -11,7 +11,7 @@ from shoal.compilation.abstract_stage import AbstractStage
 from shoal.job.cluster import Cluster
 from shoal.job.mesh import AXES
 from shoal.parallel.device_mesh import arranged
-from shoal.parallel.layout import Layout, as_axes
+from shoal.parallel.layout import Axes, Layout, axes_by_dimension
 from shoal.planning.hardware import type_of
 from shoal.planning.rates import TPU_KINDS
 
@@ -88,16 +88,14 @@ def _devices(cluster: Cluster, slices: int) -> list[_Device]:
 
 
 def _sharding(path: str, array: Any, layout: Layout) -> dict[str, Any]:
-    def split(held: Any) -> dict[str, int]:
-        factors = as_axes(held)
+    def split(factors: Axes) -> dict[str, int]:
         sizes = {a: [layout.sizes[f] for f in factors if f in layout.factors[a]] for a in AXES}
         return {axis: math.prod(parts) for axis, parts in sizes.items() if parts}
 
-    spec = [*array.sharding.spec, *[None] * array.ndim][: array.ndim]
     return {
         "path": path,
         "shape": list(array.shape),
         "dtype": str(array.dtype),
-        "split": list(map(split, spec)),
+        "split": list(map(split, axes_by_dimension(array.sharding.spec, array.ndim))),
         "shard": list(array.sharding.shard_shape(array.shape)),
     }

@@ -14,7 +14,7 @@ from shoal.parallel.validate import check_mesh
 from shoal.planning.auto_memory import MemoryPlanner
 from shoal.planning.estimate import MemoryEstimate
 from shoal.planning.hardware import CHIPS, capacity, name_of, target_cluster, type_of
-from shoal.trainer import LimitsMesh
+from shoal.trainer import divisions_of
 
 Changes = dict[str, Any]  # by key, within the stage or `cluster`
 _MOST_SHOWN = 4
@@ -98,13 +98,9 @@ def _applied(
             stage = with_value(stage, key, value)
     with explained():
         spec, on = StageSpec.model_validate(stage), type(planner.cluster).model_validate(cluster)
-    divisions = (
-        planner.trainer.divisions(spec.data) if isinstance(planner.trainer, LimitsMesh) else ()
-    )
-    check_mesh(spec.mesh, on, divisions, "mesh")
-    return replace(
-        planner, cluster=on, capacity=planner.capacity if on.accelerator == "cpu" else capacity(on)
-    ), spec
+    check_mesh(spec.mesh, on, divisions_of(planner.trainer, spec.data), "mesh")
+    available = planner.capacity if on.accelerator == "cpu" else capacity(on)
+    return replace(planner, cluster=on, capacity=available), spec
 
 
 def _override(spec: StageSpec, key: str, value: Any) -> str:

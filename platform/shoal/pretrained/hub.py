@@ -11,11 +11,11 @@ import huggingface_hub as hf
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff, tqdm
 
-from shoal.checkpoint.safetensors import File
 from shoal.errors import MissingInput, first_line
 from shoal.pretrained.location import Location
 from shoal.storage import paths
 from shoal.storage.bucket import Stat
+from shoal.storage.paths import File
 from shoal.storage.redaction import without_credentials
 from shoal.storage.transfers import Advance, transferring
 

@@ -6,10 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from pathlib import Path
 
-from shoal.checkpoint.safetensors import File
 from shoal.storage import paths, transfers
 from shoal.storage.bucket import BucketPath
-from shoal.storage.paths import AnyPath
+from shoal.storage.paths import AnyPath, File
 
 
 class Location(ABC):
@@ -52,10 +51,8 @@ class Folder(Location):
 
     def _mirror(self, folder: BucketPath, patterns: Collection[str]) -> Path:
         """Brings this machine's copy of the matching objects up to date."""
-        cached, names = (
-            paths.machine_cache() / "pretrained" / slug(folder.url),
-            self.matching(patterns),
-        )
+        cached = paths.machine_cache() / "pretrained" / slug(folder.url)
+        names = self.matching(patterns)
         cached.mkdir(parents=True, exist_ok=True)
         for gone in set(Folder(cached).matching(patterns)).difference(names):
             (cached / gone).unlink(missing_ok=True)

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from shoal.checkpoint.reader import StoredRun
-from shoal.checkpoint.safetensors import File, Tensor
+from shoal.checkpoint.safetensors import Tensor
 from shoal.errors import JobError, MissingInput
 from shoal.job.path_keys import is_url
 from shoal.pretrained import shards
 from shoal.pretrained.location import Folder, Location
 from shoal.storage.bucket import SCHEMES
-from shoal.storage.paths import AnyPath, as_path
+from shoal.storage.paths import AnyPath, File, as_path
 from shoal.storage.text_io import read_json
 
 _MAX_CONFIG_BYTES = 16 << 20

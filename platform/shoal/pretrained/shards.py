@@ -8,9 +8,10 @@ from pathlib import PurePosixPath
 from safetensors import SafetensorError
 
 from shoal.checkpoint import safetensors
-from shoal.checkpoint.safetensors import INDEX, SINGLE, File, Tensor, read_range
+from shoal.checkpoint.safetensors import INDEX, SINGLE, Tensor
 from shoal.errors import JobError, MissingInput, ShoalError
 from shoal.pretrained.location import Location
+from shoal.storage.paths import File, read_range
 from shoal.storage.text_io import read_json
 from shoal.storage.transfers import THREADS
 

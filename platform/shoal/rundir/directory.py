@@ -33,10 +33,9 @@ class RunDirectory:
 
     def __init__(self, root: AnyPathLike) -> None:
         self.root = paths.as_path(root)
-        self.checkpoints, self.journal, self.lease, self.requests, self.companions = (
-            self.root / name for name in _FOLDERS[:5]
-        )
-        self.pins = self.root / "pins"
+        self.checkpoints, self.journal = self.root / "checkpoints", self.root / "journal"
+        self.lease, self.requests = self.root / "lease", self.root / "requests"
+        self.companions, self.pins = self.root / "companions", self.root / "pins"
         self.initial_weights = self.root / "cache/weights"
         self.executables = self.root / "cache/executables"
         self.token_cache = self.root / "token-cache"  # `move_aside` leaves it, for the next run

@@ -1,13 +1,14 @@
 """`compare`, which draws several runs together."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from shoal.errors import JobError
+from shoal.job.overrides import dotted_values
 from shoal.rundir.directory import RunDirectory
-from shoal.sdk.runs import Run
+from shoal.sdk.runs import Run, write_page
 from shoal.storage.paths import AnyPathLike
 from shoal.storage.redaction import without_credentials
 from shoal.tracking.events import Launched
@@ -31,34 +32,23 @@ def compare(runs: Iterable[Run | AnyPathLike], out: str | os.PathLike[str] | Non
     if not 0 < len(handles) <= MAX_RUNS:
         raise JobError(f"{len(handles)} runs were given; compare from 1 to {MAX_RUNS} at a time")
     page = render_comparison([_compared(run) for run in handles])
-    path = Path.cwd() if out is None else Path(out).expanduser()
-    path = path / "comparison.html" if path.is_dir() else path
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(page, "utf-8", "replace")
-    return path
+    return write_page(page, Path.cwd() if out is None else out, "comparison.html")
 
 
 def _compared(run: Run) -> ComparedRun:
     status, launch = run.status(), load_history(RunDirectory(run.run_dir).journal).launch
     stages = launch.stages if launch else []
-    settings = dict(_settings(launch)) if launch else {}
+    given = _settings(launch) if launch else ()
+    settings = {key: without_credentials(str(value)) for key, value in given}
     return ComparedRun(str(run.run_dir), status, run.metrics(), stages, settings)
 
 
-def _settings(launch: Launched) -> Iterator[tuple[str, str]]:
+def _settings(launch: Launched) -> Iterator[tuple[str, Any]]:
     """Yields each setting that the run trains with, by its dotted key."""
     job = launch.job
     shared = {key: job.get(key) for key in ("trainer", "seed", "start_from", "skip_batches")}
-    yield from _flattened(shared | {"model": launch.model, "code": launch.code})
-    yield from _flattened({k: v for k, v in job["cluster"].items() if k != "slices"}, "cluster.")
+    yield from dotted_values(shared | {"model": launch.model, "code": launch.code})
+    yield from dotted_values({k: v for k, v in job["cluster"].items() if k != "slices"}, "cluster.")
     for index, stage in enumerate(launch.stages):
-        own = _flattened({key: stage[key] for key in _STAGE_KEYS})
-        yield from ((f"stages.{index}.{key}", text) for key, text in own if key not in _PLACES)
-
-
-def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}.")
-        elif value is not None:
-            yield f"{prefix}{name}", without_credentials(str(value))
+        own = dotted_values({key: stage[key] for key in _STAGE_KEYS})
+        yield from ((f"stages.{index}.{key}", value) for key, value in own if key not in _PLACES)

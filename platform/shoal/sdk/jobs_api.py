@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from shoal.control.ray import patching
+from shoal import patching
 from shoal.errors import JobError, ShoalError, first_line
 from shoal.storage.redaction import without_credentials
 from shoal.storage.retries import with_retries

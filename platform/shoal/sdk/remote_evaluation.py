@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from shoal.control.ray.address import checked_address
-from shoal.control.ray.placement import host_resources
+from shoal.control.ray.placement import host_options
 from shoal.errors import JobError, RunFailed, ShoalError
 from shoal.inference.request import Keys, as_job
 from shoal.sdk import jobs_api
@@ -18,10 +18,8 @@ _POLL_S = 0.5
 
 def evaluate_on(address: str, keys: Keys, sets: dict[str, Any]) -> dict[str, Any]:
     """`address` is the head's host:port, or the URL of its dashboard."""
-    resources = host_resources(as_job(keys).cluster)
-    sizes = {"num_cpus": resources.pop("CPU"), "num_gpus": resources.pop("GPU", 0)}
     launch = _as_ray_job if "://" in address else _as_task
-    reply = launch(address, keys, sets, sizes | {"resources": resources})
+    reply = launch(address, keys, sets, host_options(as_job(keys).cluster))
     for notice in reply["notices"]:
         warnings.warn(notice, stacklevel=3)
     if "error" in reply:

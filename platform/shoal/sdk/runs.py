@@ -193,11 +193,7 @@ class Run:
 
         page = render(report_data(read_journal(self._directory.journal), self.status()))
         folder = self.run_dir if isinstance(self.run_dir, Path) else Path.cwd()
-        path = folder if out is None else Path(out).expanduser()
-        path = path / "report.html" if path.is_dir() else path
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, "utf-8", "replace")
-        return path
+        return write_page(page, folder if out is None else out, "report.html")
 
     @property
     def tracking_uri(self) -> str | None:
@@ -231,3 +227,12 @@ class Run:
             if timeout is not None and time.monotonic() - started > timeout:
                 raise TimeoutError(f"{self.run_dir} is still running after {timeout:g} s")
             time.sleep(_POLL_S)
+
+
+def write_page(page: str, out: str | os.PathLike[str], usual_name: str) -> Path:
+    """`out` is a file, or the folder to put one in."""
+    path = Path(out).expanduser()
+    path = path / usual_name if path.is_dir() else path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(page, "utf-8", "replace")
+    return path

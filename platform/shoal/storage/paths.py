@@ -5,13 +5,27 @@ import shutil
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-from shoal.storage.bucket import SCHEMES, BucketPath
+from shoal.storage.bucket import SCHEMES, BucketPath, Stat
 
 AnyPath: TypeAlias = Path | BucketPath
 AnyPathLike: TypeAlias = str | os.PathLike[str] | BucketPath
 _THREADS = 8
+
+
+class RemoteFile(Protocol):
+    """An object in a bucket, or a file on the Hugging Face hub."""
+
+    @property
+    def name(self) -> str: ...
+
+    def stat(self) -> Stat: ...
+
+    def read_bytes(self, start: int, end: int) -> bytes: ...
+
+
+File: TypeAlias = Path | RemoteFile
 
 
 def as_path(name: AnyPathLike) -> AnyPath:
@@ -28,14 +42,26 @@ def machine_cache() -> Path:
     return Path(os.environ.get("SHOAL_CACHE") or usual).absolute()
 
 
-def read_range(file: AnyPath, start: int, stop: int) -> bytes:
+def read_range(file: File, start: int, stop: int) -> bytes:
     """Returns the bytes from `start` to `stop`, or to the file's end. It reads no others."""
     if start >= stop:
         return b""
-    if isinstance(file, BucketPath):
+    if not isinstance(file, Path):
         return file.read_bytes(start, stop)
     with file.open("rb", buffering=0) as opened:
         return os.pread(opened.fileno(), stop - start, start)
+
+
+def write_file(path: AnyPath, content: bytes) -> None:
+    """Returns once the content is in the storage for good."""
+    if isinstance(path, BucketPath):
+        path.write_bytes(content)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def entries(folder: AnyPath) -> list[AnyPath]:

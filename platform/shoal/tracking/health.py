@@ -56,10 +56,8 @@ class Health:
         if not (launch and saved):
             return "lower the learning rate or lengthen its warm-up, and run again with --fresh"
         earlier = [list(skip) for skip in launch.job.get("skip_batches", ())]
-        skips, run = (
-            [*earlier, [max(saved + 1, step - _SKIPPED_BEFORE), step]],
-            launch.job["run_dir"],
-        )
+        skips = [*earlier, [max(saved + 1, step - _SKIPPED_BEFORE), step]]
+        run = launch.job["run_dir"]
         overrides = [f"run_dir={run}-from-{saved}", f"start_from.run={run}"]
         overrides += [f"start_from.step={saved}", f"skip_batches={skips}".replace(" ", "")]
         return (

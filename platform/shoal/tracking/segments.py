@@ -5,7 +5,6 @@ each number once from whichever file has it.
 """
 
 import json
-import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -14,7 +13,6 @@ from typing import Any, NamedTuple
 import pydantic_core
 
 from shoal.storage import paths
-from shoal.storage.bucket import BucketPath
 from shoal.storage.paths import AnyPath
 
 Row = tuple[int, float, dict[str, Any]]  # an entry's number, time and event
@@ -106,7 +104,7 @@ class SegmentWriter:
 
     def _write(self, first: int, last: int, text: bytes, level: int) -> _Part:
         self._before_write()
-        write_file(path := self._path(first, last), b"[%b]" % text)
+        paths.write_file(path := self._path(first, last), b"[%b]" % text)
         return _Part(_Segment(first, last, path), text, level)
 
     def _path(self, first: int, last: int) -> AnyPath:
@@ -178,14 +176,3 @@ def _read(segment: _Segment) -> list[Row] | None:
         with suppress(ValueError):
             return parse(content)
     return None
-
-
-def write_file(path: AnyPath, content: bytes) -> None:
-    if isinstance(path, BucketPath):
-        path.write_bytes(content)
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())

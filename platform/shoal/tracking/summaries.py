@@ -59,7 +59,7 @@ class Summaries(Generic[S]):
             if not self._may_write():
                 return
             try:
-                segments.write_file(path, gzip.compress(text.encode(), compresslevel=1, mtime=0))
+                paths.write_file(path, gzip.compress(text.encode(), compresslevel=1, mtime=0))
             except OSError:
                 path.unlink(missing_ok=True)
                 raise

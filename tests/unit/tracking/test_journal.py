@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from shoal.storage import paths
 from shoal.tracking import segments
 from shoal.tracking.console import Console
 from shoal.tracking.events import Notice
@@ -27,7 +28,7 @@ def tear(path, content, share=0.5):
 
 @pytest.fixture
 def no_fsync(monkeypatch):
-    monkeypatch.setattr(segments.os, "fsync", lambda _: None)
+    monkeypatch.setattr(paths.os, "fsync", lambda _: None)
 
 
 def test_a_long_journal_has_few_files_and_a_follower_misses_nothing(tmp_path, no_fsync):
@@ -86,7 +87,7 @@ def test_recording_goes_on_while_a_flush_is_stuck(tmp_path):
 def test_a_long_outage_leaves_one_torn_file_and_then_none(tmp_path, monkeypatch):
     writer = JournalWriter(tmp_path, lambda: None)
     with monkeypatch.context() as outage:
-        outage.setattr(segments, "write_file", tear)
+        outage.setattr(paths, "write_file", tear)
         for text in texts(100):
             writer.add(Notice(text))
             with pytest.raises(OSError, match="No space"):
@@ -112,7 +113,7 @@ def test_failing_writes_merges_and_deletions_lose_and_double_nothing(tmp_path, m
 
     monkeypatch.setattr(segments, "_MERGE_EVERY", 4)
     monkeypatch.setattr(segments, "_FULL_BYTES", 3000)
-    monkeypatch.setattr(segments, "write_file", store)
+    monkeypatch.setattr(paths, "write_file", store)
     monkeypatch.setattr(Path, "unlink", delete)
     writer, followed = JournalWriter(tmp_path, lambda: None), []
     for text in texts(300):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from shoal.tracking import events, history, segments, summaries
+from shoal.storage import paths
+from shoal.tracking import events, history, summaries
 from shoal.tracking.console import Console
 from shoal.tracking.history import History, history_summaries, load_history
 from shoal.tracking.journal import JournalWriter, read_journal
@@ -102,14 +103,14 @@ def test_the_summary_of_another_journal_is_not_believed(tmp_path):
 
 
 def test_a_summary_that_cannot_be_stored_fails_nothing_and_leaves_nothing(tmp_path, monkeypatch):
-    write_file = segments.write_file
+    write_file = paths.write_file
 
     def without_room(path, content):
         write_file(path, content if path.suffix == ".json" else b"")
         if path.suffix == ".gz":
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(segments, "write_file", without_room)
+    monkeypatch.setattr(paths, "write_file", without_room)
     record(tmp_path, eventful())
     assert (load_history(tmp_path).step, stored(tmp_path)) == (16, [])
 

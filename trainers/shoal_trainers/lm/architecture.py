@@ -65,6 +65,14 @@ class GqaSpec:
     qk_norm: Literal["head", "projection"] | None = None  # what one RMSNorm of q or k spans
     clip_qkv: float | None = None
 
+    @property
+    def qk_head_dim(self) -> int:
+        return self.head_dim
+
+    @property
+    def v_head_dim(self) -> int:
+        return self.head_dim
+
 
 @dataclass(frozen=True)
 class IndexerSpec:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -167,7 +166,7 @@ class LmStage(GradientStage):
             return per_token, per_sequence
 
         widened = self._sharding.widened(model, [part.path for part in self.trained])
-        with self._matmul_precision():
+        with self.kernels.matmul_precision(self.config.dtype):
             per_token, per_sequence = on_each_device(jax.reshard(widened, at_rest), batch)
         return per_token | per_sequence
 
@@ -181,7 +180,7 @@ class LmStage(GradientStage):
             for part, axes in shared.items()
         }
         # The kernels' backward passes are traced after `forward` has returned.
-        with self._matmul_precision():
+        with self.kernels.matmul_precision(self.config.dtype):
             gradients, metrics, statistics = super().gradients(model | tiled, batch)
         for part, axes in shared.items():
             like = jax.typeof(part.take(model[part.path]))
@@ -261,11 +260,6 @@ class LmStage(GradientStage):
             in_order = groups.sequence.local_shard(groups.whole_sequences(inputs[0]), 1)
             aux["logits"] = (in_order.astype(jnp.float32) @ head.T)[None]
         return aux
-
-    def _matmul_precision(self) -> AbstractContextManager[Any]:
-        """Keeps float32 exact. By default accelerators round its operands to TF32 or bfloat16."""
-        rounds = self.layout.accelerator != "cpu" and self.config.dtype == "float32"
-        return jax.default_matmul_precision("highest") if rounds else nullcontext()
 
 
 def _token_examples(spec: StageSpec, split: Split) -> "TokenExamples":

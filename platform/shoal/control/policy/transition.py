@@ -54,9 +54,7 @@ class Transition:
             since = max(since, state.outage.since)
             self.close_outage(since)
         state.incidents += 1
-        lost = max(
-            0, step - max(state.saved_step, state.snapshots.latest_step)
-        )  # so far as is known
+        lost = max(0, step - max(state.saved_step, state.snapshots.latest_step))  # as far as known
         incident = events.Incident(state.incidents, category, cause, step, lost, 0.0, {})
         state.outage = Outage(incident, phase, since, slices, self.now).enter("wait", self.now)
         self.commands.append(state.outage.incident)

@@ -15,7 +15,8 @@ from typing import Any
 import psutil
 import ray
 
-from shoal.control.ray import internals, patching
+from shoal import patching
+from shoal.control.ray import internals
 from shoal.control.ray.address import cannot_join
 from shoal.control.ray.local_node import OBJECT_STORE_BYTES, LocalNode
 from shoal.control.ray.placement import host_resources

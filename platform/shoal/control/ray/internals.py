@@ -15,7 +15,7 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-from shoal.control.ray import patching
+from shoal import patching
 
 # Starting Ray
 

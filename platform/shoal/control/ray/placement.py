@@ -64,11 +64,8 @@ class Reservation:
         if not (self._hosts or self._follow_claim()):
             return []
         assert self._hosts
-        resources = host_resources(self._cluster)
-        options = {"num_cpus": resources.pop("CPU"), "num_gpus": resources.pop("GPU", 0)}
         return [
-            options
-            | {"resources": resources}
+            host_options(self._cluster)
             | {"scheduling_strategy": PlacementGroupSchedulingStrategy(self._hosts, index)}
             for index in range(self._cluster.hosts_per_slice)
         ]
@@ -133,6 +130,12 @@ def host_resources(cluster: Cluster) -> dict[str, float]:
     if cluster.type:
         resources[f"accelerator_type:{_ray_type(cluster)}"] = 0.001
     return resources
+
+
+def host_options(cluster: Cluster) -> dict[str, Any]:
+    """Returns the same needs as the options of an actor or a task."""
+    others = host_resources(cluster)
+    return {"num_cpus": others.pop("CPU"), "num_gpus": others.pop("GPU", 0), "resources": others}
 
 
 def host_labels(cluster: Cluster) -> dict[str, str]:

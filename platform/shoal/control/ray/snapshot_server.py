@@ -40,12 +40,8 @@ class SnapshotServer:
         await_report: Callable[[int], None],
     ) -> None:
         """`await_report` returns once the coordinator knows that it may resume from that step."""
-        self._store, self._others, self._rank, self._await_report = (
-            store,
-            others,
-            rank,
-            await_report,
-        )
+        self._store, self._others = store, others
+        self._rank, self._await_report = rank, await_report
         self._actor: Callable[[Any], Any] = cache(ray.get_actor)
         self.blocks_moved = 0
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from datetime import date, datetime, time
 from functools import cached_property
 
+from shoal.data.chat_template import ChatTemplate
 from shoal.data.ingest.end_tokens import EndTokens
 from shoal.data.ingest.replies import ReplyFinder
 from shoal.data.ingest.tokenize import Encoder
@@ -95,8 +96,12 @@ class Conventions:
     def _reply_finder(self) -> ReplyFinder | None:
         if not isinstance(tokenizer := self.tokenizer, TextTokenizer):
             return None
-        data, template = self._data, tokenizer.chat_template
-        sources = load_chat_templates(data.chat_template) if data.chat_template else None
-        now = datetime.combine(data.chat_date or date.today(), time())
-        template = replace(template, sources=sources or template.sources, now=now)
+        template = chat_template_of(self._data, tokenizer)
         return ReplyFinder(template, list(tokenizer.special_tokens))
+
+
+def chat_template_of(data: Data, tokenizer: TextTokenizer) -> ChatTemplate:
+    """Returns the tokenizer's, with the job's own sources and date."""
+    own, now = tokenizer.chat_template, datetime.combine(data.chat_date or date.today(), time())
+    sources = load_chat_templates(data.chat_template) if data.chat_template else own.sources
+    return replace(own, sources=sources, now=now)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow
 import pyarrow.ipc
@@ -33,18 +33,13 @@ def read_parquet(file: AnyPath, head: Head, parser: RecordParser, part: Part) ->
 
 
 def read_arrow(file: AnyPath, head: Head, parser: RecordParser, part: Part) -> Iterator[Record]:
-    is_stream = not head.content.startswith(b"ARROW1")
     with _faults(file, "Arrow"):
-        if is_stream and isinstance(file, Path) and part[1] > 1:
+        if _is_stream(head) and isinstance(file, Path) and part[1] > 1:
             yield from _part_of_stream(file, parser, part)
         elif part[0] == 0:
             with file.open("rb") as stored:
-                if is_stream:
-                    batches = reader = pyarrow.ipc.open_stream(stored)
-                else:
-                    reader = pyarrow.ipc.open_file(stored)
-                    batches = map(reader.get_batch, range(reader.num_record_batches))
-                names = parser.needed(reader.schema.names)
+                header, batches = open_arrow(stored, head)
+                names = parser.needed(header)
                 yield from _records(file, (batch.select(names) for batch in batches), parser)
 
 
@@ -63,6 +58,19 @@ def read_csv(file: AnyPath, head: Head, parser: RecordParser, part: Part) -> Ite
         if table.header:
             for batch in table.batches(parser.needed(table.header), parser.reject):
                 yield from _parsed(batch, (f"{file}, line {n}" for n in table.lines), parser)
+
+
+def open_arrow(stored: IO[bytes], head: Head) -> tuple[list[str], Iterable[Any]]:
+    """Returns the columns' names and the batches, of Arrow's file or its stream format."""
+    if _is_stream(head):
+        stream = pyarrow.ipc.open_stream(stored)
+        return stream.schema.names, stream
+    reader = pyarrow.ipc.open_file(stored)
+    return reader.schema.names, map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _is_stream(head: Head) -> bool:
+    return not head.content.startswith(b"ARROW1")
 
 
 def _part_of_stream(file: Path, parser: RecordParser, part: Part) -> Iterator[Record]:

@@ -90,12 +90,8 @@ class Surveyor:
         for start, stop in self._ranges(index.size, 8) if index else ():
             assert index
             digest.update(read_range(as_path(index.name), start, stop))
-        found.digest, found.occurrences, found.padded_rows = (
-            digest.hexdigest(),
-            +occurrences,
-            padded,
-        )
-        found.run_lengths = dict(runs.most_common(4))
+        found.digest, found.occurrences = digest.hexdigest(), +occurrences
+        found.padded_rows, found.run_lengths = padded, dict(runs.most_common(4))
         return found
 
     def _blocks(self, source: TokenFile) -> Iterator[tuple[int, np.ndarray]]:

@@ -11,7 +11,7 @@ from shoal.kit.optim.adamw import AdamW, StepScalars
 from shoal.kit.optim.protocol import Arrays
 from shoal.kit.optim.rounding import updated
 from shoal.kit.parameters import Trained
-from shoal.parallel.layout import as_axes
+from shoal.parallel.layout import axes_by_dimension
 
 _COEFFICIENTS, _ITERATIONS, _EPSILON = (3.4445, -4.7750, 2.0315), 5, 1e-7
 _ADAMW_RMS = 0.2  # updates get about the size of AdamW's, so that the two share a learning rate
@@ -53,8 +53,7 @@ def orthogonalized(matrices: jax.Array) -> jax.Array:
     The devices that shard the matrices trade their shards, so that each gets some whole ones.
     """
     sharding = jax.typeof(matrices).sharding
-    spec = (*sharding.spec, *[None] * matrices.ndim)[: matrices.ndim]
-    groups = [as_axes(axes) for axes in spec[-2:]]
+    spec, groups = sharding.spec, axes_by_dimension(sharding.spec, matrices.ndim)[-2:]
     devices = math.prod(sharding.mesh.shape[axis] for axes in groups for axis in axes)
     trades = [(axes, dimension) for dimension, axes in enumerate(groups, 1) if axes]
 
@@ -68,7 +67,7 @@ def orthogonalized(matrices: jax.Array) -> jax.Array:
             x = jax.lax.all_to_all(x, axes, dimension, 0, tiled=True)
         return x[:count].reshape(shards.shape)
 
-    sharded = partial(jax.shard_map, in_specs=jax.P(*spec), out_specs=jax.P(*spec), check_vma=False)
+    sharded = partial(jax.shard_map, in_specs=spec, out_specs=spec, check_vma=False)
     return (sharded(on_each_device) if any(spec) else on_each_device)(matrices)
 
 

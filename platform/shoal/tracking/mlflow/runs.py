@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 from mlflow.entities import LifecycleStage, Metric, Param, RunTag, ViewType
 
+from shoal.job.overrides import dotted_values
 from shoal.tracking import events
 from shoal.tracking.history import History
 from shoal.tracking.journal import Entry
@@ -28,6 +29,7 @@ _ID, _STAGE, _SENT = "shoal.run_id", "shoal.stage", "shoal.journal_sent"
 _NAME, _PARENT = "shoal.name_key", "mlflow.parentRunId"
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _MAX_POINTS, _MAX_PARAMS, _MAX_KEY, _MAX_VALUE = 1000, 100, 240, 6000
+_NO_PARAMS = ("stages", "data_root")
 _MAX_QUEUED_POINTS = 20_000
 _MAX_REPORT_ROWS = 4000
 _MAX_LISTED = 500  # incidents, and replayed steps; Databricks allows a run 1,600 tags
@@ -217,7 +219,8 @@ class MlflowRuns:
 
     def _log_params(self, run: _Remote, settings: Mapping[str, Any]) -> None:
         """Logs new settings as params, and changed ones as tags named `latest.<key>`."""
-        flat = dict(_flattened(settings))
+        shown = {name: value for name, value in settings.items() if name not in _NO_PARAMS}
+        flat = {_key(key): _value(str(value)) for key, value in dotted_values(shown)}
         new = [Param(key, value) for key, value in flat.items() if key not in run.params]
         for batch in _batches(new, _MAX_PARAMS):
             self._mlflow.log_batch(run.id, params=batch)
@@ -262,14 +265,6 @@ def _summary(history: History) -> dict[str, str]:
     for number, difference in enumerate(history.replays.differences[:_MAX_LISTED], 1):
         tags[f"shoal.replay_difference.{number}"] = describe_difference(difference)
     return tags | {"shoal.goodput": f"{history.goodput:.3f}"}
-
-
-def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}.")
-        elif value is not None and name not in ("stages", "data_root"):
-            yield _key(f"{prefix}{name}"), _value(str(value))
 
 
 def _value(text: str) -> str:

@@ -46,9 +46,8 @@ class Store:
             f"the MLflow experiment {name!r} is deleted, so this run is in {used!r}; "
             "restore it, or set tracking.experiment"
         )
-        return found.experiment_id if found else self._create(
-            used
-        ), notice if used != name else None
+        identity = found.experiment_id if found else self._create(used)
+        return identity, notice if used != name else None
 
     def stride(self, total_steps: int) -> int:
         """Returns n if the store has room for the metrics of only every n-th step."""
@@ -59,10 +58,8 @@ class Store:
         artifacts = str(self._database.with_name(LOCAL_ARTIFACTS)) if self._database else None
         try:
             return self.client.create_experiment(name, artifacts, _TRAINING)
-        except MlflowException:
-            if found := self.client.get_experiment_by_name(
-                name
-            ):  # another run of a sweep was first
+        except MlflowException:  # another run of a sweep may have been first
+            if found := self.client.get_experiment_by_name(name):
                 return found.experiment_id
             raise
 

@@ -31,10 +31,8 @@ class Snapshotter:
         self, assignment: Assignment, host: HostLink, channel: Channel, checkpointer: Checkpointer
     ) -> None:
         self._assignment, self._host, self._channel = assignment, host, channel
-        self._checkpointer, self._every = (
-            checkpointer,
-            assignment.job.checkpoint.snapshot_every_steps,
-        )
+        self._checkpointer = checkpointer
+        self._every = assignment.job.checkpoint.snapshot_every_steps
         self._peers, self._sealing_peers = Peers("snapshot", channel.mark), Peers("seal")
         self._thread = ThreadPoolExecutor(1, "seal")
         self._sealing: Future[Outcome] | None = None

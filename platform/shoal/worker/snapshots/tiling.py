@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from shoal.parallel.layout import axes_by_dimension
+
 Box = tuple[tuple[int, int], ...]  # a start and a stop for each dimension
 Position = tuple[int, ...]  # of a tile in its array's grid
 
@@ -100,6 +102,5 @@ def local_boxes(abstract: jax.ShapeDtypeStruct) -> dict[jax.Device, Box]:
 
 def _tiled(abstract: jax.ShapeDtypeStruct, mesh_axes: Sequence[str]) -> Tiled:
     array = raw(abstract)
-    spec = [*array.sharding.spec, *[None] * array.ndim][: array.ndim]
-    names = ([entry] if isinstance(entry, str) else entry or () for entry in spec)
+    names = axes_by_dimension(array.sharding.spec, array.ndim)
     return Tiled(array.shape, array.dtype.name, [[*map(mesh_axes.index, n)] for n in names])

@@ -13,7 +13,8 @@ from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader
 from ray.core.generated import gcs_pb2
 
-from shoal.control.ray import internals, patching
+from shoal import patching
+from shoal.control.ray import internals
 from support.jobs import ROOT
 
 

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.ipc
 import pyarrow.parquet
 
 from shoal.data.ingest.csv_header import BadHeader, find_column
 from shoal.data.ingest.formats import kind_by_content
+from shoal.data.ingest.table_records import open_arrow
 from shoal.data.ingest.tables import OnBadRow, open_csv
 from shoal.errors import JobError, first_line
 from shoal.job.data import Data
 from shoal.storage.paths import AnyPath
-from shoal.storage.text_io import read_head
+from shoal.storage.text_io import Head, read_head
 from shoal_trainers.embedding.clicks import csv_v1
 
 _BATCH_ROWS = 1 << 16
@@ -41,7 +41,7 @@ def read_columns(
             case "parquet":
                 yield from _parquet(file, names)
             case "arrow":
-                yield from _arrow(file, names, is_stream=not head.content.startswith(b"ARROW1"))
+                yield from _arrow(file, head, names)
             case "json":
                 raise JobError(f"{file}: model.task = clicks reads no JSON; give Parquet or CSV")
             case "csv_v1":
@@ -67,14 +67,10 @@ def _parquet(file: AnyPath, names: Sequence[str]) -> Iterator[Rows]:
         yield from _numbered(table.iter_batches(_BATCH_ROWS, columns=as_written), as_written)
 
 
-def _arrow(file: AnyPath, names: Sequence[str], is_stream: bool) -> Iterator[Rows]:
+def _arrow(file: AnyPath, head: Head, names: Sequence[str]) -> Iterator[Rows]:
     with file.open("rb") as stored:
-        if is_stream:
-            batches = reader = pyarrow.ipc.open_stream(stored)
-        else:
-            reader = pyarrow.ipc.open_file(stored)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        yield from _numbered(batches, [find_column(reader.schema.names, name) for name in names])
+        header, batches = open_arrow(stored, head)
+        yield from _numbered(batches, [find_column(header, name) for name in names])
 
 
 def _numbered(batches: Iterable[pa.RecordBatch], columns: Sequence[Any]) -> Iterator[Rows]:

@@ -71,17 +71,14 @@ class DeviceShare:
 
     def layer_calls(self, layers: int, pipelined: bool) -> float:
         """Counts how often a device runs a layer of a stack, in units of its whole micro-batch."""
-        stages, batch = (
-            self.layout.size("pipeline") if pipelined else 1,
-            self.layout.microbatch_size,
-        )
+        stages = self.layout.size("pipeline") if pipelined else 1
+        batch = self.layout.microbatch_size
         ticks = batch * stages + stages - 1
         return math.ceil(layers / stages) * ticks / batch
 
     def why_portable_attention(self) -> str | None:
         """Says why dense attention cannot use the accelerator's kernel, if it cannot."""
-        spec, keys = self.model.attention, self.padded_length
-        head_dim = spec.qk_head_dim if isinstance(spec, MlaSpec) else spec.head_dim
+        head_dim, keys = self.model.attention.qk_head_dim, self.padded_length
         queries = keys // self.keys_per_query
         return self.kernels.why_portable_attention(self.model.dtype, queries, keys, head_dim)
 

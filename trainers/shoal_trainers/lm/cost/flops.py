@@ -89,10 +89,8 @@ class _Counter:
 
     def linear(self, name: str, needs_grad: bool, times: int = 1) -> bool:
         outputs, inputs = self._shapes[f"{self.prefix}{name}.weight"].shape[-2:]
-        forward, passes = (
-            2 * times * outputs * inputs,
-            1 + needs_grad + self._trained_fraction(name),
-        )
+        forward = 2 * times * outputs * inputs
+        passes = 1 + needs_grad + self._trained_fraction(name)
         self.weights += forward * passes
         self.forward += forward
         self.experts_forward += forward * name.startswith("mlp.experts.")
@@ -131,16 +129,15 @@ class _Counter:
                     else project("q_proj")
                 )
                 k = v = project("kv_a_proj_with_mqa", "kv_b_proj", norm="kv_a_layernorm")
-                qk_dim, v_dim = spec.qk_head_dim, spec.v_head_dim
             case GqaSpec():
                 q, k = project("q_proj", norm="q_norm"), project("k_proj", norm="k_norm")
-                v, qk_dim, v_dim = project("v_proj"), spec.head_dim, spec.head_dim
+                v = project("v_proj")
         heads, indexer = self._model.num_attention_heads, self._model.indexer
         keys = self._indexer(indexer, stack) if indexer else self._mean_keys(stack.sliding_window)
-        self.flops += 2 * heads * keys * qk_dim * (1 + q + k)
+        self.flops += 2 * heads * keys * spec.qk_head_dim * (1 + q + k)
         if not output_used:
             return False
-        self.flops += 2 * heads * keys * v_dim * (1 + (q or k) + v)
+        self.flops += 2 * heads * keys * spec.v_head_dim * (1 + (q or k) + v)
         return self.linear("self_attn.o_proj", q or k or v)
 
     def _indexer(self, spec: IndexerSpec, stack: Stack) -> float:

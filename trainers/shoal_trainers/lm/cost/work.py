@@ -58,11 +58,12 @@ def _layer_work(share: DeviceShare, stack: Stack) -> Iterator[Work]:
 
 
 def _flash_attention(share: DeviceShare, keys: float, forward: int) -> Work:
-    heads, backward, (qk, v) = share.model.num_attention_heads, share.trains_main, _head_dims(share)
+    spec, heads = share.model.attention, share.model.num_attention_heads
+    qk, v, backward = spec.qk_head_dim, spec.v_head_dim, share.trains_main
     flops = 2 * heads * keys * (forward * (qk + v) + backward * (3 * qk + 2 * v))
     is_fused = not (share.topk or share.why_portable_attention())
     tiles = 0 if is_fused else 2 * forward + 4 * backward  # logits and probabilities, and theirs
-    if isinstance(spec := share.model.attention, MlaSpec):  # each rank expands all the keys
+    if isinstance(spec, MlaSpec):  # each rank expands all the keys
         expansion = 2 * spec.kv_lora_rank * heads * (spec.qk_nope_head_dim + v)
         flops += (share.keys_per_query - 1) * expansion * (forward + 2 * backward)
     return Work("attention", flops, tiles * heads * keys * FLOAT32 * _WRITE_AND_READ)
@@ -106,13 +107,6 @@ def _indexer_loss(share: DeviceShare, indexer: IndexerSpec, keys: float) -> Work
         return Work("indexer", 3 * matmul * gathered, (2 * tile + key) * gathered)
     # The scores are computed twice, and attention's logits again. All `tensor` ranks do the former.
     heads, copies = share.model.num_attention_heads, share.layout.size("tensor")
-    flops = 4 * matmul * copies + 2 * heads * _head_dims(share)[0]
+    flops = 4 * matmul * copies + 2 * heads * share.model.attention.qk_head_dim
     traffic = 3 * tile * copies + heads * FLOAT32 * _WRITE_AND_READ
     return Work("indexer", flops * keys, traffic * keys)
-
-
-def _head_dims(share: DeviceShare) -> tuple[int, int]:
-    spec = share.model.attention
-    if isinstance(spec, MlaSpec):
-        return spec.qk_head_dim, spec.v_head_dim
-    return spec.head_dim, spec.head_dim

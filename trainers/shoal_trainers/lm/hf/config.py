@@ -87,10 +87,8 @@ def stored_mtp_modules(pretrained: str) -> int:
     """Counts the MTP modules in a checkpoint. Many a `config.json` names some that it lacks."""
     files = repository(KEY, pretrained)
     config = files.config()
-    first, named = (
-        config.get("num_hidden_layers"),
-        config.get(_MTP_KEY, config.get("num_mtp_layers")),
-    )
+    first = config.get("num_hidden_layers")
+    named = config.get(_MTP_KEY, config.get("num_mtp_layers"))
     if not (type(first) is int and type(named) is int):
         return 0
 

@@ -125,11 +125,8 @@ class CachedDecoder:
         return structure.unflatten(weights).embed_tokens(tokens[None]), context
 
     def _exact(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Keeps float32 exact. By default accelerators round its operands to TF32 or bfloat16."""
-        rounds = self._kernels.accelerator != "cpu" and self.config.dtype == "float32"
-
         def with_precision(*arguments: Any) -> Any:
-            with jax.default_matmul_precision("highest" if rounds else None):
+            with self._kernels.matmul_precision(self.config.dtype):
                 return function(*arguments)
 
         return with_precision

@@ -4,6 +4,7 @@ Pallas is slow to import, so its kernels are imported where they are used.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -53,6 +54,11 @@ class Kernels:
     def loss_chunk_size(self) -> int:
         """Cross-entropy takes this many tokens for each pass over the head's gradient."""
         return 512 if self.accelerator == "cpu" else 2048
+
+    def matmul_precision(self, dtype: str) -> AbstractContextManager[Any]:
+        """Keeps float32 exact. By default accelerators round its operands to TF32 or bfloat16."""
+        rounds = self.accelerator != "cpu" and dtype == "float32"
+        return jax.default_matmul_precision("highest") if rounds else nullcontext()
 
     def gathers_keys(self, length: int, topk: int) -> bool:
         """Tells whether sparse attention gathers the top-k keys, instead of masking the others."""

@@ -58,9 +58,8 @@ def _kernel(size: int, scores: Any, first: Any, last: Any, count: Any, indices: 
             jnp.zeros((len(candidates), size), jnp.int32),
         ).sum(1)
         enough = reached >= count
-        return jnp.where(enough, candidates, _LOWEST).max(), jnp.where(
-            enough, found[1], reached
-        ).max()
+        threshold = jnp.where(enough, candidates, _LOWEST).max()
+        return threshold, jnp.where(enough, found[1], reached).max()
 
     init = jnp.int32(_LOWEST), jnp.int32(0)
     threshold, above = jax.lax.fori_loop(0, 32 // RADIX_BITS, find_digit, init)

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from shoal.control.ray import patching
+from shoal import patching
 
 
 def test_the_whole_environment_is_restored_even_after_an_error(monkeypatch):

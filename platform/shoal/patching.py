@@ -1,4 +1,4 @@
-"""Temporary changes to process-wide settings, for options that Ray takes no argument for."""
+"""Temporary changes to process-wide settings, for options that a library takes no argument for."""
 
 import os
 from collections.abc import Iterator, Mapping

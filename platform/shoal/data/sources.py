@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from shoal.data.chat_template import DEFAULT
 from shoal.data.ingest.conventions import Vocabulary
 from shoal.data.ingest.documents import read_records
 from shoal.data.ingest.end_tokens import EndTokens
@@ -17,7 +16,7 @@ from shoal.data.legacy.source import LegacySource
 from shoal.data.mixture import Mixture
 from shoal.data.prepare.source import FileSource
 from shoal.data.random_tokens import RandomSource
-from shoal.data.tokenizer_config import TEMPLATE, load_chat_templates
+from shoal.data.tokenizer_config import load_chat_templates, with_templates
 from shoal.data.tokenizers import files_of, load_tokenizer
 from shoal.data.types import Source
 from shoal.errors import JobError
@@ -88,5 +87,5 @@ def tokenizer_files(tokenizer: str, data: Data, vocabulary: Vocabulary) -> dict[
     end_token = None if tokenizer == "bytes" else end_token_of(tokenizer, data, vocabulary)
     files = files_of(tokenizer, end_token)
     if data.chat_template:
-        files[TEMPLATE] = load_chat_templates(data.chat_template)[DEFAULT].encode()
+        return with_templates(files, load_chat_templates(data.chat_template))
     return files

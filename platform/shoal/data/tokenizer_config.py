@@ -1,8 +1,10 @@
 """Reads the special tokens and chat templates that a tokenizer's folder declares."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import quote
 
 from shoal.data.chat_template import DEFAULT
 from shoal.errors import JobError
@@ -73,6 +75,15 @@ def load_chat_templates(name: str) -> dict[str, str]:
     if not found.get(DEFAULT):
         raise JobError(f"data.chat_template = {name!r} holds no chat template; name a .jinja file")
     return found
+
+
+def with_templates(files: dict[str, bytes], templates: dict[str, str]) -> dict[str, bytes]:
+    """Returns a tokenizer's files with `templates` in place of its own."""
+    files = {name: content for name, content in files.items() if not fnmatch(name, NAMED_TEMPLATES)}
+    for name, source in templates.items():
+        file = TEMPLATE if name == DEFAULT else NAMED_TEMPLATES.replace("*", quote(name, safe=""))
+        files[file] = source.encode()
+    return files
 
 
 def read_template(file: Path) -> str:

@@ -21,6 +21,7 @@ from shoal.data.tokenizer_config import (
     token_text,
 )
 from shoal.errors import JobError
+from shoal.pretrained.location import Folder
 from shoal.pretrained.pins import local_path
 
 FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -208,10 +209,10 @@ def files_of(name: str, end_token: int | None = None) -> dict[str, bytes]:
     tokenizer = load_tokenizer(name)
     if name == "bytes":
         files = {FILES[0]: tokenizer.backend.to_str().encode()}
-    elif (path := local_path("data.tokenizer", name, ALL_FILES)).is_dir():
-        files = files_in(path)
+    elif (path := local_path("data.tokenizer", name, (*ALL_FILES, NAMED_TEMPLATES))).is_dir():
+        files = files_in(path, (*ALL_FILES, NAMED_TEMPLATES))
     else:
-        files = files_in(path.parent, (FILES[1], TOKEN_MAP, TEMPLATE))
+        files = files_in(path.parent, (FILES[1], TOKEN_MAP, TEMPLATE, NAMED_TEMPLATES))
         files[FILES[0]] = path.read_bytes()
     end_token = tokenizer.end_token if end_token is None else end_token
     end_text = None if end_token is None else tokenizer.backend.id_to_token(end_token)
@@ -220,5 +221,4 @@ def files_of(name: str, end_token: int | None = None) -> dict[str, bytes]:
 
 
 def files_in(folder: Path, patterns: tuple[str, ...] = ALL_FILES) -> dict[str, bytes]:
-    found = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
-    return {file.name: file.read_bytes() for file in found}
+    return {name: (folder / name).read_bytes() for name in Folder(folder).matching(patterns)}

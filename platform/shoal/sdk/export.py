@@ -42,8 +42,7 @@ def export(run_dir: AnyPath, out: Path, dtype: str | None, adapter: bool = False
             f"{out}: cannot make this folder ({error.strerror}); choose another"
         ) from None
     try:
-        for file in paths.entries(run.directory.companions):
-            paths.copy_file(file, out / file.name)
+        paths.copy_tree(run.directory.companions, out)
         if adapter and isinstance(trainer, ExportsAdapter):
             trainer.export_adapter(stored, out, dtype, _base_model(run))
         else:

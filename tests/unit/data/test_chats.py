@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import subprocess
 
 import pyarrow as pa
@@ -21,6 +22,8 @@ from support.chats import (
     write_chats,
     write_tokenizer,
 )
+from support.hub_folders import run_holding
+from support.in_process import programs_of
 from support.jobs import ROOT, moe_job
 from support.published import GRANITE, PUBLISHED, SMOLLM2, needs_granite, needs_smollm2
 
@@ -174,6 +177,27 @@ def test_the_job_can_give_a_template_and_the_export_gets_it(folder, source):
     assert scored_texts(batch, "bytes") == ["a1<|endoftext|>", "é2<|endoftext|>"]
     job = moe_job(folder, data={"train": "chats.jsonl", "chat_template": source})
     assert check_job(job).companions["chat_template.jinja"] == template.encode()
+
+
+@pytest.mark.parametrize(
+    ("data", "owner"),
+    [({}, "tok"), ({"tokenizer": "tok/tokenizer.json"}, "tok"), ({"chat_template": "own"}, "own")],
+)
+def test_named_templates_outlive_their_folder_in_the_run_and_its_export(folder, data, owner):
+    for name, spare in ("tok", "rag"), ("own", "spare"):
+        (named := write_tokenizer(folder / name) / "additional_chat_templates").mkdir()
+        (folder / name / "chat_template.jinja").write_text(CHATML)
+        for kind in ("tool_use", spare):
+            (named / f"{kind}.jinja").write_text(f"{name} {kind}")
+    wanted = load_tokenizer(str(folder / owner)).chat_template.sources
+    write_chats(folder / "chats.jsonl", TWO_TURNS)
+    data = {"train": "chats.jsonl", "tokenizer": "tok"} | data
+    job = moe_job(folder, data=data, model={"vocab_size": 300})
+    run = run_holding(job, programs_of(job)[0].initial_model())
+    for name in ("tok", "own"):
+        shutil.rmtree(folder / name)
+    assert len(wanted) == 3
+    assert load_tokenizer(str(run.export(folder / "out"))).chat_template.sources == wanted
 
 
 def test_a_chat_that_fits_is_never_cut_and_a_longer_one_is_counted(folder):

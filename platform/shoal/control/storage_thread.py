@@ -49,6 +49,12 @@ class StorageThread:
     def commit(self, commit: messages.Commit) -> None:
         self._submit(partial(self._commit, commit))
 
+    def commit_now(self, commit: messages.Commit) -> None:
+        """Commits on the caller's thread, and tries only once."""
+        self._recorder.flush()  # metrics first: the steps up to a checkpoint never run again
+        self._lease.check()
+        commits.commit(self._directory.checkpoints, commit.step, commit.manifests)
+
     def prune(self, kept: tuple[int, ...]) -> None:
         self._submit(partial(self._prune, kept))
 
@@ -135,9 +141,7 @@ class StorageThread:
         self._pruner.submit(commits.delete, orphans)
 
     def _commit(self, commit: messages.Commit) -> None:
-        self._recorder.flush()  # metrics first: the steps up to a checkpoint never run again
-        self._lease.check()
-        commits.commit(self._directory.checkpoints, commit.step, commit.manifests)
+        self.commit_now(commit)
         self._results.put(messages.CommitWritten(commit.step))
         self._wake()
 

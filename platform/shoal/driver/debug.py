@@ -5,7 +5,6 @@ import secrets
 import threading
 from multiprocessing import Pipe
 
-from shoal.checkpoint import commits
 from shoal.control.policy import messages
 from shoal.control.policy.reports import MAX_SKIPPED_STEPS, describe_skipped
 from shoal.control.policy.state import State
@@ -116,9 +115,7 @@ class DebugRun:
                 self._recorder.record(report)
 
     def _commit(self, step: int, checksum: int) -> None:
-        self._recorder.flush()  # metrics first: the steps up to a checkpoint never run again
-        self._lease.check()
-        commits.commit(RunDirectory(self._job.run_dir).checkpoints, step, (checksum,))
+        self._storage.commit_now(messages.Commit(step, (checksum,)))
         self._checkpoints = self._rules.retained([*self._checkpoints, step])
         self._recorder.record(events.Committed(step, list(self._checkpoints)))
         self._storage.prune(self._checkpoints)

@@ -1,5 +1,6 @@
 """The real command. Everything started here is ended by its id."""
 
+import itertools
 import json
 import os
 import re
@@ -56,17 +57,19 @@ def at_default_optimisation(cache):
     return variables | {"SHOAL_CACHE": str(cache)}
 
 
-_ports_given = set()
+# Above Ray's workers' ports, and below those that the kernel gives to any socket that asks.
+# Each pytest worker has its own share, which it shuffles in case another suite is running.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_OWN_PORTS = range(20_000 + _WORKER, 32_768, 16)
+_ports = itertools.cycle(secrets.SystemRandom().sample(_OWN_PORTS, len(_OWN_PORTS)))
 
 
 def free_port():
-    """The kernel may offer a port again before its first taker has begun to listen."""
+    """Returns a port that nothing else takes before the caller's server has begun to listen."""
     while True:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            if (port := probe.getsockname()[1]) not in _ports_given:
-                _ports_given.add(port)
-                return port
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port := next(_ports)))
+            return port
 
 
 def alive(process):

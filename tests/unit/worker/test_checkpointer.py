@@ -190,6 +190,8 @@ def test_a_failed_save_is_a_storage_error_and_the_next_save_removes_its_files(ru
     assert "while saving step 9: File too large" in run.reports.getvalue()
     assert len(list(run.checkpoints.glob("9*"))) == 1
 
+    # A real worker's process ends here. This one's writes go on, so move out of their way.
+    run.checkpoints = run.checkpoints.rename(run.checkpoints.with_name("as-left"))
     run.save(run.worker(), 4)
     assert {folder.name for folder in run.checkpoints.iterdir()} == {"1", "2", "4"}
     assert run.parts() == ["1-1-1"]
